@@ -1,0 +1,86 @@
+"""An ONNX file as the rest of the package sees it: structure and sizes, without the weights' bytes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from numpy.typing import NDArray
+
+from calc.dtypes import DType, Shape
+from calc.notes import Note
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Node:
+    name: str  # as in the file; one that is missing or repeated is made unique
+    op: str
+    domain: str  # "" for the standard operators
+    inputs: tuple[str, ...]  # "" where an optional one is left out
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]  # ints, floats, strings, and tuples of them
+    metadata: Mapping[str, str]  # the exporter's own record, such as PyTorch's module scopes
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    shape: Shape
+    dtype: DType
+    exact: bool = True  # otherwise the shape is a bound or an assumption
+    value: NDArray[Any] | None = None  # where it is small and follows from the file and the sizes
+
+    @property
+    def bytes(self) -> int:
+        return self.dtype.bytes_for(prod(self.shape))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Weight:
+    """A tensor that the file stores: an initializer, a Constant, or a ConstantOfShape that stands for one."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+    # For a large matrix whose bytes are at hand: a few elements from a square grid of positions, and those from
+    # the mirrored positions. One matrix's `sample` equals another's `transposed_sample` if it is its transpose.
+    sample: bytes | None = None
+    transposed_sample: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The size controls that a model has, and their values. One that it lacks is None."""
+
+    batch: int | None = None
+    image: tuple[int, int] | None = None
+    sequence: int | None = None
+    context: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A loaded file. Pass it to `calc.estimate`; its attributes other than `name` are not public."""
+
+    name: str
+    producer: str  # such as "pytorch" or "tf2onnx"; may be empty
+    opset: int  # of the standard operators
+
+
+@dataclass(frozen=True, eq=False)
+class SizedGraph:
+    """A model at the sizes asked, as one flat list of nodes.
+
+    Functions are inlined, an If is replaced by the branch that runs, and a Loop or Scan by one turn of its body
+    followed by the node itself. Constant nodes are not listed: their outputs are among `weights`.
+    """
+
+    model: Model
+    nodes: Sequence[Node]  # in the order that they run
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    weights: Mapping[str, Weight]  # in the file's order
+    tensors: Mapping[str, TensorInfo]  # every input, weight and node output
+    cache_inputs: frozenset[str]  # the inputs that carry a KV cache or a recurrent state
+    cache_outputs: frozenset[str]
+    sizes: Sizes
+    notes: tuple[Note, ...]
