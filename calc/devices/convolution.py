@@ -1,5 +1,6 @@
 """One call to cuDNN, described as far as its workspace can depend on it."""
 
+from math import prod
 from typing import Literal, NamedTuple
 
 from calc.dtypes import Shape
@@ -18,3 +19,14 @@ class Convolution(NamedTuple):
     strides: Shape
     dilations: Shape
     element_bytes: int
+
+    @property
+    def tensor_bytes(self) -> tuple[int, int, int]:
+        """Of the input, the weight and the output."""
+        size = self.element_bytes
+        return prod(self.input) * size, prod(self.weight) * size, prod(self.output) * size
+
+    @property
+    def likely_scratch_bytes(self) -> int:
+        """The scale of the workspace on a card that nobody has measured: a copy of each tensor in another layout."""
+        return sum(self.tensor_bytes) if self.groups == 1 and prod(self.weight[2:]) > 1 else 0
