@@ -1,0 +1,25 @@
+"""What `replay` needs of an allocator."""
+
+from abc import ABC, abstractmethod
+from math import inf
+from typing import Generic, TypeVar
+
+Handle = TypeVar("Handle")
+
+
+class Allocator(ABC, Generic[Handle]):
+    def __init__(self, capacity: int | None) -> None:
+        self.capacity = inf if capacity is None else capacity
+        self.allocated = 0  # handed out, with whatever rounding adds
+        self.reserved = 0  # taken from the device
+
+    @abstractmethod
+    def allocate(self, size: int, stream: int) -> Handle | None:
+        """None where it is out of memory."""
+
+    @abstractmethod
+    def free(self, block: Handle) -> None: ...
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

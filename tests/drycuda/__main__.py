@@ -1,0 +1,3 @@
+from tests.drycuda.launcher import main
+
+main()
