@@ -3,6 +3,21 @@
 from calc.devices.card import HOST, Card
 from calc.devices.convolution import Convolution
 from calc.devices.correction import Correction
-from calc.devices.lookup import cards, correction_for, find_card
+from calc.devices.lookup import calibration_command, cards, correction_for, find_card
+from calc.devices.nvml import LocalCard, local_cards
+from calc.devices.store import profile_folder, stored
 
-__all__ = ["HOST", "Card", "Convolution", "Correction", "cards", "correction_for", "find_card"]
+__all__ = [
+    "HOST",
+    "Card",
+    "Convolution",
+    "Correction",
+    "LocalCard",
+    "calibration_command",
+    "cards",
+    "correction_for",
+    "find_card",
+    "local_cards",
+    "profile_folder",
+    "stored",
+]

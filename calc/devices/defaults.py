@@ -6,7 +6,7 @@ from calc.notes import Note
 from calc.units import MIB
 
 
-def default_correction(card: Card | None, allocator: str, training: bool) -> Correction:
+def default_correction(card: Card | None, allocator: str, mode: str) -> Correction:
     if card and card.id == HOST:
         note = Note("Host memory is a guess until `calibrate --gpu cpu` has measured this machine.", guess=True)
         return Correction("default for host memory", card.usable_bytes, 600 * MIB, 1.3, notes=(note,), on_host=True)

@@ -1,0 +1,184 @@
+"""The stored result of calibrating one device with one allocator. docs/calibration.md describes the format.
+
+Files of every released version must open for ever: add only optional fields, or raise VERSION and convert.
+"""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from statistics import median
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from calc.devices.card import HOST, Card
+from calc.devices.convolution import Convolution, Direction
+from calc.devices.correction import Margin
+from calc.devices.workspace import Rule, Workspaces
+from calc.errors import Error
+
+FORMAT = "vramplan-profile"
+VERSION = 1
+
+_MOST_BYTES = 2**50
+_MOST_MULTIPLE = 1e9
+
+Bytes = Annotated[int, Field(ge=0, le=_MOST_BYTES)]
+Positive = Annotated[int, Field(gt=0, le=_MOST_BYTES)]
+Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f-\x9f]+$")]
+
+
+class DamagedProfile(Error):
+    """The message says what is wrong with the file, as a clause."""
+
+
+class NewerProfile(Error):
+    """The file is sound, but a later release wrote it."""
+
+
+class _Record(BaseModel):
+    # Fields that a later release added are kept, so that they survive export and import.
+    model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
+
+
+class Device(_Record):
+    kind: Literal["gpu", "cpu"]
+    name: Name  # NVML's
+    uuid: Name  # for host memory, the machine's name
+    total_bytes: Positive
+    usable_bytes: Positive
+    compute_capability: tuple[int, int]
+    multiprocessors: Positive
+    threads_per_multiprocessor: Positive
+
+    def card(self) -> Card:
+        return Card(
+            HOST if self.kind == "cpu" else self.name,
+            self.name,
+            self.total_bytes,
+            self.usable_bytes,
+            self.compute_capability,
+            self.multiprocessors,
+            self.threads_per_multiprocessor,
+        )
+
+
+class Run(_Record):
+    """Three steps of one reference model in a process of its own."""
+
+    model: Name
+    mode: Name
+    precision: Name
+    batch: Positive
+    allocated_bytes: Bytes | None = None
+    reserved_bytes: Bytes | None = None
+    process_bytes: Positive
+    source: Name  # of `process_bytes`: "process", "device difference" or "resident memory"
+
+
+class JudgedRun(Run):
+    before_bytes: Bytes  # `process_bytes` as the shipped default predicted it
+    after_bytes: Bytes  # as predicted by a fit that had not seen this model
+
+
+class MeasuredConvolution(_Record):
+    input: tuple[Positive, ...]
+    weight: tuple[Positive, ...]
+    output: tuple[Positive, ...]
+    groups: Positive
+    strides: tuple[Positive, ...]
+    dilations: tuple[Positive, ...]
+    element_bytes: Positive
+    workspace_bytes: Mapping[Direction, Bytes]
+
+    def calls(self) -> list[tuple[Convolution, int]]:
+        rest = self.input, self.weight, self.output, self.groups, self.strides, self.dilations, self.element_bytes
+        return [(Convolution(direction, *rest), size) for direction, size in self.workspace_bytes.items()]
+
+
+class Terms(_Record):
+    """The fit for one mode."""
+
+    context_bytes: Bytes
+    factor: Annotated[float, Field(gt=0, lt=1000)]
+    below: Margin = Margin()
+    above: Margin = Margin()
+
+
+class Profile(_Record):
+    format: str = FORMAT
+    version: int = VERSION
+    measured: AwareDatetime
+    device: Device
+    allocator: Name
+    software: Mapping[Name, Name | None]  # versions: driver, cuda, cudnn, torch, ...
+    modes: Mapping[str, Terms]
+    workspace_rules: tuple[Rule, ...] = ()
+    runs: Annotated[tuple[JudgedRun, ...], Field(min_length=1)]
+    convolutions: tuple[MeasuredConvolution, ...] = ()
+
+    @model_validator(mode="after")
+    def _has_no_absurd_terms(self) -> Self:
+        margins = [margin for terms in self.modes.values() for margin in (terms.below, terms.above)]
+        multiples = [
+            each for rule in self.workspace_rules for each in (rule.largest, rule.input, rule.weight, rule.output)
+        ]
+        multiples += [each for margin in margins for each in (margin.of_reserved, margin.of_scratch)]
+        if not all(0 <= each <= _MOST_MULTIPLE for each in multiples):
+            raise ValueError("a fitted multiple is negative or absurd")
+        if not all(0 <= margin.context_bytes <= _MOST_BYTES for margin in margins):
+            raise ValueError("a margin is negative or absurd")
+        return self
+
+    @cached_property
+    def error_before(self) -> float:
+        """The shipped default's median error on the whole process, as a fraction."""
+        return median(abs(run.before_bytes / run.process_bytes - 1) for run in self.runs)
+
+    @cached_property
+    def error_after(self) -> float:
+        """The same for the fit, each model left out of it in turn."""
+        return median(abs(run.after_bytes / run.process_bytes - 1) for run in self.runs)
+
+    @property
+    def used(self) -> bool:
+        return self.error_after < self.error_before
+
+    @cached_property
+    def workspaces(self) -> Workspaces:
+        return Workspaces(self.workspace_rules)
+
+    def to_text(self) -> str:
+        """JSON with one measurement to a line."""
+
+        def lines(value: object) -> str:
+            if isinstance(value, list) and value:
+                return "[\n" + ",\n".join(f"  {json.dumps(item)}" for item in value) + "\n ]"
+            return json.dumps(value)
+
+        fields = self.model_dump(mode="json").items()
+        return "{\n" + ",\n".join(f" {json.dumps(name)}: {lines(value)}" for name, value in fields) + "\n}\n"
+
+
+def parse_profiles(content: bytes) -> list[Profile]:
+    """One profile, or an export's list of them, in UTF-8 or UTF-16 with or without a byte-order mark."""
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError):
+        raise DamagedProfile("it is not complete JSON") from None
+    return [_parse(each) for each in (document if isinstance(document, list) and document else [document])]
+
+
+def _parse(document: Any) -> Profile:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise DamagedProfile("it is not a vramplan profile")
+    version = document.get("version")
+    if not isinstance(version, int) or version < 1:
+        raise DamagedProfile("it has no version")
+    if version > VERSION:
+        raise NewerProfile(f"its format is version {version}, and this vramplan reads up to {VERSION}")
+    try:
+        return Profile.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise DamagedProfile(f"{'.'.join(map(str, first['loc'])) or 'its fit'} is wrong ({first['msg']})") from None
