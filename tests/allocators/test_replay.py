@@ -1,0 +1,86 @@
+import pytest
+
+from calc.allocators import Buffer, Event, Moment, Part, Phase, replay, tensorflow
+from calc.allocators.replay import ALLOCATORS
+from calc.scenario import CHOICES
+from calc.units import GIB, MIB
+
+NOW = Moment(1, Phase.FORWARD)
+
+
+def buffers(*mib, **settings):
+    return [Buffer(size * MIB, Part.ACTIVATIONS, **settings) for size in mib]
+
+
+def take(*these):
+    return [Event(buffer, True, NOW) for buffer in these]
+
+
+def drop(*these):
+    return [Event(buffer, False, NOW) for buffer in these]
+
+
+def reserved_mib(events, allocator, capacity=None):
+    return [size // MIB for size in replay(events, allocator, capacity).reserved]
+
+
+def test_every_choice_has_an_allocator():
+    assert set(ALLOCATORS) == {*CHOICES["allocator"], "host"}
+
+
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_a_buffer_may_come_again_once_it_is_freed(allocator):
+    step = take(*(both := buffers(3, 40))) + drop(*both)
+    found = replay(step * 3, allocator)
+    assert found.allocated[4:8] == found.allocated[8:]
+    assert found.allocated[-1] == 0
+
+
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_the_lists_end_before_what_does_not_fit(allocator):
+    found = replay(take(*buffers(30, 100, 1)), allocator, 100 * MIB)
+    assert (found.fits, len(found.allocated), len(found.reserved)) == (False, 1, 1)
+
+
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_a_workspace_that_does_not_fit_is_skipped(allocator):
+    workspace = buffers(100, optional=True)
+    found = replay(take(*buffers(32), *workspace) + drop(*workspace), allocator, 100 * MIB)
+    assert (found.fits, found.allocated) == (True, [32 * MIB] * 3)
+
+
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_sizes_far_beyond_any_card(allocator):
+    assert replay(take(*buffers(2**80, 2**80)), allocator).allocated[-1] == 2**101
+
+
+def test_the_host_only_sums():
+    odd = Buffer(1001, Part.WEIGHTS)
+    found = replay(take(odd, Buffer(7, Part.WEIGHTS)) + drop(odd), "host")
+    assert found.allocated == found.reserved == [1001, 1008, 7]
+
+
+def test_only_onnxruntime_stops_doubling_at_a_gibibyte():
+    events = take(*buffers(1024, 1024, 1024))
+    assert reserved_mib(events, "onnxruntime") == [1024, 2048, 3072]
+    assert reserved_mib(events, "tensorflow") == [1024, 2048, 4096]
+
+
+def test_tensorflow_releases_free_regions_before_it_fails_and_onnxruntime_does_not():
+    first = buffers(60)
+    events = take(*first) + drop(*first) + take(*buffers(90))
+    assert reserved_mib(events, "tensorflow", 100 * MIB) == [64, 64, 100]
+    assert not replay(events, "onnxruntime", 100 * MIB).fits
+
+
+@pytest.mark.parametrize(
+    ("free", "major", "left_mib"), [(GIB, 8, 225), (8 * GIB, 5, 500), (8 * GIB, 7, 1050), (8 * GIB, 12, 1800)]
+)
+def test_what_tensorflow_takes_by_default(free, major, left_mib):
+    assert tensorflow.memory_limit(free, major) == free - left_mib * MIB
+
+
+def test_tensorflow_is_marked_as_a_guess_and_its_default_explained():
+    approximate, default = tensorflow.notes(14 * GIB)
+    assert approximate.guess
+    assert "14" in default.text

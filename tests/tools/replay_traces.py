@@ -1,0 +1,128 @@
+"""Replay allocation histories from real cards, and check every address and segment. Exits 1 where one differs.
+
+    python -m tests.tools.replay_traces FOLDER
+
+A history is gzipped JSON, cut from a PyTorch memory snapshot. `events` are [action, size, address, stream], with
+`actions` as the legend. `initial_segments` are [address, size, stream, small, [[address, size, requested], ...]].
+"""
+
+import argparse
+import gzip
+import json
+import sys
+from bisect import bisect_right
+from itertools import pairwise
+from pathlib import Path
+
+from calc.allocators.pytorch import CachingAllocator
+from calc.allocators.pytorch_expandable import ExpandableAllocator
+
+
+class Differs(Exception):
+    pass
+
+
+def expect(what, modelled, recorded):
+    if modelled != recorded:
+        raise Differs(f"{what}: the model has {modelled}, the card had {recorded}")
+
+
+class Ordinary(CachingAllocator):
+    """Segments go where the card put them, since the versions that made these histories break ties by address."""
+
+    def __init__(self, initial_segments):
+        super().__init__(None)
+        self.live, self.announced = {}, []
+        for start, size, stream, small, blocks in initial_segments:
+            pool = (self.small if small else self.large)[stream]
+            self.place(start, size, pool)
+            self.remove_free((size, 2 * start, pool))
+            edges = sorted({start, start + size, *(edge for at, length, _ in blocks for edge in (at, at + length))})
+            used = {at for at, _, _ in blocks}
+            for at, end in pairwise(edges):
+                block = (end - at, start + at, pool)
+                if at in used:
+                    self.live[at] = block
+                    self.reserved += end - at
+                else:
+                    self.add_free(block)
+
+    def place(self, start, size, pool):
+        self.next_address = 2 * start  # keeps the order, and leaves a gap between neighbours
+        self.add_segment(size, pool)
+
+    def grow(self, size, pool):
+        expect("new segments", [size], [length for _, length in self.announced])
+        self.place(*self.announced.pop(), pool)
+        return True
+
+    def follow(self, action, size, address, stream):
+        if action == "segment_alloc":
+            self.announced.append((address, size))
+        elif action == "alloc":
+            block = self.live[address] = self.allocate(size, stream)
+            expect("new segments", [], self.announced)
+            starts = sorted(self.segments)
+            expect("address", block[1] - starts[bisect_right(starts, block[1]) - 1] // 2, address)
+        elif action == "free_completed":
+            self.free(self.live.pop(address))
+        elif action == "segment_free":
+            block = self.free_from.get(2 * address, (0,))
+            expect("free bytes in a released segment", block[0], size)
+            self.remove_free(block)
+            del self.segments[2 * address]
+
+
+class Expandable(ExpandableAllocator):
+    def __init__(self, initial_segments):
+        super().__init__(None)
+        expect("segments at the start", [], initial_segments)
+        self.live, self.shifts, self.mapped = {}, {}, 0
+
+    def follow(self, action, size, address, stream):
+        if action == "segment_map":
+            self.mapped += size
+        elif action == "segment_unmap":
+            self.mapped -= size
+            self.release()
+        elif action == "alloc":
+            _, modelled, pool = self.live[address] = self.allocate(size, stream)
+            expect("address", modelled + self.shifts.setdefault(id(pool), address - modelled), address)
+            expect("mapped bytes", self.reserved, self.mapped)
+        elif action == "free_completed":
+            self.free(self.live.pop(address))
+
+
+def check(history):
+    """Raise Differs, or say what agreed."""
+    allocator = (Expandable if history["expandable_segments"] else Ordinary)(history["initial_segments"])
+    peak, allocations = allocator.reserved, 0
+    for number, (code, *event) in enumerate(history["events"]):
+        action = history["actions"][code]
+        try:
+            allocator.follow(action, *event)
+        except Differs as difference:
+            raise Differs(f"event {number}, {difference}") from None
+        peak, allocations = max(peak, allocator.reserved), allocations + (action == "alloc")
+    expect("peak reserved", peak, history["peak_reserved"])
+    return f"{allocations:,} addresses, peak reserved {peak:,} bytes"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    paths = sorted(parser.parse_args().folder.glob("*.json.gz"))
+    if not paths:
+        parser.error("that folder holds no *.json.gz")
+    differing = 0
+    for path in paths:
+        try:
+            print(f"same    {path.name}: {check(json.loads(gzip.decompress(path.read_bytes())))}")
+        except Differs as difference:
+            print(f"DIFFERS {path.name}: {difference}")
+            differing += 1
+    return int(differing > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
