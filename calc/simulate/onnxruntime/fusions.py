@@ -1,0 +1,230 @@
+"""The default fusions for the CUDA provider, in their order (core/optimizer/graph_transformer_utils.cc)."""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+
+from calc.simulate.onnxruntime.patterns import SCALAR, Pattern, is_scalar, match
+from calc.simulate.onnxruntime.program import Op, Program
+
+
+def _halved(gate: Pattern) -> list[Pattern]:
+    """x × gate / 2, in each order that exporters write."""
+    return [
+        ("Mul", ("Mul", "x", gate), SCALAR),
+        ("Mul", ("Mul", "x", SCALAR), gate),
+        ("Mul", ("Mul", gate, SCALAR), "x"),
+    ]
+
+
+_CENTRED: Pattern = ("Sub", "x", ("ReduceMean", "x"))
+_CUBIC: tuple[Pattern, ...] = (
+    ("Mul", ("Add", "x", ("Mul", ("Pow", "x", SCALAR), SCALAR)), SCALAR),
+    ("Mul", ("Add", "x", ("Mul", ("Mul", "x", ("Mul", "x", "x")), SCALAR)), SCALAR),
+    ("Mul", ("Mul", "x", SCALAR), ("Add", ("Mul", ("Mul", "x", SCALAR), "x"), SCALAR)),
+)
+
+
+def _over_its_root_mean_square(x: Pattern) -> list[Pattern]:
+    root: Pattern = ("Sqrt", ("Add", ("ReduceMean", ("Pow", ("Cast?", x), SCALAR)), SCALAR))
+    return [("Cast?", ("Div", x, root)), ("Cast?", ("Mul", x, ("Div", SCALAR, root)))]
+
+
+EXPRESSIONS: dict[str, list[Pattern]] = {
+    "Gelu": _halved(("Add", ("Erf", ("Div", "x", SCALAR)), SCALAR)),
+    "LayerNormalization": [("Add", ("Mul", each, "SCALE"), "BIAS") for each in _over_its_root_mean_square(_CENTRED)],
+    "SimplifiedLayerNormalization": [
+        ("Mul", each, "SCALE") for x in (("Cast", "x"), "x") for each in _over_its_root_mean_square(x)
+    ],
+    "FastGelu": [each for cubic in _CUBIC for each in _halved(("Add", ("Tanh", cubic), SCALAR))],
+    "QuickGelu": [("Mul", "x", ("Sigmoid", ("Mul", "x", SCALAR))), ("Mul", "x", ("Sigmoid", "x"))],
+}
+
+
+def _expression(kind: str, program: Program, op: Op) -> None:
+    for pattern in EXPRESSIONS[kind]:
+        if found := match(program, op, pattern):
+            parameters = [found[word] for word in ("SCALE", "BIAS") if word in found]
+            if all(len(program.known[name]) == 1 for name in parameters):
+                program.fuse(op, kind, [found["x"], *parameters])
+            return
+
+
+def _into_convolution(program: Program, op: Op) -> None:
+    """BatchNorm, and a constant for each channel added or multiplied, go into the weights."""
+    conv = program.sole_producer(op.inputs[0], "Conv")
+    if not conv or not all(name in program.constants for name in (*conv.inputs[1:], *op.inputs[1:]) if name):
+        return
+    weight, constant = program.tensors[conv.inputs[1]].shape, program.tensors[op.inputs[1]].shape
+    per_channel = (weight[0], *[1] * (len(weight) - 2))
+    if (
+        op.kind == "BatchNormalization"
+        or constant in (per_channel, (1, *per_channel))
+        or (op.kind, constant) == ("Mul", ())
+    ):
+        if op.kind != "Mul" and not any(conv.inputs[2:]):
+            program.set_inputs(conv, [*conv.inputs[:2], op.inputs[2 if op.kind == "BatchNormalization" else 1]])
+        program.absorb(conv, op)
+
+
+def _pad_into_window(program: Program, op: Op) -> None:
+    pad = program.sole_producer(op.inputs[0], "Pad")
+    if (
+        pad
+        and pad.attributes.get("mode", "constant") == "constant"
+        and op.attributes.get("auto_pad", "NOTSET") == "NOTSET"
+    ):
+        pads, fill = program.argument(pad, "pads", 1), program.values(pad.inputs[2]) if any(pad.inputs[2:]) else [0]
+        if pads and min(pads) >= 0 and not any([*pads[:2], *pads[len(pads) // 2 :][:2]]) and fill == [0]:
+            _skip(program, op, pad)
+
+
+def _relu_into_clip(program: Program, op: Op) -> None:
+    if relu := program.sole_producer(op.inputs[0], "Relu"):
+        _skip(program, op, relu)
+
+
+def _skip(program: Program, op: Op, before: Op) -> None:
+    """Read past an operator, which goes unless something else needs it."""
+    program.set_inputs(op, [before.inputs[0] if name == before.outputs[0] else name for name in op.inputs])
+    program.prune(before.outputs)
+
+
+def _gemm(program: Program, add: Op) -> None:
+    """A product with more than two axes is flattened for it, which takes a static shape."""
+    found = match(program, add, ("Add", ("MatMul", "x", "weight"), "bias"))
+    if not found or not program.tensors[add.outputs[0]].dtype.floating:
+        return
+    x, weight, bias = found["x"], found["weight"], found["bias"]
+    rank, columns = len(program.known[x]), program.known[weight][1:]
+    if len(columns) != 1 or None in columns or program.known[bias][-1:] != columns:
+        return
+    if rank == 2 and len(program.known[bias]) <= 2:
+        program.fuse(add, "Gemm", [x, weight, bias])
+    elif program.is_static(x) and len(program.known[bias]) == 1:
+        rows = prod(program.tensors[x].shape[:-1])
+        flat = program.add_tensor(x, f"for {add.node.name}", (rows, program.known[x][-1]))
+        product = program.add_tensor(add.outputs[0], "flat", (rows, *columns))
+        program.add("Reshape", [x], [flat], add.node, {})
+        program.add("Gemm", [flat, weight, bias], [product], add.node, {})
+        program.fuse(add, "Reshape", [product])
+
+
+def _permutation(program: Program, transpose: Op) -> list[int]:
+    return list(transpose.attributes.get("perm", range(len(program.known[transpose.inputs[0]]))[::-1]))
+
+
+def _merge_transposes(program: Program, op: Op) -> None:
+    first = program.producer.get(op.inputs[0])
+    if first and first.kind == "Transpose":
+        order = [_permutation(program, first)[axis] for axis in _permutation(program, op)]
+        op.attributes = {"perm": tuple(order)}
+        _skip(program, op, first)
+        if order == sorted(order) and op.outputs[0] not in program.outputs:
+            program.redirect(op.outputs[0], op.inputs[0])
+            program.prune(op.outputs)
+
+
+def _transpose_into_matmul(program: Program, op: Op) -> None:
+    """cuBLAS reads a matrix transposed, and a batch whose first axis has moved behind the others."""
+
+    def source(name: str) -> str:
+        transpose = program.producer.get(name)
+        if not transpose or transpose.kind != "Transpose" or len(order := _permutation(program, transpose)) < 2:
+            return name
+        last = len(order) - 1
+        readable = [[*range(last - 1), last, last - 1]]
+        if all(len(program.known[each]) == len(order) for each in op.inputs):
+            readable += [[*range(1, last), 0, last], [*range(1, last), last, 0]]
+        return transpose.inputs[0] if order in readable else name
+
+    inputs = [source(name) for name in op.inputs]
+    if inputs != op.inputs:
+        program.fuse(op, "FusedMatMul", inputs)
+
+
+def _scale_into_matmul(program: Program, op: Op) -> None:
+    def scaled(scale: Op | None) -> str | None:
+        if scale and scale.kind in ("Mul", "Div") and is_scalar(program, scale.inputs[1]):
+            return scale.inputs[0]
+        return scale.inputs[1] if scale and scale.kind == "Mul" and is_scalar(program, scale.inputs[0]) else None
+
+    inputs = [scaled(program.sole_producer(name, "Mul", "Div")) or name for name in op.inputs]
+    follower = next(iter(program.consumers[op.outputs[0]])) if program.used_once(op.outputs[0]) else None
+    if follower and scaled(follower):
+        program.absorb(op, follower)
+    elif inputs == op.inputs:
+        return
+    program.fuse(op, "FusedMatMul", inputs)
+
+
+def _biased(program: Program, name: str) -> list[str] | None:
+    """The operands of an addition of one value for each feature, if that is all that computes this tensor."""
+    add = program.sole_producer(name, "Add")
+    for x, bias in (add.inputs, add.inputs[::-1]) if add else ():
+        if program.is_static(bias) and len(program.known[bias]) == 1 and program.known[bias] == program.known[x][-1:]:
+            return [x, bias]
+    return None
+
+
+def _bias_into_gelu(program: Program, op: Op) -> None:
+    if len(op.inputs) == 1 and op.outputs[0] not in program.outputs and (inputs := _biased(program, op.inputs[0])):
+        tanh = op.kind == "FastGelu" or op.attributes.get("approximate") == "tanh"
+        program.fuse(op, "FastGelu" if tanh else "BiasGelu", inputs)
+
+
+def _skip_into_layer_norm(program: Program, op: Op) -> None:
+    add = program.sole_producer(op.inputs[0], "Add")
+    if not add:
+        return
+    a, b = (program.known[name] for name in add.inputs)
+    if len(a) == 3 and a == b and None not in a:
+        for x, skip in (add.inputs, add.inputs[::-1]):
+            if inputs := _biased(program, x):
+                program.fuse(op, "SkipLayerNormalization", [inputs[0], skip, *op.inputs[1:], inputs[1]])
+                return
+        program.fuse(op, "SkipLayerNormalization", [*add.inputs, *op.inputs[1:]])
+
+
+def _bias_into_softmax(program: Program, op: Op) -> None:
+    """The bias must repeat along the leading axes alone, or along the inner ones alone."""
+    add = program.sole_producer(op.inputs[0], "Add")
+    rank = len(program.known[op.inputs[0]])
+    if not add or op.attributes.get("axis", -1) not in (-1, rank - 1):
+        return
+    for x, bias in (add.inputs, add.inputs[::-1]):
+        scores, added = program.known[x], (1,) * (rank - len(program.known[bias])) + program.known[bias]
+        equal = [axis is not None and axis == other for axis, other in zip(scores, added, strict=False)]
+        if len(scores) == rank > 1 and equal[-1]:
+            for split in range(rank):
+                outer = set(added[:split]) <= {1} and all(equal[split:])
+                if outer or (all(equal[:split]) and set(added[split:-1]) <= {1}):
+                    program.fuse(op, "BiasSoftmax", [x, bias])
+                    return
+
+
+# The kinds of operator in which each one ends, and the fusion
+FUSIONS: list[tuple[str, Callable[[Program, Op], None]]] = [
+    ("Clip", _relu_into_clip),
+    ("BatchNormalization Add Mul", _into_convolution),
+    ("Conv MaxPool AveragePool", _pad_into_window),
+    ("Add", _gemm),
+    ("Mul", partial(_expression, "Gelu")),
+    ("Add", partial(_expression, "LayerNormalization")),
+    ("Transpose", _merge_transposes),
+    ("Mul", partial(_expression, "SimplifiedLayerNormalization")),
+    ("MatMul", _transpose_into_matmul),
+    ("Gelu FastGelu", _bias_into_gelu),
+    ("LayerNormalization", _skip_into_layer_norm),
+    ("Mul", partial(_expression, "FastGelu")),
+    ("Mul", partial(_expression, "QuickGelu")),
+    ("Softmax", _bias_into_softmax),
+    ("MatMul FusedMatMul", _scale_into_matmul),
+    ("FastGelu", _bias_into_gelu),
+]
+
+
+def fuse(program: Program) -> None:
+    for kinds, fusion in FUSIONS:
+        for op in program.each(*kinds.split()):
+            fusion(program, op)

@@ -1,0 +1,146 @@
+"""The graph as ONNX Runtime holds it while it optimises: operators that passes rewire, merge and remove."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from calc.graph.model import Node, SizedGraph, TensorInfo
+
+# An axis as ONNX Runtime knows it before it sees the inputs: a number, a name, or not at all.
+Axis = int | str | None
+Known = tuple[Axis, ...]
+
+
+@dataclass(slots=True, eq=False)
+class Op:
+    kind: str
+    inputs: list[str]  # "" where an optional one is left out
+    outputs: list[str]
+    attributes: Mapping[str, Any]
+    node: Node  # the one in the file that it is named after
+    index: int  # rises with each that is added, and decides the order of execution
+    on_host: bool = False
+
+
+class Program:
+    def __init__(self, graph: SizedGraph, nodes: Sequence[Node], outputs: Sequence[str]) -> None:
+        self.inputs = graph.inputs
+        self.outputs = frozenset(outputs)
+        self.tensors = dict(graph.tensors)  # only what is static in them may decide anything
+        self.known: dict[str, Known] = {}
+        self.constants = dict.fromkeys(graph.weights)  # stored or folded
+        self.copy_of: dict[str, str] = {}  # tensors that a pass added, and the one whose size each has
+        self.ops: dict[Op, None] = {}
+        self.producer: dict[str, Op] = {}
+        self.consumers: defaultdict[str, dict[Op, None]] = defaultdict(dict)
+        self._indices = count()
+        for node in nodes:
+            self.add(node.op, node.inputs, node.outputs, node, node.attributes)
+
+    def add(
+        self, kind: str, inputs: Sequence[str], outputs: Sequence[str], node: Node, attributes: Mapping[str, Any]
+    ) -> Op:
+        op = Op(kind, [], [name for name in outputs if name], attributes, node, next(self._indices))
+        self.ops[op] = None
+        self.set_inputs(op, inputs)
+        self.producer.update(dict.fromkeys(op.outputs, op))
+        return op
+
+    def add_tensor(self, original: str, purpose: str, known: Known | None = None) -> str:
+        """A new tensor of the same size as one that exists."""
+        name = f"{original}\0{purpose}"
+        self.copy_of[name] = self.copy_of.get(original, original)
+        self.tensors[name] = self.tensors[original]
+        self.known[name] = self.known[original] if known is None else known
+        return name
+
+    def add_constant(self, name: str, info: TensorInfo) -> None:
+        self.constants[name] = None
+        self.tensors[name] = info
+        self.known[name] = info.shape
+
+    def remove(self, op: Op) -> None:
+        del self.ops[op]
+        self.set_inputs(op, ())
+        for name in op.outputs:
+            if self.producer.get(name) is op:
+                del self.producer[name]
+
+    def prune(self, names: Sequence[str]) -> None:
+        """Remove whatever served only to compute these tensors, if nothing uses them now."""
+        pending = list(names)
+        while pending:
+            op = self.producer.get(pending.pop())
+            if op and not any(self.consumers[name] or name in self.outputs for name in op.outputs):
+                pending += op.inputs
+                self.remove(op)
+
+    def fuse(self, last: Op, kind: str, inputs: Sequence[str], **attributes: Any) -> Op:
+        """Compute `last`'s outputs with one new operator, in place of it and of all that only it needed."""
+        needed = last.inputs
+        self.remove(last)
+        fused = self.add(kind, inputs, last.outputs, last.node, attributes)
+        self.prune(needed)
+        return fused
+
+    def absorb(self, op: Op, follower: Op) -> None:
+        """Let an operator do the work of its only consumer too."""
+        self.remove(follower)
+        del self.producer[op.outputs[0]]
+        op.outputs[0] = follower.outputs[0]
+        self.producer[op.outputs[0]] = op
+
+    def set_inputs(self, op: Op, inputs: Sequence[str]) -> None:
+        for name in op.inputs:
+            self.consumers[name].pop(op, None)
+        op.inputs = list(inputs)
+        for name in filter(None, inputs):
+            self.consumers[name][op] = None
+
+    def redirect(self, old: str, new: str) -> None:
+        for op in list(self.consumers[old]):
+            self.set_inputs(op, [new if name == old else name for name in op.inputs])
+
+    def used_once(self, name: str) -> bool:
+        return len(self.consumers[name]) == 1 and name not in self.outputs
+
+    def sole_producer(self, name: str, *kinds: str) -> Op | None:
+        """The operator that computes a tensor, if it is of such a kind and works for one consumer alone."""
+        op = self.producer.get(name)
+        return op if op and op.kind in kinds and self.used_once(name) else None
+
+    def is_static(self, name: str) -> bool:
+        return all(isinstance(axis, int) for axis in self.known[name])
+
+    def values(self, name: str) -> list[Any] | None:
+        """The elements of a small constant."""
+        value = self.tensors[name].value if name in self.constants else None
+        return None if value is None else list(value.ravel().tolist())
+
+    def argument(self, op: Op, attribute: str, position: int) -> Sequence[Any] | None:
+        """What older opsets give as an attribute and newer ones as an input: empty if absent, None if not constant."""
+        if position < len(op.inputs) and op.inputs[position]:
+            return self.values(op.inputs[position])
+        return tuple(op.attributes.get(attribute, ()))
+
+    def in_order(self) -> list[Op]:
+        """Depth first from the last operators, the highest index first (core/graph/graph_viewer.cc)."""
+        stack = [(op, False) for op in self.ops if not any(self.consumers[name] for name in op.outputs)]
+        order, seen = [], set()
+        while stack:
+            op, ready = stack.pop()
+            if ready:
+                order.append(op)
+            elif op not in seen:
+                seen.add(op)
+                stack.append((op, True))
+                before = [self.producer[name] for name in op.inputs if name in self.producer]
+                stack += [(each, False) for each in sorted(before, key=lambda each: each.index) if each not in seen]
+        return order
+
+    def each(self, *kinds: str) -> Iterator[Op]:
+        """Those of these kinds in order, less any that a pass removes meanwhile."""
+        if any(op.kind in kinds for op in self.ops):
+            yield from (op for op in self.in_order() if op.kind in kinds and op in self.ops)

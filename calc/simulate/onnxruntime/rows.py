@@ -1,0 +1,52 @@
+"""The weight and layer tables of a session."""
+
+from collections.abc import Callable
+from math import prod
+
+from calc.graph.model import TensorInfo
+from calc.layers.scopes import module_of
+from calc.simulate.onnxruntime.placement import lacks_kernel, reads_on_host, writes_on_host
+from calc.simulate.onnxruntime.plan import Plan
+from calc.simulate.simulation import LayerRun, WeightRow
+
+
+def weight_rows(plan: Plan, info: Callable[[str], TensorInfo]) -> list[WeightRow]:
+    """The constants that the optimised graph computes with, less its scalars and shapes."""
+    rows: dict[str, WeightRow] = {}
+    for op, *_ in plan.steps:
+        for position, name in enumerate(op.inputs):
+            if name in plan.constants and name not in rows and (lacks_kernel(op) or not reads_on_host(op, position)):
+                tensor = info(name)
+                if tensor.shape:
+                    rows[name] = WeightRow(
+                        name=name,
+                        module=module_of(op.node),
+                        layer=op.node.name,
+                        shape=tensor.shape,
+                        dtype=str(tensor.dtype),
+                        parameters=prod(tensor.shape),
+                        bytes=tensor.bytes,
+                        trainable=False,
+                    )
+    return list(rows.values())
+
+
+def layer_rows(plan: Plan, info: Callable[[str], TensorInfo]) -> list[LayerRun]:
+    """One for each kernel, less arithmetic on shapes and what ONNX Runtime adds around a kernel."""
+    rows: dict[str, LayerRun] = {}
+    for op, _, _, fills in plan.steps:
+        if op.outputs and op.node.name not in rows and op.kind != "MemcpyFromHost":
+            if (writes_on_host(op) and not lacks_kernel(op)) or (op.kind == "Reshape" != op.node.op):
+                continue
+            first = info(op.outputs[0])
+            rows[op.node.name] = LayerRun(
+                name=op.node.name,
+                module=module_of(op.node),
+                kind=f"{op.kind} (CPU)" if op.on_host else op.kind,
+                shape=first.shape,
+                dtype=str(first.dtype),
+                output_bytes=sum(info(name).bytes for name in fills),
+                saved_bytes=0,
+                exact=first.exact,
+            )
+    return list(rows.values())

@@ -1,0 +1,144 @@
+"""The first walk over the graph: drop what does nothing, fold constants, and compute each expression once."""
+
+from collections.abc import Hashable, Mapping
+from math import prod
+
+import numpy
+
+from calc.dtypes import INT64
+from calc.graph.model import TensorInfo
+from calc.simulate.onnxruntime import known_shapes
+from calc.simulate.onnxruntime.kernels import RANDOM
+from calc.simulate.onnxruntime.program import Known, Op, Program
+
+MOST_SHARED_ELEMENTS = 8  # equal constants up to this size become one (core/optimizer/constant_sharing.h)
+NEVER_FOLDED = RANDOM | {"DequantizeLinear", "If", "Loop", "Scan"}
+NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+
+
+def simplify(program: Program, declared: Mapping[str, Known]) -> None:
+    for name in program.inputs:
+        program.known[name] = known_shapes.settle(program.tensors[name].shape, None, declared.get(name))
+    seen: dict[Hashable, list[str]] = {}
+    for name in list(program.constants):
+        program.known[name] = program.tensors[name].shape
+        _share(program, name, seen)
+    for op in program.in_order():
+        if op not in program.ops:
+            continue
+        if op.kind == "Reshape":
+            _fix_target_shape(program, op)
+        for name in op.outputs:
+            program.known[name] = known_shapes.infer(program, op, name, declared.get(name))
+        if _is_constant(program, op):
+            _fold(program, op, seen)
+        elif program.outputs.isdisjoint(op.outputs):
+            same = op.inputs[:1] if _does_nothing(program, op) else seen.setdefault(_expression(op), op.outputs)
+            if same is not op.outputs and (same[0] in program.producer or same == op.inputs[:1]):
+                for old, new in zip(op.outputs, same, strict=False):
+                    program.redirect(old, new)
+                program.remove(op)
+        elif _does_nothing(program, op) and (source := program.sole_producer(op.inputs[0], *_kind_of(program, op))):
+            program.absorb(source, op)
+
+
+def _kind_of(program: Program, op: Op) -> list[str]:
+    source = program.producer.get(op.inputs[0])
+    return [source.kind] if source and source.outputs[0] == op.inputs[0] else []
+
+
+def _expression(op: Op) -> Hashable:
+    if op.kind in RANDOM or op.kind in ("Loop", "Scan", "DequantizeLinear"):
+        return op
+    return op.kind, tuple(op.inputs), len(op.outputs), repr(op.attributes)
+
+
+def _share(program: Program, name: str, seen: dict[Hashable, list[str]]) -> None:
+    info = program.tensors[name]
+    if info.value is not None and info.value.size <= MOST_SHARED_ELEMENTS and name not in program.outputs:
+        [first] = seen.setdefault((info.shape, info.dtype, info.value.tobytes()), [name])
+        if first != name:
+            program.redirect(name, first)
+
+
+def _is_constant(program: Program, op: Op) -> bool:
+    if op.kind == "Shape":
+        return program.is_static(op.inputs[0])
+    return op.kind not in NEVER_FOLDED and all(name in program.constants for name in op.inputs if name)
+
+
+def _fold(program: Program, op: Op, seen: dict[Hashable, list[str]]) -> None:
+    needed = op.inputs
+    program.remove(op)
+    program.prune(needed)
+    same = needed[:1] if op.kind == "Identity" else seen.setdefault((op.kind, *needed, repr(op.attributes)), op.outputs)
+    for position, name in enumerate(op.outputs):
+        program.add_constant(name, program.tensors[name])
+        if same is op.outputs:
+            _share(program, name, seen)
+        elif position < len(same):
+            program.redirect(name, same[position])
+
+
+def _does_nothing(program: Program, op: Op) -> bool:
+    if op.kind in ("Identity", "Dropout"):
+        return not any(program.consumers[name] for name in op.outputs[1:])
+    if op.kind in ("Cast", "CastLike"):
+        return program.tensors[op.inputs[0]].dtype == program.tensors[op.outputs[0]].dtype
+    if op.kind in NEUTRAL:
+        same_rank = len(program.known[op.inputs[0]]) == len(program.known[op.outputs[0]])
+        return same_rank and program.values(op.inputs[1]) == [NEUTRAL[op.kind]]
+    if op.kind == "Expand":
+        x = program.known[op.inputs[0]]
+        return op.inputs[1] in program.constants and None not in x and x == program.known[op.outputs[0]]
+    if op.kind == "Slice":
+        starts, ends, steps = (program.argument(op, *each) for each in (("starts", 1), ("ends", 2), ("steps", 4)))
+        return bool(
+            starts and ends and steps is not None and {*starts} == {0} and min(ends) >= 2**63 - 1 and {*steps} <= {1}
+        )
+    return False
+
+
+def _fix_target_shape(program: Program, reshape: Op) -> None:
+    """A computed shape becomes a constant where each entry is one, copies its axis, or is the only other (-1)."""
+    concat = program.sole_producer(reshape.inputs[-1], "Concat")
+    if not concat or len(reshape.inputs) < 2 or reshape.attributes.get("allowzero"):
+        return
+    target: list[int] = []
+    for part in concat.inputs:
+        if (values := program.values(part)) is not None:
+            target += values
+        elif _copies_axis(program, part, reshape.inputs[0], len(target)):
+            target.append(0)
+        elif prod(program.tensors[part].shape) == 1 and program.is_static(part):
+            target.append(-1)
+        else:
+            return
+    if target.count(-1) <= 1:
+        needed = concat.inputs
+        program.remove(concat)
+        program.prune(needed)
+        program.add_constant(concat.outputs[0], TensorInfo((len(target),), INT64, value=numpy.array(target)))
+
+
+def _copies_axis(program: Program, part: str, data: str, position: int) -> bool:
+    """Whether `part` is Unsqueeze(Gather(Shape(x), position)), with that axis of x known to be the data's."""
+    chain = []
+    for kind in ("Unsqueeze", "Gather", "Shape"):
+        op = program.producer.get(part)
+        if not op or op.kind != kind:
+            return False
+        chain.append(op)
+        part = op.inputs[0]
+    if program.values(chain[1].inputs[1]) != [position]:
+        return False
+    axis = program.known[part][position : position + 1]
+    return part in (data, _input_of_linear(program, data)) or (
+        None not in axis and axis == program.known[data][position : position + 1]
+    )
+
+
+def _input_of_linear(program: Program, name: str) -> str | None:
+    add = program.producer.get(name)
+    matmul = program.producer.get(add.inputs[0]) if add and add.kind == "Add" else None
+    return matmul.inputs[0] if matmul and matmul.kind == "MatMul" else None
