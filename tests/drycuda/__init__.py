@@ -11,7 +11,16 @@ from pathlib import Path
 from tests.drycuda import launcher
 
 ROOT = Path(__file__).resolve().parents[2]
-PLANTS = ("context_mib", "conv_workspace", "others_mib", "busy_percent", "ledger", "hide_process_memory", "pid_shift")
+PLANTS = (
+    "context_mib",
+    "conv_workspace",
+    "varied_workspace",
+    "others_mib",
+    "busy_percent",
+    "ledger",
+    "hide_process_memory",
+    "pid_shift",
+)
 
 
 def require():
