@@ -1,0 +1,158 @@
+"""A curve of memory against size through the user's own readings, from any framework."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from statistics import linear_regression
+from typing import NamedTuple
+
+from calc.estimation import estimate
+
+from calc.advice.cards import by_size
+from calc.advice.job import bytes_from
+from calc.advice.sizes import SIZE_NAMES, Ladder, Size, amount_of, format_size, require_size, with_setting
+from calc.devices import cards
+from calc.errors import Error
+from calc.graph.model import Model
+from calc.notes import Note
+from calc.scenario import Scenario
+from calc.units import format_bytes
+
+READING_ERROR = 0.1  # a guess: a reading includes whatever its allocator happened to round up or keep
+
+_UNITS = {"batch": "samples", "image": "pixels", "sequence": "tokens", "context": "tokens"}
+_FAR = 2  # times the largest reading's size
+
+Growth = Callable[[Size], float]  # what memory is taken to be linear in
+
+
+class Reading(NamedTuple):
+    """Each may be given as people type it."""
+
+    size: Size | str
+    peak_bytes: int | str  # as nvidia-smi showed
+    before_bytes: int | str = 0  # what it showed before the job started
+
+
+@dataclass(frozen=True)
+class Extrapolation:
+    size: Size
+    label: str
+    process_bytes: int  # the job's own, without what the card held before it
+    low_bytes: int
+    high_bytes: int
+    reach: float  # the samples, pixels or tokens, as a multiple of the largest reading's
+    sentence: str
+    notes: tuple[Note, ...]
+
+
+@dataclass(frozen=True)
+class Curve:
+    setting: str
+    readings: tuple[tuple[Size, int], ...]  # the job's own bytes, the smallest size first
+    _growth: Growth
+    _model_name: str | None
+
+    def at(self, size: Size | str) -> Extrapolation:
+        size = _size(self.setting, size)
+        largest = self.readings[-1][0]
+        reach = amount_of(size) / amount_of(largest)
+        middle = self._line(self._growth, size, tilt=0)
+        bounds = [self._line(self._growth, size, tilt) for tilt in (-READING_ERROR, READING_ERROR)]
+        bounds += [round(middle * (1 + error)) for error in (-READING_ERROR, READING_ERROR)]
+        if self._model_name is None and self.setting == "sequence":  # attention may keep a square matrix
+            bounds.append(self._line(lambda size: amount_of(size) ** 2, size, tilt=0))
+        if self._one_size:  # it might all be fixed
+            bounds.append(self.readings[-1][1])
+        low, high = min(bounds), max(bounds)
+        times = f"{reach:,.0f}" if reach >= 100 else f"{reach:.3g}"
+        sentence = (
+            f"At {self.setting} {format_size(size)} expect about {format_bytes(middle)} ({format_bytes(low)} to "
+            f"{format_bytes(high)}). That is {times} times the {_UNITS[self.setting]} of the largest reading, "
+            f"{format_size(largest)}."
+        )
+        return Extrapolation(size, format_size(size), middle, low, high, reach, sentence, self._notes(reach, middle))
+
+    def towards(self, size: Size | str, count: int = 12) -> list[Extrapolation]:
+        """Points for a chart, over the readings and on to `size`. Those that the model can't run at are left out."""
+        target = _size(self.setting, size)
+        ends = [target, *(each for each, _ in self.readings)]
+        ladder = Ladder(self.setting, target, 32 if isinstance(target, tuple) else 1)
+        first, last = min(map(ladder.rung_of, ends)), max(map(ladder.rung_of, ends))
+        between = (ladder.size_at(max(1, first + (last - first) * step // count)) for step in range(1, count))
+        points = []
+        for each in sorted({*ends, *between}, key=amount_of):
+            try:
+                points.append(self.at(each))
+            except Error:
+                continue
+        return points
+
+    @property
+    def _one_size(self) -> bool:
+        return len({self._growth(size) for size, _ in self.readings}) == 1
+
+    def _line(self, growth: Growth, size: Size, tilt: float) -> int:
+        """The least-squares line, with the readings on its right raised by `tilt` and those on its left lowered."""
+        xs = [growth(each) for each, _ in self.readings]
+        centre = sum(xs) / len(xs)
+        ys = [held * (1 + (tilt if x >= centre else -tilt)) for x, (_, held) in zip(xs, self.readings, strict=True)]
+        if len(set(xs)) == 1:
+            return round(sum(ys) / len(ys) * growth(size) / centre)
+        slope = max(0.0, linear_regression(xs, ys).slope)
+        return max(0, round(sum(ys) / len(ys) + slope * (growth(size) - centre)))
+
+    def _notes(self, reach: float, process_bytes: int) -> tuple[Note, ...]:
+        basis = f"the simulation of {self._model_name}" if self._model_name else f"the number of {_UNITS[self.setting]}"
+        if self._one_size:
+            notes = [Note(f"One size can't tell what is fixed from what grows, so all is scaled with {basis}.", True)]
+        else:
+            notes = [Note(f"The readings set a fixed part, and a part that grows with {basis}.")]
+        notes.append(Note(f"The range allows each reading to be {READING_ERROR:.0%} off.", guess=True))
+        if reach > _FAR:
+            notes.append(Note("This is far beyond the readings. One nearer to that size would narrow it.", guess=True))
+        if not self._one_size and self.readings[-1][1] <= self.readings[0][1]:
+            text = (
+                "The readings don't grow. TensorFlow and JAX take most of the card whatever they need: turn that off."
+            )
+            notes.append(Note(text, guess=True))
+        enough = next((card for card in by_size(cards()) if card.usable_bytes >= process_bytes), None)
+        notes.append(
+            Note(f"The smallest card with that much is the {enough.name}." if enough else "No card has that much.")
+        )
+        return tuple(notes)
+
+
+def anchor(
+    readings: Sequence[Reading], setting: str, model: Model | None = None, scenario: Scenario | None = None
+) -> Curve:
+    """With a model, its simulation gives the curve's shape. Without, it is a line in samples, pixels or tokens."""
+    if setting not in SIZE_NAMES:
+        raise Error(f"Readings can be taken over {', '.join(SIZE_NAMES)}, not over {setting!r}.")
+    if not readings:
+        raise Error("There are no readings. Give at least one size with the memory that it took; two are better.")
+    own = tuple(sorted((_own(setting, reading) for reading in readings), key=lambda pair: amount_of(pair[0])))
+    if model is None:
+        return Curve(setting, own, amount_of, None)
+    require_size(model, setting)
+
+    @cache
+    def simulated(size: Size) -> float:
+        result = estimate(model, with_setting(scenario or Scenario(), setting, size))
+        return result.process_bytes - result.parts["slack"]  # the readings bring their own allocator's
+
+    return Curve(setting, own, simulated, model.name)
+
+
+def _own(setting: str, reading: Reading) -> tuple[Size, int]:
+    peak, before = bytes_from(reading.peak_bytes, "A peak"), bytes_from(reading.before_bytes, "A reading")
+    if peak <= before:
+        raise Error(f"A peak of {format_bytes(peak)} must be above the {format_bytes(before)} that was held before it.")
+    return _size(setting, reading.size), peak - before
+
+
+def _size(setting: str, typed: Size | str) -> Size:
+    size: Size | None = getattr(with_setting(Scenario(), setting, typed), setting)
+    if not size:
+        raise Error(f"A reading needs its {setting} size, above zero.")
+    return size

@@ -1,0 +1,121 @@
+"""One job on every card."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from calc.advice.job import Beside, Progress, no_progress
+from calc.advice.limits import Estimator, estimator_for, search_on
+from calc.advice.sizes import Ladder, adjustable_sizes
+from calc.devices import Card, cards
+from calc.errors import Error
+from calc.graph.model import Model
+from calc.result import Estimate
+from calc.scenario import Scenario
+from calc.units import format_bytes
+
+TOLERANCE = 0.02  # the last few samples of a large batch cost half of the search, and the allocator's luck decides them
+
+
+@dataclass(frozen=True)
+class CardRow:
+    card: Card | None  # None stands for a budget
+    capacity_bytes: int
+    process_bytes: int | None = None
+    verdict: str | None = None
+    largest_batch: int | None = None  # it fits, and one that is at most TOLERANCE larger does not
+    problem: str | None = None  # why the job can't run there at all
+
+
+@dataclass(frozen=True)
+class CardComparison:
+    rows: tuple[CardRow, ...]  # the smallest card first
+
+    @property
+    def smallest(self) -> Card | None:
+        """The smallest on which the job fits, or failing that the smallest on which it is tight."""
+        return _smallest(self.rows, "fits") or _smallest(self.rows, "tight")
+
+    @property
+    def sentence(self) -> str:
+        fits, tight = _smallest(self.rows, "fits"), _smallest(self.rows, "tight")
+        if fits and tight and tight.total_bytes < 0.95 * fits.total_bytes:
+            return f"The smallest card that fits is the {_named(fits)}; the {_named(tight)} is tight."
+        if fits:
+            return f"The smallest card that fits is the {_named(fits)}."
+        if tight:
+            return f"No card fits it with room to spare; the {_named(tight)} is tight."
+        return "No single card in the catalogue fits it."
+
+
+def compare_cards(
+    model: Model, scenario: Scenario, beside: Beside = (), batches: bool = True, progress: Progress = no_progress
+) -> CardComparison:
+    """Each card is taken whole, whatever the scenario's budget. `batches=False` leaves out the searches."""
+    estimator = estimator_for(model, beside)
+    own = estimator(scenario)
+    searches = _BatchSearches(estimator) if batches and "batch" in adjustable_sizes(model) else None
+    rows: list[CardRow] = []
+    every_card = by_size(cards())
+    for card in every_card:
+        progress(len(rows), len(every_card))
+        on_card = replace(scenario, gpu=card.id, budget=None, occupied=0)
+        try:
+            _require_precision(card, scenario)
+            result = estimator(on_card)
+        except Error as error:
+            rows.append(CardRow(card, card.usable_bytes, problem=str(error)))
+            continue
+        batch = searches.largest(on_card, result, exactly=card == own.card) if searches else None
+        rows.append(CardRow(card, card.usable_bytes, result.process_bytes, result.verdict, batch))
+    progress(len(rows), len(every_card))
+    return CardComparison(tuple(rows))
+
+
+class _BatchSearches:
+    """Cards come in order of size, and each search starts where the earlier answers point."""
+
+    def __init__(self, estimator: Estimator) -> None:
+        self._estimator = estimator
+        self._answers: list[tuple[int, int]] = []  # (bytes left after the context, largest batch)
+
+    def largest(self, scenario: Scenario, result: Estimate, exactly: bool) -> int:
+        assert result.scenario.batch and result.capacity_bytes
+        room = result.capacity_bytes - result.parts["context"]
+        ladder = Ladder("batch", result.scenario.batch)
+        search = search_on(ladder, self._estimator, scenario, 0 if exactly else TOLERANCE)
+        batch = search.run(None if exactly else self._expected(room))
+        self._answers.append((room, batch))
+        return batch
+
+    def _expected(self, room: int) -> int | None:
+        if not self._answers:
+            return None
+        last_room, last = self._answers[-1]
+        if abs(room - last_room) <= 0.1 * room and not last:
+            return 1
+        first_room, first = next((answer for answer in self._answers if answer[1]), (0, 0))
+        if last_room < 1.2 * first_room or not last:  # too close together to give a slope
+            return last * room // last_room if abs(room - last_room) <= 0.1 * room else None
+        return max(1, round(last + (room - last_room) * (last - first) / (last_room - first_room)))
+
+
+def by_size(every_card: Iterable[Card]) -> list[Card]:
+    return sorted(every_card, key=lambda card: (card.usable_bytes, card.name))
+
+
+def has_bf16(card: Card | None) -> bool:
+    """It came with Ampere. Older cards emulate it, slowly and without fused attention."""
+    return card is not None and card.compute_capability >= (8, 0)
+
+
+def _require_precision(card: Card, scenario: Scenario) -> None:
+    if (scenario.precision or "").endswith("bf16") and not has_bf16(card):
+        raise Error("no bf16")
+
+
+def _smallest(rows: Sequence[CardRow], verdict: str) -> Card | None:
+    return next((row.card for row in rows if row.card and row.verdict == verdict), None)
+
+
+def _named(card: Card) -> str:
+    return f"{card.name} ({format_bytes(card.total_bytes)})"

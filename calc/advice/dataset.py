@@ -1,0 +1,47 @@
+"""What a data set takes in the host's memory, which people often mistake for the GPU's."""
+
+from dataclasses import dataclass
+from math import prod
+
+from calc.dtypes import FLOAT64
+from calc.errors import Error
+from calc.graph import at_sizes
+from calc.graph.model import Model
+from calc.notes import Note
+from calc.scenario import Scenario
+from calc.units import format_bytes
+
+
+@dataclass(frozen=True)
+class DatasetMemory:
+    samples: int
+    sample_bytes: int  # of one sample's inputs, in the types that the model takes
+    host_bytes: int
+    notes: tuple[Note, ...]
+
+    @property
+    def sentence(self) -> str:
+        return (
+            f"{self.samples:,} samples take {format_bytes(self.host_bytes)} of host memory if they are loaded at once. "
+            "A data set's size uses no GPU memory: only one batch is on the card."
+        )
+
+
+def dataset_memory(model: Model, scenario: Scenario, samples: int) -> DatasetMemory:
+    if not 1 <= samples <= 10**15:
+        raise Error(f"samples can't be {samples:,}. Give the number of samples in the data set.")
+    graph = at_sizes(model, scenario)
+    batch = graph.sizes.batch or 1
+    inputs = [graph.tensors[name] for name in graph.inputs if name not in graph.cache_inputs]
+    sample_bytes = sum(tensor.bytes for tensor in inputs) // batch
+    floats = sum(prod(tensor.shape) for tensor in inputs if tensor.dtype.floating) // batch
+    notes = []
+    if floats:
+        doubles = format_bytes(FLOAT64.bytes_for(floats * samples))
+        as_bytes = f", and as 8-bit pixels {format_bytes(floats * samples)}" if graph.sizes.image else ""
+        notes.append(Note(f"As float64, which NumPy and pandas default to, they take {doubles}{as_bytes}."))
+    if scenario.training and graph.outputs:
+        targets = format_bytes(graph.tensors[graph.outputs[0]].bytes // batch * samples)
+        notes.append(Note(f"Targets as large as the output, such as one-hot labels, would add {targets}."))
+    notes.append(Note("A process that fills the host's memory is killed with exit code 137. Read the data in batches."))
+    return DatasetMemory(samples, sample_bytes, sample_bytes * samples, tuple(notes))

@@ -1,0 +1,41 @@
+"""The model that advice is about, with whatever shares its process."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from calc.estimation import estimate, estimate_together
+
+from calc.errors import Error
+from calc.graph.model import Model
+from calc.result import Estimate
+from calc.scenario import Scenario
+from calc.units import parse_bytes
+
+Beside = Sequence[tuple[Model, Scenario]]  # other models in the same process; advice leaves their settings alone
+Progress = Callable[[int, int], None]  # called with the steps done, and the steps in all
+
+OF_THE_PROCESS = ("allocator", "gpu", "budget", "occupied", "calibration")
+
+
+def no_progress(done: int, total: int) -> None:
+    pass
+
+
+def estimate_beside(model: Model, scenario: Scenario, beside: Beside) -> Estimate:
+    if not beside:
+        return estimate(model, scenario)
+    shared = {name: getattr(scenario, name) for name in OF_THE_PROCESS}
+    return estimate_together([(model, scenario), *((other, replace(its, **shared)) for other, its in beside)])
+
+
+def capacity_of(result: Estimate) -> int:
+    if result.capacity_bytes is None:
+        raise Error("There is no card to fill. Set gpu to a card, like t4, or budget to an amount, like 8GiB.")
+    return result.capacity_bytes
+
+
+def bytes_from(amount: int | str, name: str) -> int:
+    size = parse_bytes(amount) if isinstance(amount, str) else amount
+    if not 0 <= size <= 2**60:
+        raise Error(f"{name} can't be {amount}. Give an amount of memory, like 2.5GiB.")
+    return size

@@ -1,0 +1,208 @@
+"""Each result as a row of blocks, which the terminal and the report then only have to draw.
+
+Every text in a block is plain text: it may hold names from the user's file.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from calc.advice.anchoring import Extrapolation
+from calc.advice.cards import TOLERANCE, CardComparison
+from calc.advice.diagnosis import FIGURE_NAMES, Diagnosis
+from calc.advice.limits import MARGIN, Limit
+from calc.advice.planning import Plan
+from calc.advice.remedy import Remedies
+from calc.advice.sizes import format_size
+from calc.advice.sweeping import Sweep
+from calc.advice.wording import PART_NAMES, describe, peak_sentence, verdict_sentence
+from calc.devices import HOST, Card
+from calc.notes import Note
+from calc.result import Estimate
+from calc.tables import Table
+from calc.units import format_bytes, format_shape
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+    tone: str | None = None  # a verdict, "strong" or "aside"
+
+
+@dataclass(frozen=True)
+class Bullets:
+    notes: Sequence[Note]
+
+
+@dataclass(frozen=True)
+class Grid:
+    headers: Sequence[str]  # one that starts with ">" heads numbers, which are set to the right
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+
+
+Block: TypeAlias = Heading | Paragraph | Bullets | Grid | Code
+
+_COLUMN_NAMES = {
+    "name": "Name", "module": "Module", "kind": "Kind", "shape": "Shape", "dtype": "Type", "parameters": ">Parameters",
+    "bytes": ">Size", "output_bytes": ">Output", "saved_bytes": ">Kept", "live_bytes": ">Live", "tensors": ">Tensors",
+    "layers": ">Layers",
+}  # fmt: skip
+
+
+def of_verdict(names: Sequence[str], estimate: Estimate) -> Iterator[Block]:
+    yield Paragraph(verdict_sentence(estimate), estimate.verdict or "strong")
+    job = f": {describe(estimate.scenario)}" if len(names) == 1 else ", in one process"
+    yield Paragraph(f"{' and '.join(names)}{job}.", "aside")
+
+
+def of_estimate(estimate: Estimate) -> Iterator[Block]:
+    on_host = estimate.scenario.gpu == HOST
+    low, high = format_bytes(estimate.low_bytes), format_bytes(estimate.high_bytes)
+    shown_by = "peak resident memory" if on_host else "as in nvidia-smi"
+    figures = [
+        ("Allocated", estimate.allocated_bytes, "live tensors"),
+        ("Reserved", estimate.reserved_bytes, "those, and what the allocator keeps for reuse"),
+        ("Process", estimate.process_bytes, shown_by + (f"; likely {low} to {high}" if low != high else "")),
+    ]
+    if len(estimate.gpu_bytes) > 1:
+        last, gpus = len(estimate.gpu_bytes) - 1, estimate.scenario.gpus
+        for gpu, size in enumerate(estimate.gpu_bytes):
+            figures.append((f"GPU {gpu}" + (f" to {gpus - 1}" if gpu == last < gpus - 1 else ""), size, "its process"))
+    yield Grid(("Peak", ">Memory", ""), [(name, format_bytes(size), meaning) for name, size, meaning in figures])
+    names = PART_NAMES | ({"context": "Python and libraries"} if on_host else {})
+    total = max(1, estimate.process_bytes)
+    parts = [(names[part], format_bytes(size), f"{size / total:.0%}") for part, size in estimate.parts.items() if size]
+    yield Grid(("Part of the peak", ">Memory", ">Share"), parts)
+    yield Paragraph(peak_sentence(estimate))
+    yield Heading("How this was reached")
+    yield Bullets([Note(f"Correction: {estimate.correction}."), *estimate.notes])
+
+
+def of_table(title: str, table: Table, most: int | None) -> Iterator[Block]:
+    """A row's name says which module and layer it belongs to, so those columns are left to the exports."""
+    shortened = most is not None and len(table.rows) > most
+    yield Heading(f"{title}: the heaviest {most} of {len(table.rows):,}" if shortened else title)
+    rows = table.heaviest(most).rows if most and shortened else table.rows
+    left_out = {"module"} if "name" in table.columns else set()
+    left_out |= {"dtype"} if "kind" in table.columns else set()
+    left_out |= set() if any(row.get("saved_bytes") for row in table.rows) else {"saved_bytes"}
+    columns = [name for name in table.columns if name in _COLUMN_NAMES and name not in left_out]
+    cells = [[_cell(name, row[name], row.get("exact", True)) for name in columns] for row in rows]
+    yield Grid([_COLUMN_NAMES[name] for name in columns], cells)
+    if not all(row.get("exact", True) for row in rows):
+        yield Paragraph("~ marks a guess: the size depends on the data or on an unknown operator.", "aside")
+
+
+def of_plan(plan: Plan) -> Iterator[Block]:
+    yield from _of_remedies(plan.remedies)
+    if plan.limits:
+        yield Heading("Limits, one size at a time")
+        yield Grid(("", ">Limit", ">Recommended", ""), [_limit_row(limit) for limit in plan.limits])
+        yield Paragraph(f"Recommended sizes leave {MARGIN:.0%} free, and fit at the top of the range.", "aside")
+    yield Heading("Another card")
+    yield Paragraph(plan.cards.sentence)
+
+
+def of_catalogue(every_card: Iterable[Card]) -> Iterator[Block]:
+    rows = [
+        (
+            card.id,
+            card.name,
+            format_bytes(card.total_bytes),
+            "~" * ("usable_bytes" in card.guessed) + format_bytes(card.usable_bytes),
+            "{}.{}".format(*card.compute_capability),
+            str(card.calibrated or ""),
+        )
+        for card in every_card
+    ]
+    yield _without_empty_columns(("--gpu", "Card", ">Memory", ">Usable", ">Compute", "Calibrated"), rows)
+    yield Paragraph("Usable memory is what the driver leaves; ~ marks a guess from similar cards.", "aside")
+
+
+def of_comparison(comparison: CardComparison) -> Iterator[Block]:
+    rows = [
+        (
+            row.card.id if row.card else "the budget",
+            format_bytes(row.capacity_bytes),
+            "" if row.process_bytes is None else format_bytes(row.process_bytes),
+            row.verdict or row.problem or "",
+            "" if row.largest_batch is None else f"{row.largest_batch:,}",
+            str(row.card.calibrated or "") if row.card else "",
+        )
+        for row in comparison.rows
+    ]
+    yield _without_empty_columns(("Card", ">Usable", ">Needs", "Verdict", ">Largest batch", "Calibrated"), rows)
+    if any((row.largest_batch or 0) * TOLERANCE > 1 for row in comparison.rows):
+        yield Paragraph(f"Each batch fits, and was searched to within {TOLERANCE:.0%}. It leaves no margin.", "aside")
+    yield Paragraph(comparison.sentence, "strong")
+
+
+def of_sweep(sweep: Sweep) -> Iterator[Block]:
+    rows = []
+    for point in sweep.points:
+        if result := point.estimate:
+            sizes = (result.allocated_bytes, result.reserved_bytes, result.process_bytes, result.high_bytes)
+            rows.append((point.label, *map(format_bytes, sizes), result.verdict or ""))
+        else:
+            rows.append((point.label, "", "", "", "", "can't run"))
+    name = sweep.setting.replace("_", " ").capitalize()
+    yield _without_empty_columns((name, ">Allocated", ">Reserved", ">Process", ">At most", "Verdict"), rows)
+    problems = [Note(f"{point.label}: {point.problem}") for point in sweep.points if point.problem]
+    yield Bullets([*sweep.notes, *problems[:3]])
+
+
+def of_diagnosis(diagnosis: Diagnosis) -> Iterator[Block]:
+    yield Paragraph(diagnosis.headline, "strong")
+    figures = [(FIGURE_NAMES[name], format_bytes(size)) for name, size in diagnosis.figures.items()]
+    yield Grid(("From the message", ">Memory"), figures)
+    yield Bullets(diagnosis.notes)
+    yield Heading("What to do")
+    yield Bullets([Note(text) for text in diagnosis.advice])
+
+
+def of_extrapolation(extrapolation: Extrapolation) -> Iterator[Block]:
+    yield Paragraph(extrapolation.sentence, "strong")
+    yield Bullets(extrapolation.notes)
+
+
+def _of_remedies(remedies: Remedies) -> Iterator[Block]:
+    yield Heading("Remedies")
+    yield Paragraph(remedies.sentence)
+    rows = [
+        (str(place), remedy.title, format_bytes(remedy.saved_bytes), format_bytes(remedy.process_bytes), verdict)
+        for place, remedy in enumerate(remedies.ranked, 1)
+        for verdict in [remedy.verdict or ""]
+    ]
+    yield _without_empty_columns((">", "Change", ">Saves", ">Then needs", "Verdict"), rows)
+    for place, remedy in enumerate(remedies.ranked, 1):
+        yield Paragraph(f"{place}. {remedy.title}. {remedy.cost}")
+        yield Code(remedy.code)
+
+
+def _limit_row(limit: Limit) -> tuple[str, ...]:
+    largest, recommended = (format_size(size) if size else "none" for size in (limit.largest, limit.recommended))
+    return limit.title, largest, recommended, "the model's own limit" if limit.bound_by == "model" else ""
+
+
+def _without_empty_columns(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Grid:
+    filled = [column for column in range(len(headers)) if any(row[column] for row in rows)]
+    return Grid([headers[column] for column in filled], [[row[column] for column in filled] for row in rows])
+
+
+def _cell(column: str, value: Any, exact: bool) -> str:
+    mark = "" if exact else "~"
+    if column == "shape":
+        return mark + format_shape(value)
+    if column.endswith("bytes"):
+        return (mark if column == "output_bytes" else "") + format_bytes(value)
+    return f"{value:,}" if isinstance(value, int) else str(value)

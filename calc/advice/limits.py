@@ -1,0 +1,111 @@
+"""The largest batch, image or sequence that fits a card, and the one to use."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+from calc.advice.job import Beside, capacity_of, estimate_beside
+from calc.advice.search import Search, Trial
+from calc.advice.sizes import Ladder, Size, format_size, ladder_for
+from calc.errors import Error
+from calc.graph.model import Model
+from calc.result import Estimate
+from calc.scenario import Scenario
+
+MARGIN = 0.1  # of the card, left free by a recommended size: real data and other programs vary
+
+Estimator = Callable[[Scenario], Estimate]
+Judge = Callable[[Estimate], Trial]
+
+
+@dataclass(frozen=True)
+class Limit:
+    setting: str
+    largest: Size | None  # None where no size fits
+    recommended: Size | None  # None where no size leaves the margin
+    bound_by: str  # "memory", or "model" where it can't run at a larger size
+
+    @property
+    def title(self) -> str:
+        return f"{'Largest' if self.setting in ('batch', 'image') else 'Longest'} {self.setting}"
+
+    @property
+    def sentence(self) -> str:
+        if self.largest is None:
+            return f"No {self.setting} fits, however small."
+        limit = f"The {self.title.lower()} is {format_size(self.largest)}"
+        limit += ", the model's own limit" if self.bound_by == "model" else ""
+        if self.recommended is None:
+            return f"{limit}, and even the smallest leaves no margin."
+        return f"{limit}." if self.recommended == self.largest else f"{limit}; use {format_size(self.recommended)}."
+
+
+def largest_batch(model: Model, scenario: Scenario) -> int:
+    """A batch that fits the scenario's card or budget while the next does not; 0 where nothing fits."""
+    estimator = estimator_for(model, ())
+    ladder = ladder_for(model, scenario, "batch")
+    assert ladder
+    return search_on(ladder, estimator, scenario).run()
+
+
+def limit(model: Model, scenario: Scenario, setting: str, beside: Beside = ()) -> Limit:
+    """How far one size can grow with the rest of the scenario as it is. An image keeps its aspect ratio."""
+    estimator = estimator_for(model, beside)
+    ladder = ladder_for(model, scenario, setting)
+    if ladder is None:
+        only = estimator(scenario)
+        size = getattr(only.scenario, setting)
+        return Limit(setting, size if fitting(only).fits else None, size if with_margin(only).fits else None, "model")
+    search = search_on(ladder, estimator, scenario)
+    rung = search.run()
+    if not rung:
+        return Limit(setting, None, None, "memory")
+    recommended = _recommended(ladder, estimator, scenario, rung)
+    return Limit(setting, ladder.size_at(rung), recommended, "memory" if search.ended_by_memory else "model")
+
+
+def _recommended(ladder: Ladder, estimator: Estimator, scenario: Scenario, largest: int) -> Size | None:
+    if with_margin(estimator(ladder.scenario_at(scenario, largest))).fits:
+        return ladder.size_at(largest)
+    for steps in dict.fromkeys((ladder.rounder(largest), ladder)):
+        most = steps.rung_of(ladder.size_at(largest))
+        search = Search(partial(_attempt, steps, estimator, scenario, with_margin), most, most, steps.power)
+        if rung := search.run():
+            return steps.size_at(rung)
+    return None
+
+
+def estimator_for(model: Model, beside: Beside) -> Estimator:
+    return lru_cache(4)(partial(estimate_beside, model, beside=beside))
+
+
+def fitting(result: Estimate) -> Trial:
+    capacity, process = max(1, capacity_of(result)), result.process_bytes
+    return Trial(bool(result.fits), (process - result.parts["slack"]) / capacity, process / capacity)
+
+
+def comfortable(result: Estimate) -> Trial:
+    """It fits at the upper end of its range too."""
+    load = result.high_bytes / max(1, capacity_of(result))
+    return Trial(result.verdict == "fits", min(load, fitting(result).least_load), load)
+
+
+def with_margin(result: Estimate) -> Trial:
+    load = max(result.high_bytes, result.process_bytes / (1 - MARGIN)) / max(1, capacity_of(result))
+    return Trial(bool(result.fits) and load <= 1, load, load)
+
+
+def search_on(ladder: Ladder, estimator: Estimator, scenario: Scenario, tolerance: float = 0.0) -> Search:
+    if scenario.gpu is None and scenario.budget is None:
+        capacity_of(estimator(scenario))
+    start = max(1, ladder.rung_of(ladder.base))
+    return Search(partial(_attempt, ladder, estimator, scenario, fitting), start, ladder.top, ladder.power, tolerance)
+
+
+def _attempt(ladder: Ladder, estimator: Estimator, scenario: Scenario, judge: Judge, rung: int) -> Trial | None:
+    try:
+        result = estimator(ladder.scenario_at(scenario, rung))
+    except Error:
+        estimator(scenario)  # raises where the fault is in the scenario, and not in this size
+        return None
+    return judge(result)

@@ -1,0 +1,40 @@
+"""Everything that the planner has to say about one job."""
+
+from dataclasses import dataclass
+
+from calc.advice.cards import CardComparison, compare_cards
+from calc.advice.job import Beside, Progress, estimate_beside, no_progress
+from calc.advice.limits import Limit, limit
+from calc.advice.remedy import Remedies, remedies
+from calc.advice.sizes import adjustable_sizes
+from calc.graph.model import Model
+from calc.result import Estimate
+from calc.scenario import Scenario
+
+_STEPS = 300
+
+
+@dataclass(frozen=True)
+class Plan:
+    estimate: Estimate
+    limits: tuple[Limit, ...]  # none without a card or a budget
+    remedies: Remedies
+    cards: CardComparison  # without largest batches
+
+
+def plan(model: Model, scenario: Scenario, beside: Beside = (), progress: Progress = no_progress) -> Plan:
+    def third(which: int) -> Progress:
+        return lambda done, total: progress((which * total + done) * _STEPS // (3 * total), _STEPS)
+
+    result = estimate_beside(model, scenario, beside)
+    settings = adjustable_sizes(model) if result.capacity_bytes is not None else ()
+    limits: list[Limit] = []
+    for setting in settings:
+        third(0)(len(limits), len(settings))
+        limits.append(limit(model, scenario, setting, beside))
+    return Plan(
+        result,
+        tuple(limits),
+        remedies(model, scenario, beside, third(1)),
+        compare_cards(model, scenario, beside, batches=False, progress=third(2)),
+    )

@@ -1,0 +1,191 @@
+"""Try each change on a job, and rank those that help."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from calc.advice.changes import Change, Settings, changes_for
+from calc.advice.job import Beside, Progress, estimate_beside, no_progress
+from calc.errors import Error
+from calc.graph.model import Model
+from calc.result import Estimate
+from calc.scenario import Scenario
+from calc.units import format_bytes
+
+_WORTH_SAYING = 0.02  # of the process: a smaller saving is listed only if it changes the verdict
+_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
+_VERDICTS = ("fits", "tight", "does not fit", None)  # the best first
+
+
+@dataclass(frozen=True)
+class Remedy:
+    title: str
+    cost: str
+    code: str  # a line for each change
+    scenario: Scenario  # with the change made
+    saved_bytes: int
+    process_bytes: int
+    verdict: str | None
+    fits: bool | None
+
+
+@dataclass(frozen=True)
+class Remedies:
+    ranked: tuple[Remedy, ...]  # those that make the job fit, mildest first; then the others, by saving
+    sentence: str
+
+
+class _Step(NamedTuple):
+    change: Change
+    code: str
+    options: Sequence[Settings]
+    settings: Settings  # the option that is taken
+
+
+class _Outcome(NamedTuple):
+    """What is kept of an estimate, since there are many and each holds its tables."""
+
+    scenario: Scenario
+    process_bytes: int
+    verdict: str | None
+    fits: bool | None
+
+
+def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Progress = no_progress) -> Remedies:
+    """Every saving is the difference between two estimates. For a job that fits, each change's gentlest form."""
+    now = estimate_beside(model, scenario, beside)
+    trials = _Trials(model, scenario, beside, now)
+    steps = [
+        _Step(change, code, options, options[0])
+        for change, code in changes_for(now)
+        if (options := change.options(now))
+    ]
+    found: list[list[_Step]] = []
+    for done, step in enumerate(steps):
+        progress(done, len(steps) + 1)
+        found.append(trials.gentlest([step], step) if trials.short else [step])
+    progress(len(steps), len(steps) + 1)
+    combined, least = trials.combination(steps) if trials.short else ([], None)
+    found += [combined] if len(combined) > 1 else []
+    progress(len(steps) + 1, len(steps) + 1)
+
+    def rank(chosen: list[_Step]) -> tuple[int, ...]:
+        outcome = trials.outcome(chosen)
+        assert outcome
+        if outcome.fits is False:
+            return 1, outcome.process_bytes
+        place = max([step.change for step in steps].index(step.change) for step in chosen)
+        return 0, steps[place].change.harm, _VERDICTS.index(outcome.verdict), place, len(chosen)
+
+    ranked = tuple(trials.remedy(chosen) for chosen in sorted(filter(trials.helps, found), key=rank))
+    return Remedies(ranked, _sentence(now, ranked, least))
+
+
+class _Trials:
+    def __init__(self, model: Model, scenario: Scenario, beside: Beside, now: Estimate) -> None:
+        self._now, self._asked = now, scenario
+        self.short = now.verdict in ("tight", "does not fit")
+
+        @cache
+        def outcome_of(changed: Scenario) -> _Outcome:
+            result = estimate_beside(model, changed, beside)
+            return _Outcome(changed, result.process_bytes, result.verdict, result.fits)
+
+        self._outcome_of = outcome_of
+
+    def outcome(self, steps: Sequence[_Step]) -> _Outcome | None:
+        """None where the model doesn't allow the changes, or they don't go together."""
+        settings = self._asked.settings()
+        for step in steps:
+            settings |= step.settings
+        try:
+            return self._outcome_of(Scenario(**settings))
+        except Error:
+            return None
+
+    def reaches(self, steps: Sequence[_Step], verdict: str | None) -> bool:
+        outcome = self.outcome(steps)
+        return outcome is not None and _VERDICTS.index(outcome.verdict) <= _VERDICTS.index(verdict)
+
+    def helps(self, steps: Sequence[_Step]) -> bool:
+        outcome, now = self.outcome(steps), self._now
+        if outcome is None or outcome.process_bytes >= now.process_bytes:
+            return False
+        improves = _VERDICTS.index(outcome.verdict) < _VERDICTS.index(now.verdict)
+        return improves or outcome.process_bytes <= (1 - _WORTH_SAYING) * now.process_bytes
+
+    def gentlest(self, steps: list[_Step], step: _Step) -> list[_Step]:
+        """With `step` taken no further than it must be to get the verdict that its furthest form gets."""
+
+        def taking(settings: Settings) -> list[_Step]:
+            return [each._replace(settings=settings) if each is step else each for each in steps]
+
+        options = list(step.options)
+        while options and self.outcome(taking(options[-1])) is None:
+            options.pop()
+        furthest = self.outcome(taking(options[-1])) if options else None
+        if furthest is None or not furthest.fits:
+            return taking(step.options[0])
+        enough = bisect_left(
+            options, True, hi=len(options) - 1, key=lambda s: self.reaches(taking(s), furthest.verdict)
+        )
+        return taking(options[enough])
+
+    def combination(self, steps: Sequence[_Step]) -> tuple[list[_Step], _Outcome | None]:
+        """Add changes, mildest first, until the job fits. Then drop or soften each that it can do without.
+
+        Where it never fits there are no steps, and the outcome is the least that it can be brought to.
+        """
+        chosen: list[_Step] = []
+        best: _Outcome | None = None
+        for step in steps:
+            if best and best.fits and (best.verdict == "fits" or step.change.harm > chosen[-1].change.harm):
+                break
+            furthest = step._replace(settings=step.options[-1])
+            more = [*(each for each in chosen if each.settings.keys().isdisjoint(furthest.settings)), furthest]
+            outcome = self.outcome(more)
+            # One that saves nothing yet is kept, for it may once the peak has moved.
+            if outcome and outcome.process_bytes <= (1 + _WORTH_SAYING) * (best or self._now).process_bytes:
+                chosen, best = more, outcome
+        if best is None or not best.fits:
+            return [], best
+        for step in chosen[::-1]:
+            fewer = [each for each in chosen if each is not step]
+            if fewer and self.reaches(fewer, best.verdict):
+                chosen = fewer
+        for step in chosen[::-1]:
+            chosen = self.gentlest(chosen, step)
+        return chosen, best
+
+    def remedy(self, steps: Sequence[_Step]) -> Remedy:
+        outcome = self.outcome(steps)
+        assert outcome
+        job = outcome.scenario
+        values = vars(job) | {"dtype": _DTYPES.get((job.precision or "").removeprefix("amp-"))}
+        titles = [step.change.title.format_map(values) for step in steps]
+        titles[1:] = [title[0].lower() + title[1:] for title in titles[1:]]
+        costs = [step.change.cost.format_map(values) for step in steps]
+        return Remedy(
+            title=" and ".join(filter(None, (", ".join(titles[:-1]), titles[-1]))),
+            cost=" ".join([cost for cost in costs if not cost.startswith("Nothing")] or costs[:1]),
+            code="\n".join(step.code.format_map(values) for step in steps),
+            scenario=job,
+            saved_bytes=self._now.process_bytes - outcome.process_bytes,
+            process_bytes=outcome.process_bytes,
+            verdict=outcome.verdict,
+            fits=outcome.fits,
+        )
+
+
+def _sentence(now: Estimate, ranked: Sequence[Remedy], least: _Outcome | None) -> str:
+    best = ranked[0] if ranked else None
+    if now.fits is False and not (best and best.fits):
+        size = format_bytes(min(each.process_bytes for each in (least or now, now, *ranked)))
+        return f"Nothing here makes it fit: with every change at once it still needs {size}. It takes a larger card."
+    if best is None:
+        return "No change saves enough to be worth making."
+    if now.fits is False:
+        return f"The mildest way to make it fit: {best.title[0].lower()}{best.title[1:]}."
+    return "These changes would leave more room." if now.fits else "These changes save memory."

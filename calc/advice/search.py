@@ -1,0 +1,120 @@
+"""Find the last size that fits in few trials, although memory is not monotonic in the size.
+
+Live tensors grow smoothly, and the allocator's slack does not. The boundary lies between the size at which tensors
+and slack together fill the card and the size at which the tensors alone do. Both are interpolated, and only the
+stretch between them is bisected.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from math import isqrt
+from typing import NamedTuple
+
+_LONGEST_LEAP = 256  # times the size: where memory is still flat, a line through it says little
+_LEVEL = 1.005  # loads within this ratio differ by rounding only
+_BASELINE = 0.03  # of the capacity: two trials that are closer give a slope that is mostly rounding
+
+
+class Trial(NamedTuple):
+    """The loads are shares of the capacity."""
+
+    fits: bool
+    least_load: float  # without slack
+    most_load: float  # with the slack that it has on a card with room to spare
+
+
+Attempt = Callable[[int], Trial | None]  # None where the model can't run at that size
+
+
+@dataclass
+class Search:
+    """Narrows `low < high` until they are neighbours. `best` has been tried, so it fits for certain."""
+
+    attempt: Attempt
+    start: int  # a size at which the model runs
+    most: int
+    power: int = 1  # memory grows about as `size ** power`
+    tolerance: float = 0.0  # stop once a size that is this share larger is known not to fit
+    trials: dict[int, Trial] = field(default_factory=dict)
+    low: int = 0
+    high: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.high = self.most + 1
+
+    @property
+    def best(self) -> int:
+        return max((size for size, trial in self.trials.items() if trial.fits), default=0)
+
+    @property
+    def ended_by_memory(self) -> bool:
+        return self.high in self.trials
+
+    def run(self, near: int | None = None) -> int:
+        """`near` is a guess at the answer that is better than interpolation, such as one from a similar card."""
+        size, streak = max(1, min(near or self.start, self.most)), 0
+        while True:
+            rose = self._try(size)
+            streak = max(streak, 0) + 1 if rose else min(streak, 0) - 1
+            gap = max(1, int(self.low * self.tolerance))
+            if self.high - self.low <= gap:
+                return self.best
+            # Strides that double while the same end keeps moving bound the cost of a poor prediction.
+            patience = 1 if near else 3
+            stride = max(1, int(size * self.tolerance)) << max(0, abs(streak) - patience)
+            middle = (self.low + self.high) // 2
+            aim = size if near and abs(streak) == len(self.trials) else middle if near else self._predicted()
+            aim = max(aim, min(size + stride, middle)) if rose else min(aim, max(size - stride, middle))
+            size = max(self.low + 1, min(aim, self.high - 1))
+
+    def _try(self, size: int) -> bool:
+        trial = self.attempt(size)
+        if trial:
+            self.trials[size] = trial
+        rose = trial.fits if trial else size < self.start  # too small to run, as an image that pooling uses up
+        self.low, self.high = (size, self.high) if rose else (self.low, size)
+        return rose
+
+    def _predicted(self) -> int:
+        farthest = _LONGEST_LEAP * max(self.low, self.start)
+        stretch = self._stretch()
+        at_ceiling = self.high <= self.most and not self.ended_by_memory
+        if at_ceiling and (stretch is None or stretch[0] >= self.high):
+            return self._likely_ceiling()
+        if stretch is None:
+            return min(isqrt(self.low * self.high), farthest)
+        first, last = max(stretch[0], self.low), min(stretch[1] + 1, self.high)
+        return min(int(first + last) // 2, farthest)
+
+    def _stretch(self) -> tuple[float, float] | None:
+        """The sizes at which the most and the least load reach 1, along a line from the latest trial."""
+        rising = self._off_plateau()
+        if not rising:
+            return None
+        size, trial = rising.pop()
+        others = sorted(rising, key=lambda item: abs(item[1].least_load - trial.least_load))
+        distinct = [each for each in others if abs(each[1].least_load - trial.least_load) >= _BASELINE]
+        other_size, other = distinct[0] if distinct else others[-1] if others else (0, Trial(True, 0, 0))
+        slope = (trial.least_load - other.least_load) / (size**self.power - other_size**self.power)
+        if slope <= 0:
+            return None
+
+        def reach(load: float) -> float:
+            return float(max(0.0, size**self.power + (1 - load) / slope) ** (1 / self.power))
+
+        return reach(trial.most_load), reach(trial.least_load)
+
+    def _off_plateau(self) -> list[tuple[int, Trial]]:
+        """Up to some size the peak is in the optimizer's step, whatever the size. Such trials give no slope."""
+        trials = list(self.trials.items())
+        floor = self.trials[min(self.trials)].least_load if trials else 0
+        level = [size for size, trial in trials if trial.least_load <= floor * _LEVEL]
+        is_plateau = len(level) > 1 and max(level) >= 1.05 * min(level)
+        return [each for each in trials if each[0] not in level] if is_plateau else trials
+
+    def _likely_ceiling(self) -> int:
+        """The model's own limit, such as its number of positions, is usually a power of two."""
+        power_of_two = 1 << ((self.low.bit_length() + (self.high - 1).bit_length() - 1) // 2)
+        if self.low < power_of_two < self.high:
+            return power_of_two
+        return self.low + 1 if self.low.bit_count() == 1 else (self.low + self.high) // 2

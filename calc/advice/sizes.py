@@ -1,0 +1,111 @@
+"""The sizes that advice can change, each as a row of whole steps that a search can walk."""
+
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from calc.dtypes import Shape
+from calc.errors import Error, did_you_mean
+from calc.graph import at_sizes, sizes
+from calc.graph.model import Model
+from calc.scenario import LARGEST_EXTENT, Scenario
+from calc.units import format_shape
+
+Size: TypeAlias = int | tuple[int, int]
+
+SIZE_NAMES = ("batch", "image", "sequence", "context")
+_STRIDES = (1, 2, 4, 8, 16, 32, 64, 128, 14, 28, 256, 512)  # pooling halves; vision transformers also cut at 14
+_LARGEST_SIDE = 1 << 20
+
+
+def adjustable_sizes(model: Model) -> tuple[str, ...]:
+    return tuple(name for name in SIZE_NAMES if getattr(sizes(model), name) is not None)
+
+
+def require_size(model: Model, setting: str) -> None:
+    if setting not in SIZE_NAMES:
+        raise Error(f"{setting!r} is not a size.{did_you_mean(setting, SIZE_NAMES)} Choose {', '.join(SIZE_NAMES)}.")
+    if setting not in adjustable_sizes(model):
+        raise Error(f"{model.name} has no {setting} size to change. Give its inputs' shapes instead.")
+
+
+def format_size(size: int | Shape) -> str:
+    return format_shape(size) if isinstance(size, tuple) else f"{size:,}"
+
+
+def amount_of(size: Size) -> int:
+    """Samples, tokens or pixels."""
+    return size[0] * size[1] if isinstance(size, tuple) else size
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """Rung n is n strides; for an image, on its longer side, with the other following at the same aspect ratio."""
+
+    setting: str
+    base: Size
+    stride: int = 1
+
+    @property
+    def power(self) -> int:
+        return 2 if isinstance(self.base, tuple) else 1
+
+    @property
+    def top(self) -> int:
+        return (_LARGEST_SIDE if isinstance(self.base, tuple) else LARGEST_EXTENT) // self.stride
+
+    def rung_of(self, size: Size) -> int:
+        return (max(size) if isinstance(size, tuple) else size) // self.stride
+
+    def size_at(self, rung: int) -> Size:
+        if not isinstance(self.base, tuple):
+            return rung * self.stride
+        height, width = (max(1, round(rung * side / max(self.base))) * self.stride for side in self.base)
+        return height, width
+
+    def scenario_at(self, scenario: Scenario, rung: int) -> Scenario:
+        return with_setting(scenario, self.setting, self.size_at(rung))
+
+    def rounder(self, rung: int) -> "Ladder":
+        """With a stride that gives numbers that people would choose around that rung, and that kernels like."""
+        wanted = 1 << max(0, (rung * self.stride).bit_length() - 5)
+        if rung * self.stride >= 64:
+            wanted = max(wanted, 8 * self.power**2)
+        return replace(self, stride=self.stride << max(0, wanted.bit_length() - self.stride.bit_length()))
+
+
+def with_setting(scenario: Scenario, setting: str, value: object) -> Scenario:
+    return Scenario(**{**scenario.settings(), setting: value})
+
+
+def ladder_for(model: Model, scenario: Scenario, setting: str) -> Ladder | None:
+    """The finest ladder on which the model runs. None where it runs at no size near its own."""
+    require_size(model, setting)
+    base = getattr(at_sizes(model, scenario).sizes, setting)
+    if setting == "batch":
+        return Ladder(setting, base)
+    for stride in _STRIDES:
+        if any(_runs(model, with_setting(scenario, setting, size)) for size in _awkward_neighbours(base, stride)):
+            return Ladder(setting, base, stride)
+    return None
+
+
+def _awkward_neighbours(base: Size, stride: int) -> list[Size]:
+    """Sizes above and below that are just one stride past a round number: a model that runs there runs at any."""
+    period = stride * max(2, 64 // stride)
+
+    def past(side: int, periods: int) -> int:
+        return max(0, (side - stride - 1) // period + periods) * period + stride
+
+    if isinstance(base, tuple):
+        found: list[Size] = [(past(base[0], periods), past(base[1], periods)) for periods in (2, 0)]
+    else:
+        found = [past(base, periods) for periods in (2, 0)]
+    return [size for size in found if size != base and amount_of(size) > 1]
+
+
+def _runs(model: Model, scenario: Scenario) -> bool:
+    try:
+        at_sizes(model, scenario)
+    except Error:
+        return False
+    return True

@@ -1,0 +1,139 @@
+"""One job at several values of one setting."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from itertools import pairwise
+from typing import Any
+
+from calc.advice.job import Beside, Progress, estimate_beside, no_progress
+from calc.advice.sizes import SIZE_NAMES, Ladder, format_size, ladder_for, require_size, with_setting
+from calc.devices import cards
+from calc.errors import Error, did_you_mean
+from calc.graph.model import Model
+from calc.notes import Note
+from calc.result import Estimate
+from calc.scenario import CHOICES, Scenario
+from calc.units import format_bytes
+
+MOST_POINTS = 500
+
+_SETTINGS = tuple(field.name for field in fields(Scenario) if field.name != "shapes")
+_SWITCHES = tuple(field.name for field in fields(Scenario) if "bool" in str(field.type))
+_USUAL_VALUES: dict[str, Sequence[Any]] = {
+    **CHOICES,
+    **dict.fromkeys(_SWITCHES, (False, True)),
+    "checkpointing": (None, *CHOICES["checkpointing"]),
+    "quantize": (None, *CHOICES["quantize"]),
+    "gpus": (1, 2, 4, 8),
+    "accumulate": (1, 2, 4, 8),
+    "lora": (None, 4, 16, 64),
+}
+_MULTIPLES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1, 3 / 2, 2, 3, 4, 6, 8)  # of the samples, tokens or pixels
+
+
+@dataclass(frozen=True)
+class Point:
+    value: Any
+    label: str
+    estimate: Estimate | None
+    problem: str | None = None  # why there is no estimate
+
+
+@dataclass(frozen=True)
+class Sweep:
+    setting: str
+    points: tuple[Point, ...]
+    notes: tuple[Note, ...]
+
+
+def sweep(
+    model: Model,
+    scenario: Scenario,
+    setting: str,
+    values: Sequence[Any] | None = None,
+    beside: Beside = (),
+    progress: Progress = no_progress,
+) -> Sweep:
+    """Without `values`: every choice, or sizes around the scenario's own."""
+    if setting not in _SETTINGS:
+        raise Error(f"There is no setting {setting!r} to sweep.{did_you_mean(setting, _SETTINGS)} Try batch or image.")
+    if setting in SIZE_NAMES:
+        require_size(model, setting)
+    values = values or _usual_values(model, scenario, setting)
+    if len(values) > MOST_POINTS:
+        raise Error(f"A sweep takes at most {MOST_POINTS} values, not {len(values):,}. Take larger steps.")
+    points: list[Point] = []
+    for value in values:
+        progress(len(points), len(values))
+        points.append(_point(model, scenario, setting, value, beside))
+    progress(len(points), len(values))
+    if not any(point.estimate for point in points):
+        raise Error(points[0].problem)
+    return Sweep(setting, tuple(points), tuple(_notes(setting, points)))
+
+
+def difference(first: Estimate, second: Estimate) -> dict[str, int]:
+    """The second less the first, for the three figures and for each part."""
+    figures = ("allocated_bytes", "reserved_bytes", "process_bytes")
+    parts = {part: second.parts.get(part, 0) - first.parts.get(part, 0) for part in {**first.parts, **second.parts}}
+    return {name: getattr(second, name) - getattr(first, name) for name in figures} | parts
+
+
+def _usual_values(model: Model, scenario: Scenario, setting: str) -> Sequence[Any]:
+    if setting == "gpu":
+        return [card.id for card in cards()]
+    if setting in _USUAL_VALUES:
+        return _USUAL_VALUES[setting]
+    if setting not in SIZE_NAMES:
+        raise Error(f"{setting} has no usual values. Give the ones to try.")
+    ladder = ladder_for(model, scenario, setting)
+    if ladder is None:
+        return [getattr(scenario, setting)]
+    return _around(ladder)
+
+
+def _around(ladder: Ladder) -> list[Any]:
+    """A model's default batch or context may be the least that there is, so those start from a usual one."""
+    own = ladder.rung_of(ladder.base)
+    middle = max(own, {"batch": 8, "context": 1024}.get(ladder.setting, 1))
+    rungs = {min(ladder.top, max(1, round(middle * times ** (1 / ladder.power)))) for times in _MULTIPLES}
+    return [ladder.base if rung == own else ladder.size_at(rung) for rung in sorted({own, *rungs})]
+
+
+def _point(model: Model, scenario: Scenario, setting: str, value: Any, beside: Beside) -> Point:
+    try:
+        alone = Scenario(**scenario.settings() | {"strategy": None, "gpus": 1})
+        changed = with_setting(alone if setting == "gpus" and str(value) == "1" else scenario, setting, value)
+        value = getattr(changed, setting)
+        return Point(value, _label(setting, value), estimate_beside(model, changed, beside))
+    except Error as error:
+        return Point(value, _label(setting, value), None, str(error))
+
+
+def _label(setting: str, value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return {None: "default", False: "off", True: "on"}[value]
+    if isinstance(value, int) and setting in ("budget", "occupied"):
+        return format_bytes(value)
+    return format_size(value) if isinstance(value, int | tuple) else str(value)
+
+
+def _notes(setting: str, points: Sequence[Point]) -> Iterator[Note]:
+    """Why the curve is not the straight line that people expect."""
+    if setting not in SIZE_NAMES:
+        return
+    known = sorted(((point, point.estimate) for point in points if point.estimate), key=lambda pair: pair[0].value)
+    pairs = [(a.label, b.label, x, y) for (a, x), (b, y) in pairwise(known) if a.value != b.value]
+    for smaller, larger, before, after in pairs:
+        if after.process_bytes < before.process_bytes:
+            fall = format_bytes(before.process_bytes - after.process_bytes)
+            yield Note(
+                f"Memory falls by {fall} from {setting} {smaller} to {larger}. The allocator reuses a freed block only "
+                "for a tensor that fits in it, and the larger tensors happen to leave fewer unusable gaps."
+            )
+            break
+    if any(after.process_bytes == before.process_bytes for _, _, before, after in pairs):
+        yield Note(
+            "Memory rises in steps: the allocator takes it from the driver in whole segments, and the total stays "
+            "level until they are full."
+        )

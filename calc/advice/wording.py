@@ -1,0 +1,74 @@
+"""An estimate in plain words, the same in every front end."""
+
+from calc.advice.sizes import format_size
+from calc.devices import HOST
+from calc.result import Estimate
+from calc.scenario import Scenario
+from calc.units import format_bytes
+
+PART_NAMES = {
+    "weights": "Weights",
+    "gradients": "Gradients",
+    "optimizer": "Optimizer state",
+    "activations": "Activations",
+    "kv_cache": "KV cache",
+    "temporaries": "Temporaries",
+    "slack": "Allocator slack",
+    "context": "CUDA context",
+}
+_MOMENTS = {
+    "load": "while the model loads",
+    "forward": "in the forward pass",
+    "loss": "in the loss",
+    "backward": "in the backward pass",
+    "optimizer": "in the optimizer's step",
+    "validation": "in the validation pass",
+}
+
+
+def verdict_sentence(estimate: Estimate) -> str:
+    need, high = format_bytes(estimate.process_bytes), format_bytes(estimate.high_bytes)
+    need += " on the fullest GPU" if estimate.scenario.gpus > 1 else ""
+    if estimate.capacity_bytes is None:
+        return f"It needs about {need}." if estimate.scenario.gpus > 1 else f"It needs about {need} of GPU memory."
+    room = _room(estimate, format_bytes(max(0, estimate.capacity_bytes)))
+    if estimate.verdict == "does not fit":
+        return f"It does not fit: it needs about {need}, and {room}."
+    if estimate.process_bytes > estimate.capacity_bytes:
+        return f"It is tight: it would take about {need}, and {room}, so it runs only by giving back cached memory."
+    if estimate.verdict == "tight":
+        return f"It is tight: it needs about {need}, perhaps up to {high}, and {room}."
+    return f"It fits: it needs about {need}, and {room}."
+
+
+def headroom_bytes(estimate: Estimate) -> int | None:
+    """What is left of the card or the budget; negative where the job would take more."""
+    return None if estimate.capacity_bytes is None else estimate.capacity_bytes - estimate.process_bytes
+
+
+def peak_sentence(estimate: Estimate) -> str:
+    layer = f", at {estimate.peak.layer}" if estimate.peak.layer else ""
+    return f"The peak comes {_MOMENTS[estimate.peak.phase]}{layer}."
+
+
+def describe(scenario: Scenario) -> str:
+    """Such as `training, batch 32, image 224×224, optimizer adamw`. The card is left to the verdict."""
+    words = ["training" if scenario.training else "inference"]
+    for name, value in scenario.settings().items():
+        label = name.replace("_", " ")
+        if name in ("mode", "gpu", "budget", "occupied", "calibration") or (name, value) == ("allocator", "pytorch"):
+            continue
+        if name == "shapes":
+            words += [f"{tensor} {format_size(shape)}" for tensor, shape in value.items()]
+        elif isinstance(value, bool):
+            words.append(label if value else f"no {label}")
+        else:
+            words.append(f"{label} {value if isinstance(value, str) else format_size(value)}")
+    return ", ".join(words)
+
+
+def _room(estimate: Estimate, capacity: str) -> str:
+    if estimate.scenario.budget is not None or estimate.card is None:
+        return f"the budget {'leaves' if estimate.scenario.occupied else 'is'} {capacity}"
+    owner = "this machine" if estimate.card.id == HOST else f"the {estimate.card.name}"
+    return f"{owner} has {capacity} {'free' if estimate.scenario.occupied else 'to use'}"

@@ -1,0 +1,148 @@
+"""What each command does. Each returns its exit code."""
+
+from collections.abc import Iterable, Sequence
+
+from calc import advice, tables
+from calc.advice import layout
+from calc.advice.cards import by_size
+from calc.advice.layout import Block, Bullets, Heading, Paragraph
+from calc.advice.markdown import markdown
+from calc.cli import inputs
+from calc.cli.documents import document
+from calc.cli.flags import Settings
+from calc.cli.terminal import draw, progress_bar, write, write_json
+from calc.devices import cards
+from calc.errors import Error, did_you_mean
+from calc.graph.model import Model
+from calc.result import Estimate
+from calc.scenario import Scenario
+
+_TABLES = {"weights": tables.weight_table, "activations": tables.activation_table}
+
+
+def form(**asked: bool) -> str:
+    chosen = [name for name, given in asked.items() if given]
+    if len(chosen) > 1:
+        raise Error(f"--{chosen[0]} and --{chosen[1]} each take the whole output. Leave one of them out.")
+    return chosen[0] if chosen else "text"
+
+
+def estimate(names: Sequence[str], settings: Settings, samples: str | None, form: str, strict: bool) -> int:
+    job = inputs.job_from(names, settings)
+    result = advice.estimate_beside(job.model, job.scenario, job.beside)
+    fields, extra = _estimate_document(result), list[Block]()
+    if samples is not None:
+        data = advice.dataset_memory(job.model, job.scenario, inputs.count_from(samples))
+        fields["dataset"] = document(data)
+        extra = [Heading("The data set"), Paragraph(data.sentence), Bullets(data.notes)]
+    if form == "markdown":
+        write(f"{advice.report(names, result, beside=job.beside)}\n{markdown(extra)}".rstrip().encode() + b"\n")
+    else:
+        hint = [Paragraph("For what to change, run the same command with 'plan' in place of 'estimate'.", "aside")]
+        blocks = [*layout.of_verdict(names, result), *layout.of_estimate(result), *extra]
+        _show(form, fields, blocks + hint * (result.fits is False))
+    return _exit_code(result, strict)
+
+
+def plan(names: Sequence[str], settings: Settings, form: str, strict: bool) -> int:
+    job = inputs.job_from(names, settings)
+    with progress_bar("Planning") as progress:
+        found = advice.plan(job.model, job.scenario, job.beside, progress)
+    if form == "markdown":
+        write(advice.report(names, found.estimate, found, job.beside).encode())
+    else:
+        guesses = [note for note in found.estimate.notes if note.guess]
+        blocks = [*layout.of_verdict(names, found.estimate), *layout.of_plan(found)]
+        blocks += [Heading("These figures rest on"), Bullets(guesses)] if guesses else []
+        _show(form, document(found) | {"estimate": _estimate_document(found.estimate)}, blocks)
+    return _exit_code(found.estimate, strict)
+
+
+def layers(name: str, settings: Settings, depth: int | None, top: int | None, csv: str | None, form: str) -> int:
+    if top is not None and top < 1:
+        raise Error(f"--top can't be {top}. Give the number of rows to show.")
+    if csv is not None and csv.lower() not in _TABLES:
+        raise Error(f"There is no table {csv!r}.{did_you_mean(csv, _TABLES)} Give --csv weights or --csv activations.")
+    job = inputs.job_from([name], settings)
+    result = advice.estimate_beside(job.model, job.scenario, ())
+    whole = {title: build(result, depth) for title, build in _TABLES.items()}
+    shown = {title: table.heaviest(top) if top else table for title, table in whole.items()}
+    if csv is not None:
+        write(shown[csv.lower()].to_csv().encode())
+    elif form == "json":
+        write_json({title: table.to_json() for title, table in shown.items()})
+    else:
+        blocks = [block for title, table in whole.items() for block in layout.of_table(title.capitalize(), table, top)]
+        draw([*layout.of_verdict([name], result), *blocks])
+    return 0
+
+
+def gpus(names: Sequence[str], settings: Settings, allocated: str | None, reserved: str | None, form: str) -> int:
+    if allocated is not None or reserved is not None:
+        if names or allocated is None or reserved is None:
+            raise Error("A reading takes both --allocated and --reserved, and no model.")
+        _refuse_without_model(settings, but=("gpu", "budget"))
+        reading = advice.carry_over(allocated, reserved, settings.get("gpu"), settings.get("budget"))
+        _show(form, document(reading), [Bullets(reading.notes), *layout.of_comparison(reading)])
+    elif names:
+        job = inputs.job_from(names, settings)
+        with progress_bar("Trying each card") as progress:
+            comparison = advice.compare_cards(job.model, job.scenario, job.beside, progress=progress)
+        asked = advice.estimate_beside(job.model, job.scenario, job.beside)
+        _show(form, document(comparison), [*layout.of_verdict(names, asked), *layout.of_comparison(comparison)])
+    else:
+        _refuse_without_model(settings)
+        _show(form, {"cards": document(by_size(cards()))}, layout.of_catalogue(by_size(cards())))
+    return 0
+
+
+def sweep(name: str, settings: Settings, setting: str, words: Sequence[str], form: str) -> int:
+    job, field = inputs.job_from([name], settings), inputs.field_from(setting)
+    with progress_bar("Sweeping") as progress:
+        found = advice.sweep(job.model, job.scenario, field, inputs.values_from(field, words), progress=progress)
+    _show(form, document(found), layout.of_sweep(found))
+    return 0
+
+
+def explain(file: str | None, name: str | None, settings: Settings, form: str) -> int:
+    model, scenario = _optional_model(name, settings)
+    diagnosis = advice.explain(inputs.pasted_from(file), model, scenario)
+    if diagnosis.cause == "unknown":
+        raise Error(f"{diagnosis.headline} {diagnosis.advice[0]}")
+    _show(form, document(diagnosis), layout.of_diagnosis(diagnosis))
+    return 0
+
+
+def extrapolate(setting: str, size: str, typed: Sequence[str], name: str | None, settings: Settings, form: str) -> int:
+    readings = [inputs.reading_from(text) for text in typed]
+    found = advice.anchor(readings, inputs.field_from(setting), *_optional_model(name, settings)).at(size)
+    _show(form, document(found), layout.of_extrapolation(found))
+    return 0
+
+
+def _optional_model(name: str | None, settings: Settings) -> tuple[Model | None, Scenario | None]:
+    if name is None:
+        _refuse_without_model(settings)
+        return None, None
+    job = inputs.job_from([name], settings)
+    return job.model, job.scenario
+
+
+def _refuse_without_model(settings: Settings, but: Sequence[str] = ()) -> None:
+    if unused := [name for name in settings if name not in but]:
+        raise Error(f"{unused[0]} describes a model's job, and no model was given. Add one, or leave it out.")
+
+
+def _estimate_document(result: Estimate) -> dict[str, object]:
+    return {**result.to_json(), "sentence": advice.verdict_sentence(result)}
+
+
+def _show(form: str, fields: object, blocks: Iterable[Block]) -> None:
+    if form == "json":
+        write_json(fields)
+    else:
+        draw(blocks)
+
+
+def _exit_code(result: Estimate, strict: bool) -> int:
+    return int(result.fits is False or (strict and result.verdict == "tight"))

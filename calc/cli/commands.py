@@ -1,0 +1,170 @@
+"""What each command takes. What it does is in `answers`, which is slow to import and so waits until it is needed."""
+
+import os
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from calc.cli.flags import Settings, with_scenario_flags
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Try: vramplan plan resnet50 --mode train --batch 256 --gpu t4",
+)
+
+_MODEL_HELP = "An ONNX file, a gallery name like resnet50, or layer widths like 784,100,10."
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
+_MODELS = typer.Argument(metavar="MODEL", help=f"{_MODEL_HELP} Several share one process.", show_default=False)
+Json = Annotated[bool, typer.Option("--json", metavar="", help="Print JSON, with sizes in bytes.")]
+Markdown = Annotated[bool, typer.Option("--markdown", metavar="", help="Print a report in Markdown.")]
+Strict = Annotated[bool, typer.Option("--strict", metavar="", help="Exit 1 for a tight fit too.")]
+OptionalModel = Annotated[str | None, typer.Option("--model", metavar="MODEL", help=_MODEL_HELP)]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"vramplan {metadata.version('vramplan')}")
+        raise typer.Exit
+
+
+@app.callback()
+def vramplan(
+    version: Annotated[
+        bool, typer.Option("--version", metavar="", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """How much GPU memory a model needs, whether it fits, and what to change: from its ONNX file alone."""
+
+
+@app.command()
+@with_scenario_flags
+def estimate(
+    models: Annotated[list[str], _MODELS],
+    settings: Settings,
+    samples: Annotated[str | None, typer.Option(metavar="N", help="Add a data set's host memory, like 3M.")] = None,
+    as_json: Json = False,
+    markdown: Markdown = False,
+    strict: Strict = False,
+) -> int:
+    """How much memory a job needs, and whether it fits. Exits 1 if it does not."""
+    from calc.cli import answers
+
+    return answers.estimate(models, settings, samples, answers.form(json=as_json, markdown=markdown), strict)
+
+
+@app.command()
+@with_scenario_flags
+def plan(
+    models: Annotated[list[str], _MODELS],
+    settings: Settings,
+    as_json: Json = False,
+    markdown: Markdown = False,
+    strict: Strict = False,
+) -> int:
+    """What to change: ranked remedies, the largest sizes that fit, and the smallest card."""
+    from calc.cli import answers
+
+    return answers.plan(models, settings, answers.form(json=as_json, markdown=markdown), strict)
+
+
+@app.command()
+@with_scenario_flags
+def layers(
+    model: Model,
+    settings: Settings,
+    depth: Annotated[int | None, typer.Option(metavar="N", help="Roll up by module, this many levels down.")] = None,
+    top: Annotated[int | None, typer.Option(metavar="N", help="Only the heaviest rows of each table.")] = None,
+    csv: Annotated[str | None, typer.Option(metavar="TABLE", help="Print weights or activations as CSV.")] = None,
+    as_json: Json = False,
+) -> int:
+    """The weights and the activations, layer by layer."""
+    from calc.cli import answers
+
+    return answers.layers(model, settings, depth, top, csv, answers.form(json=as_json, csv=csv is not None))
+
+
+@app.command()
+@with_scenario_flags
+def gpus(
+    settings: Settings,
+    models: Annotated[list[str] | None, _MODELS] = None,
+    allocated: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="In place of a model: the peak that PyTorch reported on --gpu.")
+    ] = None,
+    reserved: Annotated[str | None, typer.Option(metavar="SIZE", help="And its reserved, or cached, peak.")] = None,
+    as_json: Json = False,
+) -> int:
+    """The known cards; with a model, the verdict and the largest batch on each."""
+    from calc.cli import answers
+
+    return answers.gpus(models or [], settings, allocated, reserved, answers.form(json=as_json))
+
+
+@app.command()
+@with_scenario_flags
+def sweep(
+    model: Model,
+    settings: Settings,
+    setting: Annotated[str, typer.Argument(metavar="SETTING", help="Any flag's name, like image.")] = "batch",
+    values: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="VALUE", help="Like 8 16 32, 8..256 (doubling) or 8..64+8. Default: usual ones."),
+    ] = None,
+    as_json: Json = False,
+) -> int:
+    """A table of memory over one setting."""
+    from calc.cli import answers
+
+    return answers.sweep(model, settings, setting, values or [], answers.form(json=as_json))
+
+
+@app.command()
+@with_scenario_flags
+def explain(
+    settings: Settings,
+    file: Annotated[
+        str | None, typer.Argument(metavar="FILE", help="A log with the error. Default: standard input.")
+    ] = None,
+    model: OptionalModel = None,
+    as_json: Json = False,
+) -> int:
+    """What an out-of-memory error means, and whether a model accounts for it."""
+    from calc.cli import answers
+
+    return answers.explain(file, model, settings, answers.form(json=as_json))
+
+
+@app.command()
+@with_scenario_flags
+def extrapolate(
+    setting: Annotated[str, typer.Argument(metavar="SETTING", help="batch, image, sequence or context.")],
+    size: Annotated[str, typer.Argument(metavar="SIZE", help="The size to ask about, like 2160x3840.")],
+    readings: Annotated[
+        list[str],
+        typer.Argument(metavar="READING", help="SIZE=PEAK, or SIZE=PEAK-BEFORE, like 540x960=7.8GB-1.8GB."),
+    ],
+    settings: Settings,
+    model: OptionalModel = None,
+    as_json: Json = False,
+) -> int:
+    """Memory at another size, from your own readings in any framework."""
+    from calc.cli import answers
+
+    return answers.extrapolate(setting, size, readings, model, settings, answers.form(json=as_json))
+
+
+@app.command("app", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def page(context: typer.Context) -> int:
+    """Open the page in a browser. Other options go to Streamlit, like --server.port 8600."""
+    script = Path(__file__).resolve().parents[1] / "app.py"
+    # -P keeps the current folder's modules from standing in for installed ones.
+    words = [sys.executable, "-P", "-m", "streamlit", "run", str(script), "--server.address=127.0.0.1", *context.args]
+    if os.name == "posix":
+        os.execv(sys.executable, words)  # so that stopping this process stops the server
+    return subprocess.call(words)

@@ -1,0 +1,172 @@
+"""From the words on the command line to models, scenarios and values."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from calc import graph
+from calc.advice import Beside, Reading, adjustable_sizes
+from calc.advice.pasted import LONGEST
+from calc.advice.sizes import SIZE_NAMES
+from calc.advice.sweeping import MOST_POINTS
+from calc.cli.flags import SWITCHES, Settings
+from calc.errors import Error, did_you_mean
+from calc.graph.model import Model
+from calc.scenario import Scenario
+
+_FIELDS = tuple(field.name for field in fields(Scenario))
+_SWITCH_WORDS = {"on": True, "yes": True, "true": True, "off": False, "no": False, "false": False}
+_MULTIPLIERS = {"": 1, "k": 10**3, "thousand": 10**3, "m": 10**6, "million": 10**6, "b": 10**9, "billion": 10**9}
+
+
+@dataclass(frozen=True)
+class Job:
+    """Advice is about the first model."""
+
+    names: Sequence[str]  # as typed
+    model: Model
+    scenario: Scenario
+    beside: Beside
+
+
+def job_from(names: Sequence[str], settings: Settings) -> Job:
+    shared = {name: value for name, value in settings.items() if name != "each"}
+    shared["shapes"] = dict(map(_shape, settings.get("shapes", ())))
+    models = [model_from(name) for name in names]
+    controls = [adjustable_sizes(model) for model in models]
+    owned = {size for sizes in controls for size in sizes}
+    # A size goes to the models that have it. One that none has is left in, to be refused.
+    each = [{name: value for name, value in shared.items() if name in sizes or name not in owned} for sizes in controls]
+    for text in settings.get("each", ()):
+        _apply(text, each)
+    first, *others = ((model, Scenario(**its)) for model, its in zip(models, each, strict=True))
+    return Job(names, *first, others)
+
+
+def model_from(typed: str) -> Model:
+    """A file, or else layer widths or a name from the gallery."""
+    if os.path.lexists(typed):
+        return graph.load(typed)
+    if re.fullmatch(r"\s*\d{1,12}(\s*[,x×\s-]\s*\d{1,12})+\s*", typed):
+        return graph.mlp([int(width) for width in re.findall(r"\d+", typed)])
+    if Path(typed).suffix.lower() == ".onnx" or Path(typed).name != typed:
+        return graph.load(typed)
+    gallery = graph.gallery()
+    spellings = {title: (_letters(title), _letters(path.name.partition(".")[0])) for title, path in gallery.items()}
+    matches = [title for title, known in spellings.items() if _letters(typed) in known] or [
+        title for title, known in spellings.items() if len(_letters(typed)) > 2 and known[0].startswith(_letters(typed))
+    ]
+    if len(matches) == 1:
+        return graph.load(gallery[matches[0]], matches[0])
+    if matches:
+        raise Error(f"{typed!r} could be {' or '.join(matches)}. Give the whole name.")
+    raise Error(
+        f"There is no file or gallery model {typed!r}.{did_you_mean(typed, gallery)} "
+        f"Give an ONNX file, layer widths like 784,100,10, or one of {', '.join(gallery)}."
+    )
+
+
+def field_from(typed: str) -> str:
+    field = typed.strip().lower().lstrip("-").replace("-", "_")
+    return "shapes" if field == "shape" else field
+
+
+def values_from(field: str, words: Sequence[str]) -> list[Any]:
+    """`8 16 32`, `8,16,32`, `8..64` (doubling) or `8..64+8`. A comma in an amount of memory is a decimal mark."""
+    separator = r"(?<=[a-zA-Z]),|;" if field in ("budget", "occupied") else r"[,;]"
+    values: list[Any] = []
+    for word in (part.strip() for each in words for part in re.split(separator, each) if part.strip()):
+        span = re.fullmatch(r"(\d{1,10})\.\.(\d{1,10})(?:\+(\d{1,10}))?", word)
+        values += _span(*(int(each or 0) for each in span.groups())) if span else [_value(field, word)]
+    return values
+
+
+def count_from(typed: str) -> int:
+    """`3000000`, `3,000,000`, `3e6`, `3M` or `3 million`."""
+    text = re.sub(r"[_\s]|,(?=\d{3}(\D|$))", "", typed.lower()).replace(",", ".")
+    if re.fullmatch(r"\d{1,3}(\.\d{3}){2,}", text):
+        text = text.replace(".", "")
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d{1,9})?(?:e\d{1,2})?)([a-z]*)", text)
+    count = Decimal(match[1]) * _MULTIPLIERS[match[2]] if match and match[2] in _MULTIPLIERS else None
+    if count is None or count != int(count) or re.fullmatch(r"\d{1,3}\.\d{3}", text):
+        raise Error(f"{typed!r} is not a clear number of samples. Write it like 3000000 or 3M.")
+    return int(count)
+
+
+def reading_from(typed: str) -> Reading:
+    size, equals, memory = typed.partition("=")
+    peak, minus, before = memory.partition("-")
+    if not equals:
+        raise Error(f"{typed!r} is not a reading. Write SIZE=PEAK or SIZE=PEAK-BEFORE, like 540x960=7.8GB-1.8GB.")
+    return Reading(size, peak, before if minus else 0)
+
+
+def pasted_from(file: str | None) -> bytes:
+    """The end of a file or of standard input."""
+    most = 4 * LONGEST  # an even number, which keeps UTF-16 in step
+    if file in (None, "-"):
+        if sys.stdin is None:
+            raise Error("There is no standard input. Give the file that holds the error message.")
+        if sys.stdin.isatty():
+            ending = "Ctrl+Z and Enter" if sys.platform == "win32" else "Ctrl+D"
+            print(f"Paste the error, then press Enter and {ending}.", file=sys.stderr)
+        return _tail(sys.stdin.buffer, most)
+    try:
+        with Path(file or "").open("rb") as stream:
+            return _tail(stream, most)
+    except (OSError, ValueError) as error:
+        if re.search(r"\s.*(memory|alloc|killed|137)|^killed$", file or "", re.IGNORECASE | re.DOTALL):
+            return os.fsencode(file or "")  # the message itself, in place of a file's name
+        reason = getattr(error, "strerror", None) or error
+        raise Error(f"{file} can't be read: {reason}. Give a text file with the error, or pipe it in.") from None
+
+
+def _tail(stream: Any, most: int) -> bytes:
+    last = b""
+    while len(chunk := stream.read(most)) == most:
+        last = chunk
+    return last + bytes(chunk)
+
+
+def _apply(text: str, each: list[dict[str, Any]]) -> None:
+    match = re.fullmatch(r"(\d{1,4}):([\w-]+)=(.*)", text, re.DOTALL)
+    if not match or not 1 <= int(match[1]) <= len(each):
+        raise Error(f"--for takes a model's place from 1 to {len(each)} and a flag, like 1:batch=8, not {text!r}.")
+    settings, field = each[int(match[1]) - 1], field_from(match[2])
+    if field not in _FIELDS:
+        raise Error(f"There is no flag {match[2]!r} to give in --for.{did_you_mean(field, _FIELDS)}")
+    if field == "shapes":
+        settings[field] = settings[field] | dict([_shape(match[3])])
+    else:
+        settings[field] = _value(field, match[3])
+
+
+def _value(field: str, word: str) -> Any:
+    if field in SWITCHES:
+        return _SWITCH_WORDS.get(word.lower(), word)
+    return None if word.lower() == "default" and field not in ("calibration", *SIZE_NAMES) else word
+
+
+def _span(first: int, last: int, step: int) -> Sequence[int]:
+    if not 1 <= first <= last:
+        raise Error(f"{first}..{last} is not a range. Write the smaller number first, from 1, like 8..256.")
+    values = range(first, last + 1, step) if step else [first << n for n in range((last // first).bit_length())]
+    if len(values) > MOST_POINTS:
+        raise Error(f"{first}..{last}+{step} has {len(values):,} values. Take larger steps: {MOST_POINTS} at most.")
+    return values
+
+
+def _shape(typed: str) -> tuple[str, str]:
+    name, _, shape = typed.rpartition("=")
+    if not name:
+        raise Error(f"--shape takes a tensor's name and its shape, like input=1x3x224x224, not {typed!r}.")
+    return name, shape
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())

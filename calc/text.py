@@ -1,0 +1,8 @@
+"""Names from a user's file are shown as text, whatever they hold."""
+
+
+def printable(text: str) -> str:
+    """With control characters, which a terminal would obey, written as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
