@@ -1,14 +1,17 @@
 """An ONNX file as the rest of the package sees it: structure and sizes, without the weights' bytes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from numpy.typing import NDArray
 
 from calc.dtypes import DType, Shape
 from calc.notes import Note
+
+if TYPE_CHECKING:
+    from calc.graph.sizing import Sizer
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -27,7 +30,9 @@ class TensorInfo:
     shape: Shape
     dtype: DType
     exact: bool = True  # otherwise the shape is a bound or an assumption
-    value: NDArray[Any] | None = None  # where it is small and follows from the file and the sizes
+    value: NDArray[Any] | None = field(default=None, compare=False)  # where small, and known from the file and sizes
+    largest: int | None = None  # of a run of positions, which may be too long to have a value
+    items: "tuple[TensorInfo, ...] | None" = None  # of an ONNX sequence, whose shape is then (all their elements,)
 
     @property
     def bytes(self) -> int:
@@ -36,15 +41,32 @@ class TensorInfo:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Weight:
-    """A tensor that the file stores: an initializer, a Constant, or a ConstantOfShape that stands for one."""
+    """A tensor that the file stores: an initializer, a Constant, or what stands for one."""
 
     name: str
     shape: Shape
     dtype: DType
-    # For a large matrix whose bytes are at hand: a few elements from a square grid of positions, and those from
-    # the mirrored positions. One matrix's `sample` equals another's `transposed_sample` if it is its transpose.
+    # For an embedding table, and matrices of its shape or the transposed one, where the bytes are at hand: a few
+    # elements. One matrix's `sample` equals another's `transposed_sample` if it is its transpose.
     sample: bytes | None = None
     transposed_sample: bytes | None = None
+    # How the file holds it. "filled" is a ConstantOfShape, and "input" a parameter that was exported without data.
+    source: Literal["initializer", "constant", "filled", "input"] = "initializer"
+    external_offset: int | None = None  # in its external data file; None where the bytes are in the model's own
+
+    @property
+    def initializer(self) -> bool:
+        """Whether it is, or stands for, one of the model's parameters and buffers rather than a literal."""
+        return self.source != "constant"
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """A tensor that the caller feeds, as the file declares it."""
+
+    name: str
+    dtype: DType
+    axes: tuple[int | str, ...]  # an extent, or the name of a free axis ("?" where it has none)
 
 
 @dataclass(frozen=True)
@@ -64,6 +86,8 @@ class Model:
     name: str
     producer: str  # such as "pytorch" or "tf2onnx"; may be empty
     opset: int  # of the standard operators
+    inputs: tuple[Input, ...] = field(repr=False)
+    sizer: "Sizer" = field(repr=False)  # the graph itself, and what has been worked out about it
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,3 +108,8 @@ class SizedGraph:
     cache_outputs: frozenset[str]
     sizes: Sizes
     notes: tuple[Note, ...]
+
+    @property
+    def declared(self) -> Mapping[str, tuple[int | str | None, ...]]:
+        """The shapes as the file writes them, where it does. They may be stale, and None is an axis with no name."""
+        return self.model.sizer.declared_shapes

@@ -1,0 +1,89 @@
+"""Open an ONNX file."""
+
+import mmap
+import os
+import stat
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from calc.errors import Error, did_you_mean
+from calc.graph import mistaken
+from calc.graph.building import build, opset_versions
+from calc.graph.model import Model
+from calc.graph.sizing import Sizer
+from calc.graph.stored import Store
+from calc.graph.structure import damaged
+from calc.graph.wire import Buffer, Truncated, parse_without_weights
+
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+_IR_VERSION_TAG = b"\x08"  # every exporter writes this field first
+
+
+def load(source: Source, name: str | None = None) -> Model:
+    """Read a model from a path or from a file's bytes, without its weights. Any bad input raises `calc.Error`."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        with memoryview(source) as view, view.cast("B") as content:
+            return _read(content, name or "model.onnx", name or "The file", folder=None)
+    if not isinstance(source, str | os.PathLike):
+        raise Error(f"A model is loaded from a path or from bytes, not from {type(source).__name__}.")
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path's own raises where the user is unknown
+    try:
+        return _read_file(path, name or path.name)
+    except FileNotFoundError:
+        raise Error(f"There is no file {path}.{_suggestion(path) or ' Check the path.'}") from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise Error(f"{path} can't be read: {reason}. Check the path and its permissions.") from None
+
+
+def _read_file(path: Path, name: str) -> Model:
+    status = path.stat()
+    if stat.S_ISDIR(status.st_mode):
+        models = _models_in(path) or [f"onnx/{each}" for each in _models_in(path / "onnx")]
+        remedy = f"Give one of the files in it: {', '.join(models[:5])}." if models else "Give an .onnx file."
+        raise Error(f"{path} is a folder, not an ONNX model. {remedy}")
+    if not stat.S_ISREG(status.st_mode):
+        raise Error(f"{path} is a device or a pipe, not an ordinary file. Save the model to a file, and give that.")
+    if not status.st_size:
+        return _read(b"", name, name, folder=None)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return _read(content, name, name, folder=path.parent.resolve())
+
+
+def _read(content: Buffer, name: str, subject: str, folder: Path | None) -> Model:
+    if not len(content):
+        raise Error(f"{subject} is empty. Export or download the model again.")
+    head = bytes(content[: mistaken.HEAD_BYTES])
+    starts_like_onnx = head.startswith(_IR_VERSION_TAG)
+    try:
+        if not starts_like_onnx and (mistake := mistaken.by_content(subject, head)):
+            raise Error(mistake)
+        proto, fault = parse_without_weights(content), None
+    except DecodeError as error:
+        proto, fault = None, error
+    if proto is None or not (proto.graph.node or proto.graph.output):
+        if mistake := mistaken.by_content(subject, head) or mistaken.by_name(subject):
+            raise Error(mistake)
+        if starts_like_onnx and (isinstance(fault, Truncated) or (proto is not None and not proto.HasField("graph"))):
+            raise Error(f"{subject} is truncated: it ends in the middle of the model. Download or copy it again.")
+        raise Error(f"{subject} is not an ONNX model, or is damaged. Give an .onnx file, or export it again.")
+    opsets = opset_versions(proto.opset_import)
+    if not opsets and proto.ir_version >= 3:  # they are written after the graph
+        raise Error(f"{subject} names no operator set, so it is probably truncated. Download or copy it again.")
+    if not proto.graph.output:
+        raise damaged("The graph has no outputs.")
+    program = build(proto, Store(content, folder))
+    return Model(name, str(proto.producer_name), opsets.get("", 1), program.inputs, Sizer(program))
+
+
+def _models_in(folder: Path) -> list[str]:
+    try:
+        return sorted(each.name for each in folder.iterdir() if each.suffix.lower() == ".onnx")
+    except OSError:
+        return []
+
+
+def _suggestion(missing: Path) -> str:
+    return did_you_mean(missing.name, _models_in(missing.parent))

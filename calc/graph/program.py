@@ -1,0 +1,76 @@
+"""A file's graph in the form that is walked: functions inlined, names unique, nodes in order."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from onnx import NodeProto
+
+from calc.dtypes import DType
+from calc.graph.model import Input, Node, TensorInfo, Weight
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Operation:
+    """An operator with its attributes. Nodes that differ only in their names share one."""
+
+    proto: NodeProto
+    attributes: Mapping[str, Any]
+    opset: int  # of its own domain
+
+
+class Step(NamedTuple):
+    node: Node
+    operation: Operation
+    bodies: "Mapping[str, Body]"  # by attribute
+
+
+@dataclass(slots=True, eq=False)
+class Body:
+    """The main graph or a subgraph."""
+
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    steps: list[Step] = field(default_factory=list)
+    weights: dict[str, Weight] = field(default_factory=dict)
+    stored: dict[str, TensorInfo] = field(default_factory=dict)  # of the weights
+
+    def add_weight(self, weight: Weight, info: TensorInfo) -> None:
+        self.weights[weight.name] = weight
+        self.stored[weight.name] = info
+
+    def nested(self) -> "Iterator[Body]":
+        """This body and all within it."""
+        yield self
+        for step in self.steps:
+            for body in step.bodies.values():
+                yield from body.nested()
+
+
+class Declared(NamedTuple):
+    """What the file says of a tensor. It may be stale, so it only informs guesses."""
+
+    dtype: DType | None
+    axes: tuple[int | str, ...] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    main: Body
+    inputs: tuple[Input, ...]
+    declared: Mapping[str, Declared]
+    producers: Mapping[str, Step]
+    consumers: Mapping[str, list[Node]]
+
+
+class Pool:
+    """Makes equal tensors one object, so that a node seen before is recognised by its inputs' identities."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, TensorInfo] = {}
+
+    def shared(self, info: TensorInfo) -> TensorInfo:
+        if info.items is not None:
+            return info
+        content = None if info.value is None else info.value.tobytes()
+        return self._known.setdefault((info.shape, info.dtype, info.exact, info.largest, content), info)

@@ -1,0 +1,101 @@
+"""The sentences that say which sizes were chosen, what was guessed, and what to try instead."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict
+
+from calc.dtypes import Shape
+from calc.graph.axes import Axes, Role
+from calc.graph.failures import Guess
+from calc.graph.model import Input, Sizes
+from calc.graph.searching import Extents
+from calc.graph.walk import Walk
+from calc.notes import Note
+from calc.units import format_shape
+
+_MOST_GUESSES = 8
+_MOST_INPUTS = 4
+_LACKS = {"batch": "batch axis", "image": "image input", "sequence": "sequence axis", "context": "KV cache that grows"}
+
+
+def describe(extents: Extents) -> str:
+    return ", ".join(text for _, text in _settings(extents))
+
+
+def describe_shapes(shapes: Mapping[str, Shape]) -> str:
+    listed = [f"{name} {format_shape(shape)}" for name, shape in shapes.items()]
+    return ", ".join(listed[:_MOST_INPUTS]) + ", ..." * (len(listed) > _MOST_INPUTS) or "its own sizes"
+
+
+def declared(each: Input) -> str:
+    return "×".join(map(str, each.axes)) or "scalar"
+
+
+def _settings(extents: Extents) -> Iterator[tuple[str, str]]:
+    """Each Scenario field that the extents belong to, with its value in words."""
+    image = Role.HEIGHT in extents and Role.WIDTH in extents
+    for meaning, extent in extents.items():
+        if image and meaning == Role.HEIGHT:
+            yield "image", f"image {extent}×{extents[Role.WIDTH]}"
+        elif meaning in (Role.BATCH, Role.SEQUENCE, Role.CONTEXT):
+            yield str(meaning), f"{meaning} {extent:,}"
+        elif not (image and meaning == Role.WIDTH):
+            yield "shapes", f"{meaning} = {extent:,}"
+
+
+def on_sizes(axes: Axes, extents: Extents, chosen: Extents, displaced: Collection[str]) -> Iterator[Note]:
+    """`chosen` are the extents that nobody asked for, and `displaced` those asked for in two ways."""
+    for setting, text in _settings({each: extent for each, extent in chosen.items() if axes.baked(each) is None}):
+        yield Note(f"The file leaves a size open, so {text} was chosen.", guess=setting == "shapes", setting=setting)
+    baked = {each: extent for each in extents if (extent := axes.baked(each)) is not None}
+    for (setting, was), (_, now) in zip(
+        _settings(baked), _settings({each: extents[each] for each in baked}), strict=True
+    ):
+        if was != now:
+            yield Note(f"The file was exported at {was}. Its shapes were re-derived for {now}.", setting=setting)
+    for setting, text in _settings({each: extents[each] for each in displaced}):
+        yield Note(f"The shapes that were given are used at {text}.", setting=setting)
+
+
+def on_guesses(walk: Walk, overrides: Collection[str]) -> Iterator[Note]:
+    """One note for each kind of guess, which names the first tensor of that kind that is still open."""
+    kinds: dict[tuple[str, str], list[Guess]] = {}
+    for guess in walk.guesses:
+        if not guess.sized or _open_outputs(walk, guess):
+            kinds.setdefault((guess.node.op, guess.reason), []).append(guess)
+    for first, *others in list(kinds.values())[:_MOST_GUESSES]:
+        node = first.node
+        text = f"The node {node.name!r} ({'.'.join(filter(None, (node.domain, node.op)))}) {first.reason}."
+        if first.sized:
+            name = _open_outputs(walk, first)[0]
+            shape = format_shape(walk.tensors[name].shape)
+            text += f" Its output {name!r} is taken to be {shape}{', the most it can be' * first.bound}."
+            text += " Give that tensor a shape to overrule this."
+        if others:
+            text += f" {len(others):,} more like it."
+        yield Note(text, guess=True, setting="shapes" if first.sized else None)
+    if len(kinds) > _MOST_GUESSES:
+        yield Note(f"{len(kinds) - _MOST_GUESSES} more kinds of node have assumed sizes.", guess=True, setting="shapes")
+    for name in overrides:
+        if name in walk.tensors and name in walk.program.producers:
+            yield Note(f"The tensor {name!r} is {format_shape(walk.tensors[name].shape)}, as given.", setting="shapes")
+
+
+def _open_outputs(walk: Walk, guess: Guess) -> list[str]:
+    return [name for name in guess.node.outputs if name and not walk.tensors[name].exact]
+
+
+def no_such_control(control: str, inputs: Sequence[Input], sizes: Sizes) -> str:
+    listed = ", ".join(f"{each.name} ({declared(each)})" for each in inputs[:_MOST_INPUTS]) or "none"
+    others = [name for name, value in asdict(sizes).items() if value is not None]
+    return (
+        f"The model has no {_LACKS[control]}, so {control} doesn't apply. Its inputs are: {listed}. "
+        f"Leave {control} out, and set {' or '.join([*others, 'shapes'])}."
+    )
+
+
+def nearest(working: Sequence[Extents], axes: Axes) -> str:
+    subject = "sizes that work are" if len(working) > 1 else "size that works is"
+    text = f"The nearest {subject} {' and '.join(map(describe, working))}."
+    if any(axes.baked(meaning) is not None for meaning in working[0]):
+        text += " For others, export the model at that size, or with those axes left free."
+    return text

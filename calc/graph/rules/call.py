@@ -1,0 +1,107 @@
+"""What a shape rule is given, and how it reports that it has no answer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from calc.dtypes import Shape
+from calc.graph.model import Node, TensorInfo
+from calc.graph.program import Operation
+from calc.units import format_shape
+
+
+class Mismatch(Exception):
+    """The node can't run on these shapes. The message completes "The node ..."."""
+
+
+class Unknown(Exception):
+    """The shape can't be worked out. The message completes "The node ..."."""
+
+
+class ValueNeeded(Unknown):
+    def __init__(self, position: int) -> None:
+        super().__init__("has a size that depends on the data")
+        self.position = position
+
+
+class Call:
+    """One node with the tensors that it reads."""
+
+    __slots__ = ("attributes", "bound", "inputs", "node", "operation")
+
+    def __init__(self, node: Node, operation: Operation, inputs: Sequence[TensorInfo | None]) -> None:
+        self.node, self.operation, self.inputs = node, operation, inputs
+        self.attributes: Mapping[str, Any] = operation.attributes
+        self.bound = False  # a rule sets it where the size depends on the data, and it gives the largest possible
+
+    def __getitem__(self, position: int) -> TensorInfo:
+        if (tensor := self.optional(position)) is None:
+            raise Mismatch(f"lacks its input number {position + 1}")
+        return tensor
+
+    def optional(self, position: int) -> TensorInfo | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    @property
+    def given(self) -> list[TensorInfo]:
+        return [tensor for tensor in self.inputs if tensor is not None]
+
+    def numbers(self, position: int, attribute: str = "") -> list[Any] | None:
+        """A list that older opsets give as an attribute and newer ones as an input. None where it is left out."""
+        if attribute in self.attributes:
+            listed = self.attributes[attribute]
+            return list(listed) if isinstance(listed, tuple) else [listed]
+        if (tensor := self.optional(position)) is None:
+            return None
+        if 0 in tensor.shape:
+            return []
+        if tensor.value is None:
+            raise ValueNeeded(position)
+        return list(tensor.value.ravel().tolist())
+
+    def integers(self, position: int, attribute: str = "") -> list[int]:
+        return [int(number) for number in self.numbers(position, attribute) or ()]
+
+    def axis(self, rank: int, default: int = 0) -> int:
+        return axis_in(rank, self.attributes.get("axis", default))
+
+    def like(self, shape: Sequence[int]) -> TensorInfo:
+        """A tensor with the first input's type."""
+        return TensorInfo(tuple(shape), self[0].dtype)
+
+
+Rule = Callable[[Call], TensorInfo | Sequence[TensorInfo]]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*operators: str) -> Callable[[Rule], Rule]:
+    """Register a rule for standard operators, or for others as `domain.Name`."""
+
+    def register(function: Rule) -> Rule:
+        for operator in operators:
+            if RULES.setdefault(operator, function) is not function:
+                raise ValueError(f"{operator} has two shape rules")
+        return function
+
+    return register
+
+
+def axis_in(rank: int, axis: int) -> int:
+    if not -rank <= axis < rank:
+        raise Mismatch(f"refers to axis {axis} of a tensor with {rank} axes")
+    return axis % rank
+
+
+def cannot(verb: str, first: Shape, link: str, second: Shape) -> Mismatch:
+    return Mismatch(f"can't {verb} {format_shape(first)} {link} {format_shape(second)}")
+
+
+def broadcast(first: Shape, *others: Shape) -> Shape:
+    for other in others:
+        if other == first or not other:
+            continue
+        rank = max(len(first), len(other))
+        pairs = list(zip((1,) * (rank - len(first)) + first, (1,) * (rank - len(other)) + other, strict=True))
+        if any(left != right and left != 1 and right != 1 for left, right in pairs):
+            raise cannot("combine", first, "with", other)
+        first = tuple([right if left == 1 else left for left, right in pairs])
+    return first

@@ -1,0 +1,89 @@
+"""Check that a graph's structure can run, and put its nodes in an order in which it does."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from onnx import FunctionProto, NodeProto
+
+from calc.errors import Error
+from calc.graph.limits import DEEPEST_NESTING, MOST_NODES
+from calc.graph.program import Step
+
+FunctionKey = tuple[str, str, str]  # domain, name, overload
+
+
+def damaged(fault: str) -> Error:
+    return Error(f"{fault} The file is damaged: export or download it again.")
+
+
+def check_expansion(nodes: Iterable[NodeProto], functions: Mapping[FunctionKey, FunctionProto]) -> None:
+    """Count before inlining: a few functions that each call the next twice would make billions of nodes."""
+    sizes: dict[FunctionKey, int] = {}
+
+    def count(nodes: Iterable[NodeProto], calling: tuple[FunctionKey, ...]) -> int:
+        check_depth(len(calling))
+        total = 0
+        for node in nodes:
+            key = (node.domain, node.op_type, node.overload)
+            if key in calling:
+                raise damaged(f"The function {node.op_type!r} calls itself, which ONNX forbids.")
+            if key in functions and key not in sizes:
+                sizes[key] = count(functions[key].node, (*calling, key))
+            subgraphs = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+            total += 1 + sizes.get(key, 0) + sum(count(graph.node, (*calling, ("", "", "."))) for graph in subgraphs)
+        return total
+
+    check_count(count(nodes, ()))
+
+
+def check_count(nodes: int) -> None:
+    if nodes > MOST_NODES:
+        raise Error(f"The graph has over {MOST_NODES:,} nodes, which is the limit. Export a part of the model.")
+
+
+def check_depth(depth: int) -> None:
+    if depth > DEEPEST_NESTING:
+        raise Error(
+            f"Subgraphs and functions nest over {DEEPEST_NESTING} deep, which is the limit. "
+            "Export the model without functions."
+        )
+
+
+def in_order(steps: list[Step]) -> list[Step]:
+    """The file's own order wherever that works; some converters append nodes after those that read them."""
+    pending = {name: step for step in steps for name in step.node.outputs if name}
+    ordered: list[Step] = []
+    done: set[int] = set()
+
+    def finish(step: Step) -> None:
+        ordered.append(step)
+        for name in step.node.outputs:
+            pending.pop(name, None)
+
+    for step in steps:
+        if id(step) in done:
+            continue
+        if not step.bodies and pending.keys().isdisjoint(step.node.inputs):
+            finish(step)
+            continue
+        path, on_path = [(step, _reads(step))], {id(step)}
+        while path:
+            current, reads = path[-1]
+            needed = next((pending[name] for name in reads if name in pending), None)
+            if needed is None:
+                path.pop()
+                done.add(id(current))
+                finish(current)
+            elif id(needed) in on_path:
+                raise damaged(f"The graph has a cycle: the node {needed.node.name!r} depends on its own output.")
+            else:
+                on_path.add(id(needed))
+                path.append((needed, _reads(needed)))
+    return ordered
+
+
+def _reads(step: Step) -> Iterator[str]:
+    yield from step.node.inputs
+    for body in step.bodies.values():
+        yield from body.outputs
+        for inner in body.steps:
+            yield from _reads(inner)

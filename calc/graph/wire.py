@@ -1,0 +1,110 @@
+"""Parse an ONNX file without touching its weights, by leaving them out at the protobuf wire level."""
+
+from collections.abc import Mapping
+from mmap import mmap
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, StringStringEntryProto, TensorProto
+
+from calc.graph.limits import DEEPEST_NESTING, LARGEST_READ_TENSOR
+
+Buffer = bytes | memoryview | mmap
+
+# An external_data key of our own: where in the parsed buffer the raw bytes of a skipped tensor start.
+SKIPPED_AT = "vramplan.skipped_at"
+
+# message: {field number in onnx.proto: the message in it}, for every path that leads to a tensor
+_PATHS: Mapping[str, Mapping[int, str]] = {
+    "model": {7: "graph", 20: "training", 25: "function"},
+    "training": {1: "graph", 2: "graph"},
+    "function": {7: "node", 11: "attribute"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+    "tensor": {},
+}
+_PAYLOADS = frozenset({4, 5, 6, 7, 9, 10, 11})  # a tensor's *_data fields
+_LAID_OUT_FLAT = frozenset({4, 9, 10})  # float_data, raw_data and double_data
+_VARINT, _DELIMITED = 0, 2
+_FIXED_WIDTHS = {1: 8, 5: 4}
+
+
+class Truncated(DecodeError):
+    """A field runs past the end of the file."""
+
+
+def parse_without_weights(buffer: Buffer) -> ModelProto:
+    """Raises DecodeError where the bytes are not a protobuf message."""
+    try:
+        return ModelProto.FromString(_stripped(buffer, 0, len(buffer), "model", 0))
+    except IndexError:
+        raise Truncated from None
+
+
+def _stripped(buffer: Buffer, start: int, end: int, message: str, depth: int) -> bytes:
+    """The message between `start` and `end`, less the payloads of large tensors."""
+    if depth > 3 * DEEPEST_NESTING + 5:  # a graph, a node and an attribute for each level
+        raise DecodeError
+    paths = _PATHS[message]
+    parts: list[bytes | memoryview] = []
+    kept_from = position = start
+    while position < end:
+        field_start = position
+        tag, position = _varint(buffer, position)
+        number, wire_type = tag >> 3, tag & 7
+        if not number:
+            raise DecodeError
+        if wire_type == _VARINT:
+            length, position = 0, _varint(buffer, position)[1]
+        elif wire_type == _DELIMITED:
+            length, position = _varint(buffer, position)
+        elif wire_type in _FIXED_WIDTHS:
+            length = _FIXED_WIDTHS[wire_type]
+        else:
+            raise DecodeError
+        content, position = position, position + length
+        if position > end:
+            raise DecodeError if depth else Truncated
+        if length <= LARGEST_READ_TENSOR:
+            continue
+        if number in paths:
+            inner = _stripped(buffer, content, position, paths[number], depth + 1)
+            replacement = _encoded(tag) + _encoded(len(inner)) + inner
+        elif message == "tensor" and number in _PAYLOADS:
+            replacement = _whereabouts(content) if number in _LAID_OUT_FLAT else b""
+        elif depth == 0 and number not in ModelProto.DESCRIPTOR.fields_by_number:
+            replacement = b""  # some other kind of protobuf file, which may be huge
+        else:
+            continue
+        parts += (buffer[kept_from:field_start], replacement)
+        kept_from = position
+    parts.append(buffer[kept_from:end])
+    return b"".join(parts)
+
+
+def _whereabouts(offset: int) -> bytes:
+    return TensorProto(external_data=[StringStringEntryProto(key=SKIPPED_AT, value=str(offset))]).SerializeToString()
+
+
+def _varint(buffer: Buffer, position: int) -> tuple[int, int]:
+    value = buffer[position]
+    if value < 0x80:
+        return value, position + 1
+    value &= 0x7F
+    for shift in range(7, 70, 7):
+        position += 1
+        byte = buffer[position]
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, position + 1
+    raise DecodeError
+
+
+def _encoded(value: int) -> bytes:
+    groups = bytearray()
+    while value >= 0x80:
+        groups.append(value & 0x7F | 0x80)
+        value >>= 7
+    groups.append(value)
+    return bytes(groups)
