@@ -14,7 +14,6 @@ Row = dict[str, str]
 
 # Resident threads per multiprocessor: CUDA C++ Programming Guide, technical specifications per compute capability.
 _THREADS = {(7, 5): 1024, (8, 6): 1536, (8, 7): 1536, (8, 9): 1536, (12, 0): 1536}
-_USUAL_THREADS = 2048
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -37,6 +36,10 @@ def host() -> Card:
     return Card(HOST, "This machine's memory", total, usable, (0, 0), os.cpu_count() or 1, 1)
 
 
+def usual_threads(compute_capability: tuple[int, int]) -> int:
+    return _THREADS.get(compute_capability, 2048)
+
+
 def _card(row: Row, rows: list[Row]) -> Card:
     major, minor = map(int, row["compute_capability"].split("."))
     total = int(row["total_mib"])
@@ -48,7 +51,7 @@ def _card(row: Row, rows: list[Row]) -> Card:
         usable_bytes=int(row["usable_mib"] or total - _likely_driver_share(row, rows)) * MIB,
         compute_capability=(major, minor),
         multiprocessors=int(row["multiprocessors"] or _most_alike(row, rows, "multiprocessors")[0]["multiprocessors"]),
-        threads_per_multiprocessor=_THREADS.get((major, minor), _USUAL_THREADS),
+        threads_per_multiprocessor=usual_threads((major, minor)),
         guessed=tuple(name for name, value in optional.items() if not value),
     )
 

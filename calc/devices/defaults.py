@@ -13,3 +13,7 @@ def default_correction(card: Card | None, allocator: str, mode: str) -> Correcti
     context = (90 + 3 * (card.multiprocessors if card else 100)) * MIB
     capacity = card.usable_bytes if card else None
     return Correction("shipped default", capacity, context, above=Margin(150 * MIB, 0.05, 1.0))
+
+
+def unseen_model_margin(allocator: str, mode: str) -> float:
+    return 0.02

@@ -57,7 +57,7 @@ def _find_card(typed: str, store: Stored) -> Card:
     by_nvml_name = [
         card
         for card, profiles in by_card.items()
-        if any(spelling(typed) == spelling(profile.device.name) for profile in profiles)
+        if card.id != HOST and any(spelling(typed) == spelling(profile.device.name) for profile in profiles)
     ]
     try:
         return by_nvml_name[0] if len(by_nvml_name) == 1 else choose(typed, by_nvml_name or cards())

@@ -130,6 +130,11 @@ class Profile(_Record):
             raise ValueError("a margin is negative or absurd")
         return self
 
+    @property
+    def identity(self) -> tuple[str, str, str]:
+        """A store holds one profile for each."""
+        return self.device.name, self.device.uuid, self.allocator
+
     @cached_property
     def error_before(self) -> float:
         """The shipped default's median error on the whole process, as a fraction."""

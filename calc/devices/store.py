@@ -64,8 +64,7 @@ def save(profile: Profile) -> Path:
     """Replace the profile of that device and allocator, wholly or not at all."""
     from calc.devices.profile import DamagedProfile, NewerProfile, parse_profiles
 
-    device = profile.device
-    path = profile_folder() / f"{_slug(device.name)}.{_slug(device.uuid)}.{_slug(profile.allocator)}.json"
+    path = profile_folder() / ".".join([*map(_slug, profile.identity), "json"])
     with writing():
         try:
             parse_profiles(path.read_bytes())
