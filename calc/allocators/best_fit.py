@@ -41,11 +41,11 @@ class BestFit(Allocator[Block]):
         self.allocated -= size
         end = start + size
         free_from, free_until = self.free_from, self.free_until
-        if start in free_until:
+        if start in free_until and free_until[start][2] is pool:
             before = free_until.pop(start)
             del pool[bisect_left(pool, before)]
             start = before[1]
-        if end in free_from:
+        if end in free_from and free_from[end][2] is pool:
             after = free_from.pop(end)
             del pool[bisect_left(pool, after)]
             end += after[0]

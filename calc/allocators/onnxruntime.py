@@ -1,9 +1,12 @@
 """ONNX Runtime's arena (onnxruntime/core/framework/bfc_arena.cc). It never releases a region to make room."""
 
+from bisect import bisect_left
+
 from numpy import float32
 
 from calc.allocators.allocator import round_up
-from calc.allocators.arena import GRANULE, Arena, doubled
+from calc.allocators.arena import GRANULE, MOST_DEAD_BYTES, Arena, doubled
+from calc.allocators.best_fit import Block, Pool
 from calc.units import GIB, MIB
 
 LARGEST_DOUBLED = GIB
@@ -11,14 +14,49 @@ BACKPEDAL = float32(0.9)
 SMALLEST_RETRY = 8192
 
 
-class ExactArena(Arena):
+class StreamArena(Arena):
+    """A block that a run has used is tagged with its stream, and merges with no untagged one until the run ends.
+
+    Stream 0 is none, as for weights. A run ends when it has freed all that it took.
+    """
+
+    def __init__(self, capacity: int | None) -> None:
+        super().__init__(capacity)
+        self.tagged: Pool = []
+        self.held_by_run = 0
+
+    def allocate(self, size: int, stream: int) -> Block | None:
+        if not stream:
+            return super().allocate(size, stream)
+        size += -size % GRANULE
+        index, untagged = bisect_left(self.tagged, (size,)), bisect_left(self.pool, (size,))
+        if index < len(self.tagged) and (untagged == len(self.pool) or self.tagged[index] < self.pool[untagged]):
+            block: Block | None = self.take(self.tagged, index, size, min(size, MOST_DEAD_BYTES))
+        else:
+            block = super().allocate(size, stream)
+        if block is None:
+            return None
+        self.held_by_run += 1
+        return block[0], block[1], self.tagged
+
+    def free(self, block: Block) -> None:
+        super().free(block)
+        if block[2] is self.tagged:
+            self.held_by_run -= 1
+            while self.tagged and not self.held_by_run:
+                size, address, _ = self.tagged[-1]
+                self.remove_free(self.tagged[-1])
+                self.add_free((size, address, self.pool))
+
+
+class ExactArena(StreamArena):
     """`arena_extend_strategy=kSameAsRequested`."""
 
     def region_for(self, size: int) -> int | None:
         return size if self.reserved + size <= self.capacity else None
 
 
-class DoublingArena(Arena):
+class DoublingArena(StreamArena):
     """`arena_extend_strategy=kNextPowerOfTwo`, the default."""
 
     next_region = MIB

@@ -64,15 +64,21 @@ def onnxruntime(strategy, cases):
     return [_arena(strategy, *case) for case in cases]
 
 
-def _arena(strategy, requests, capacity):
-    import numpy
+def idle_session(strategy):
     import onnxruntime
     from onnx import parser
 
     model = parser.parse_model('<ir_version: 9, opset_import: ["": 17]> g (float[1] x) => (float[1] y) { y = Neg(x) }')
     provider = ("CUDAExecutionProvider", {"arena_extend_strategy": strategy})
-    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=[provider])
-    addresses = []
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=[provider])
+
+
+def _arena(strategy, requests, capacity):
+    import numpy
+
+    session, addresses = idle_session(strategy), []
 
     def allocate(size, stream):
         value = session.create_ortvalue_from_shape_and_type([size], numpy.uint8, "cuda")

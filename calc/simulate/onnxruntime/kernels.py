@@ -3,7 +3,7 @@
 ALIASES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
 IN_PLACE = {
     "Relu", "LeakyRelu", "Elu", "Selu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Softplus", "Softsign",
-    "ThresholdedRelu", "Gelu", "QuickGelu", "Trilu", "ScatterND", "ScatterElements",
+    "ThresholdedRelu", "Gelu", "QuickGelu", "Trilu", "ScatterND", "Shrink",
 }  # fmt: skip
 RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 QUANTISED = {
@@ -32,6 +32,15 @@ HOST_ONLY = {
     "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger", "QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul",
     "QLinearConcat", "QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", "QLinearAveragePool",
     "QLinearGlobalAveragePool", "QGemm", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MatMulIntegerToFloat",
-    "Atan", "Asin", "Acos", "Tan", "STFT", "Unique", "Multinomial", "Det", "Hardmax", "LpNormalization", "Col2Im",
+    "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Celu", "Hardmax", "LpPool",
+    "GlobalLpPool", "MeanVarianceNormalization", "STFT", "Unique",
 }  # fmt: skip
 HOST_ONLY_DOMAINS = {"ai.onnx.ml"}
+HALF_PRECISION_ONLY = {"GroupQueryAttention"}
+
+# ONNX Runtime's own operators whose memory has been measured, and standard ones whose memory has not
+MEASURED = {
+    "Gelu", "BiasGelu", "FastGelu", "QuickGelu", "BiasSoftmax", "FusedMatMul", "MatMulNBits", "RotaryEmbedding",
+    "EmbedLayerNormalization", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization",
+}  # fmt: skip
+UNMEASURED = {"LSTM", "GRU", "RNN", "Loop", "Scan", "Attention", "Einsum"}

@@ -2,13 +2,21 @@
 
 from math import prod
 
-from calc.simulate.onnxruntime.kernels import HOST_INPUTS, HOST_ONLY, HOST_ONLY_DOMAINS, HOST_OUTPUT
+from calc.simulate.onnxruntime.kernels import (
+    HALF_PRECISION_ONLY,
+    HOST_INPUTS,
+    HOST_ONLY,
+    HOST_ONLY_DOMAINS,
+    HOST_OUTPUT,
+)
 from calc.simulate.onnxruntime.program import Op, Program
 
 MOST_ELEMENTS_OF_A_SMALL_CONSTANT = 100  # core/framework/fallback_cpu_capability.cc
 
 
-def lacks_kernel(op: Op) -> bool:
+def _lacks_kernel(program: Program, op: Op) -> bool:
+    if op.kind in HALF_PRECISION_ONLY:
+        return program.tensors[op.inputs[0]].dtype.bits != 16
     return op.kind in HOST_ONLY or op.node.domain in HOST_ONLY_DOMAINS
 
 
@@ -30,7 +38,8 @@ def place(program: Program) -> None:
             for position, name in enumerate(op.inputs)
             if name
         )
-        op.on_host = arithmetic or lacks_kernel(op)
+        op.lacks_kernel = _lacks_kernel(program, op)
+        op.on_host = arithmetic or op.lacks_kernel
         if arithmetic or op.kind in HOST_OUTPUT:
             shapes.update(op.outputs)
 

@@ -22,6 +22,7 @@ class Op:
     node: Node  # the one in the file that it is named after
     index: int  # rises with each that is added, and decides the order of execution
     on_host: bool = False
+    lacks_kernel: bool = False  # for CUDA
 
 
 class Program:

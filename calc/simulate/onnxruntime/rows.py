@@ -5,7 +5,7 @@ from math import prod
 
 from calc.graph.model import TensorInfo
 from calc.layers.scopes import module_of
-from calc.simulate.onnxruntime.placement import lacks_kernel, reads_on_host, writes_on_host
+from calc.simulate.onnxruntime.placement import reads_on_host, writes_on_host
 from calc.simulate.onnxruntime.plan import Plan
 from calc.simulate.simulation import LayerRun, WeightRow
 
@@ -15,7 +15,7 @@ def weight_rows(plan: Plan, info: Callable[[str], TensorInfo]) -> list[WeightRow
     rows: dict[str, WeightRow] = {}
     for op, *_ in plan.steps:
         for position, name in enumerate(op.inputs):
-            if name in plan.constants and name not in rows and (lacks_kernel(op) or not reads_on_host(op, position)):
+            if name in plan.constants and name not in rows and (op.lacks_kernel or not reads_on_host(op, position)):
                 tensor = info(name)
                 if tensor.shape:
                     rows[name] = WeightRow(
@@ -36,7 +36,7 @@ def layer_rows(plan: Plan, info: Callable[[str], TensorInfo]) -> list[LayerRun]:
     rows: dict[str, LayerRun] = {}
     for op, _, _, fills in plan.steps:
         if op.outputs and op.node.name not in rows and op.kind != "MemcpyFromHost":
-            if (writes_on_host(op) and not lacks_kernel(op)) or (op.kind == "Reshape" != op.node.op):
+            if (writes_on_host(op) and not op.lacks_kernel) or (op.kind == "Reshape" != op.node.op):
                 continue
             first = info(op.outputs[0])
             rows[op.node.name] = LayerRun(
