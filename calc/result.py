@@ -1,13 +1,21 @@
 """The answer to one scenario."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from calc.allocators.events import Moment
+from calc.allocators.history import History, Point
 from calc.devices import Card
 from calc.notes import Note
 from calc.scenario import Scenario
+from calc.simulate.simulation import LayerRun, WeightRow
+
+
+@dataclass(frozen=True, slots=True)
+class ActivationRow(LayerRun):
+    live_bytes: int  # the most that is allocated while the layer runs, weights and all
 
 
 @dataclass(frozen=True)
@@ -29,3 +37,40 @@ class Estimate:
     peak: Moment
     gpu_bytes: tuple[int, ...]  # `process_bytes` of each GPU whose figure differs, the first GPU first
     notes: tuple[Note, ...]
+    weights: Sequence[WeightRow] = field(repr=False)
+    _layers: Sequence[LayerRun] = field(repr=False, compare=False)
+    _histories: Sequence[History] = field(repr=False, compare=False)  # the fullest GPU's first
+
+    @cached_property
+    def activations(self) -> Sequence[ActivationRow]:
+        """One row for each layer, in the order that they run."""
+        live: dict[str, int] = {}
+        for history in self._histories[::-1]:
+            live |= history.live_bytes([layer.name for layer in self._layers], self._step_shown)
+        return [ActivationRow(**asdict(layer), live_bytes=live.get(layer.name, 0)) for layer in self._layers]
+
+    @cached_property
+    def timeline(self) -> Sequence[Point]:
+        """Memory by part over one step: a point for each layer in each phase, at that layer's fullest."""
+        return self._histories[0].timeline(self._step_shown)
+
+    @property
+    def _step_shown(self) -> int:
+        # After its first run ONNX Runtime holds all activations in one block, which says nothing of any layer.
+        return 1 if str(self.scenario.allocator).startswith("onnxruntime") else max(self.peak.step, 1)
+
+    def to_json(self) -> dict[str, Any]:
+        """Everything but the tables, in plain types."""
+        figures = ("allocated", "reserved", "process", "low", "high", "capacity")
+        return {
+            **{f"{figure}_bytes": getattr(self, f"{figure}_bytes") for figure in figures},
+            "fits": self.fits,
+            "verdict": self.verdict,
+            "card": self.card and self.card.name,
+            "correction": self.correction,
+            "parts": dict(self.parts),
+            "peak": {"step": self.peak.step, "phase": str(self.peak.phase), "layer": self.peak.layer},
+            "gpu_bytes": list(self.gpu_bytes),
+            "scenario": {"mode": self.scenario.mode, **self.scenario.settings()},
+            "notes": [asdict(note) for note in self.notes],
+        }

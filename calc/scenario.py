@@ -108,6 +108,12 @@ class Scenario:
     def training(self) -> bool:
         return self.mode == "train"
 
+    @property
+    def needs_pytorch(self) -> bool:
+        """Whether it asks for something that ONNX Runtime has no counterpart to."""
+        autocast = (self.precision or "").startswith("amp-")
+        return self.training or autocast or any(getattr(self, name) for name in _PYTORCH_ONLY)
+
     def settings(self) -> dict[str, Any]:
         """The fields that differ from their defaults: `Scenario(**job.settings()) == job`."""
         return {name: getattr(self, name) for name, default in _DEFAULTS.items() if getattr(self, name) != default}

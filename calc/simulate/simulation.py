@@ -1,7 +1,8 @@
 """What every framework's simulation returns."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from calc.allocators.events import Event
 from calc.devices.convolution import Convolution
@@ -42,3 +43,4 @@ class Simulation:
     layers: Sequence[LayerRun]
     convolutions: Sequence[Convolution]  # each distinct call once
     notes: tuple[Note, ...]
+    doubts: Mapping[str, Any] = field(default_factory=dict)  # Scenario settings that the file can't rule out

@@ -1,0 +1,53 @@
+"""Will this model fit on that GPU, and if not, what should change?
+
+    model = calc.load("resnet50.onnx")
+    calc.estimate(model, calc.Scenario(mode="train", batch=32, gpu="t4")).verdict
+
+The names here are the public interface. They are imported on first use, so that `vramplan --help` stays quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from calc.errors import Error
+from calc.scenario import Scenario
+
+if TYPE_CHECKING:
+    from calc.advice.limits import largest_batch
+    from calc.estimation import estimate, estimate_together
+    from calc.graph import Model, load, sizes, tensors
+    from calc.result import Estimate
+
+_HOMES = {
+    "Estimate": "calc.result",
+    "Model": "calc.graph",
+    "estimate": "calc.estimation",
+    "estimate_together": "calc.estimation",
+    "largest_batch": "calc.advice.limits",
+    "load": "calc.graph",
+    "sizes": "calc.graph",
+    "tensors": "calc.graph",
+}
+
+__all__ = [
+    "Error",
+    "Estimate",
+    "Model",
+    "Scenario",
+    "estimate",
+    "estimate_together",
+    "largest_batch",
+    "load",
+    "sizes",
+    "tensors",
+]
+
+if not TYPE_CHECKING:  # or a misspelt name would pass the type checker
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'calc' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
+
+    def __dir__():
+        return __all__

@@ -1,0 +1,159 @@
+"""Run the stages: graph and shapes, layers, allocation events, allocator, estimate."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from calc.allocators import Event, replay, tensorflow
+from calc.allocators.history import History
+from calc.devices import Card, Correction, correction_for, find_card
+from calc.errors import Error
+from calc.graph import at_sizes
+from calc.graph.model import Model, SizedGraph
+from calc.notes import Note
+from calc.result import Estimate
+from calc.scenario import DEFAULT_OPTIMIZER, Scenario
+from calc.simulate import onnxruntime, pytorch
+from calc.simulate.sharing import in_one_process
+from calc.simulate.simulation import Simulation
+from calc.units import MIB, format_bytes
+
+# Outside PyTorch's statistics. The larger of the figures that users report for two to four A100s (NVIDIA/nccl #964).
+_NCCL_BYTES = 688_000_000 // MIB * MIB
+_NOT_MODELLED = Note("Not modelled: torch.compile, CUDA graphs, and the trial runs of cudnn.benchmark.")
+
+Job = tuple[SizedGraph, Scenario]
+
+
+def estimate(model: Model, scenario: Scenario | None = None) -> Estimate:
+    """How much memory the job needs, and whether it fits."""
+    return estimate_together([(model, scenario or Scenario())])
+
+
+def estimate_together(jobs: Sequence[tuple[Model, Scenario]]) -> Estimate:
+    """Several models that take turns in one process. The first scenario says where it runs."""
+    if not jobs:
+        raise Error("There is no model to estimate. Give at least one, each with its scenario.")
+    graph, first = _settled(*jobs[0])
+    others = [_settled(model, replace(each, allocator=first.allocator)) for model, each in jobs[1:]]
+    card = find_card(first.gpu) if first.gpu else None
+    return _estimate([(graph, first), *others], card, correction_for(first, card))
+
+
+def estimate_on(model: Model, scenario: Scenario, card: Card | None, correction: Correction) -> Estimate:
+    """With a card and a correction that need not be stored anywhere."""
+    return _estimate([_settled(model, scenario)], card, correction)
+
+
+def _settled(model: Model, scenario: Scenario) -> Job:
+    """The graph at the sizes asked, and the scenario with what was left open filled in."""
+    if not isinstance(model, Model):
+        raise Error(f"Expected a model from calc.load, not {type(model).__name__}. Load the file first.")
+    graph = at_sizes(model, scenario)
+    allocator = scenario.allocator or "pytorch"
+    if not scenario.allocator and not scenario.needs_pytorch and onnxruntime.only_runs_here(graph):
+        allocator = "onnxruntime"
+    optimizer = (scenario.optimizer or DEFAULT_OPTIMIZER) if scenario.training else None
+    sizes = {} if scenario.shapes else asdict(graph.sizes)  # filled in, they might contradict a shape given outright
+    return graph, replace(scenario, **sizes, optimizer=optimizer, allocator=allocator)
+
+
+def _estimate(jobs: Sequence[Job], card: Card | None, correction: Correction) -> Estimate:
+    scenario = jobs[0][1]
+    notes = [*correction.notes, *_scenario_notes(jobs[0], card)]
+    context = correction.context_bytes
+    if context and scenario.strategy not in (None, "split"):
+        context += _NCCL_BYTES
+        notes.append(Note(f"The context includes {format_bytes(_NCCL_BYTES)} for NCCL's buffers.", guess=True))
+    capacity = _capacity(scenario, correction)
+    room = None if capacity is None else int((capacity - context) / correction.factor)
+    if scenario.allocator == "tensorflow":
+        room = tensorflow.memory_limit(room, card.compute_capability[0]) if room and card else room
+        notes += tensorflow.notes(room)
+
+    def held(history: History) -> int:
+        return round(history.reserved_bytes * correction.factor)
+
+    allocator = "host" if correction.on_host else str(scenario.allocator)
+    simulations = [_simulate(job, card, correction) for job in jobs]
+    simulation = in_one_process(list(zip(_names(jobs), simulations, strict=True)))
+    histories, fitting = zip(*(_replayed(events, allocator, room) for events in simulation.devices), strict=True)
+    fullest = max(histories, key=held)
+    process = context + held(fullest)
+    low, high = correction.range(process, fullest.reserved_bytes, simulation.convolutions)
+    if high > process:
+        high += sum(_doubt(job, each, card, correction) for job, each in zip(jobs, simulations, strict=True))
+    fits = None if capacity is None else all(fitting)
+    return Estimate(
+        scenario=scenario,
+        allocated_bytes=fullest.allocated_bytes,
+        reserved_bytes=fullest.reserved_bytes,
+        process_bytes=process,
+        low_bytes=low,
+        high_bytes=high,
+        capacity_bytes=capacity,
+        fits=fits,
+        verdict=None if capacity is None else "does not fit" if not fits else "tight" if high > capacity else "fits",
+        card=card,
+        correction=correction.description,
+        parts={**fullest.peak.parts, "slack": held(fullest) - fullest.allocated_bytes, "context": context},
+        peak=fullest.peak.moment,
+        gpu_bytes=tuple(context + held(history) for history in histories),
+        notes=tuple(dict.fromkeys((*(note for graph, _ in jobs for note in graph.notes), *simulation.notes, *notes))),
+        weights=simulation.weights,
+        _layers=simulation.layers,
+        _histories=sorted(histories, key=held, reverse=True),
+    )
+
+
+def _simulate(job: Job, card: Card | None, correction: Correction) -> Simulation:
+    framework = onnxruntime if str(job[1].allocator).startswith("onnxruntime") else pytorch
+    simulation: Simulation = framework.simulate(*job, card, correction.workspace)
+    return simulation
+
+
+def _replayed(events: Sequence[Event], allocator: str, room: int | None) -> tuple[History, bool]:
+    """Short of room an allocator frees its cache and retries, so a job can fit in less than it would take if free to."""
+    unconstrained = History(events, replay(events, allocator))
+    if room is None or unconstrained.reserved_bytes <= room:
+        return unconstrained, True
+    constrained = replay(events, allocator, max(room, 0))
+    return (History(events, constrained), True) if constrained.fits else (unconstrained, False)
+
+
+def _doubt(job: Job, simulation: Simulation, card: Card | None, correction: Correction) -> int:
+    """How much more the job needs if the guesses about what the export hid are wrong."""
+    if not simulation.doubts:
+        return 0
+    graph, scenario = job
+    otherwise = _simulate((graph, replace(scenario, **simulation.doubts)), card, correction)
+    needs = [max(max(replay(events, "host").allocated) for events in each.devices) for each in (otherwise, simulation)]
+    return max(needs[0] - needs[1], 0)
+
+
+def _capacity(scenario: Scenario, correction: Correction) -> int | None:
+    whole = scenario.budget or correction.capacity_bytes
+    if scenario.occupied and whole is None:
+        raise Error("occupied is the part of a card that others hold. Name the card with gpu, or give a budget.")
+    return None if whole is None else max(whole - scenario.occupied, 0)
+
+
+def _scenario_notes(job: Job, card: Card | None) -> list[Note]:
+    graph, scenario = job
+    if not str(scenario.allocator).startswith("pytorch"):
+        return []
+    notes = [_NOT_MODELLED]
+    if onnxruntime.only_runs_here(graph):
+        text = "Only ONNX Runtime can run this graph. These figures put its operators through PyTorch's allocator."
+        notes.append(Note(text, guess=True, setting="allocator"))
+    if card and (0, 0) < card.compute_capability < (8, 0) and "bf16" in (scenario.precision or ""):
+        notes.append(Note(f"The {card.name} has no native bfloat16: it is slow or refused there. Use fp16."))
+    return notes
+
+
+def _names(jobs: Sequence[Job]) -> list[str]:
+    counts = Counter(graph.model.name for graph, _ in jobs)
+    return [
+        f"{graph.model.name} ({n})" if counts[graph.model.name] > 1 else graph.model.name
+        for n, (graph, _) in enumerate(jobs, 1)
+    ]

@@ -1,0 +1,73 @@
+"""Exporters fold BatchNorm into the convolution before it. PyTorch runs both, and training keeps both inputs."""
+
+import re
+
+from calc.dtypes import INT64
+from calc.layers.network import CONVOLUTIONS, NORMALISATIONS, Layer, Network
+from calc.notes import Note
+
+# The older PyTorch exporter renames the weights that it folded into; tf2onnx and Paddle leave a trace in names.
+_FOLDED_NAME = re.compile(r"^onnx::Conv\w*_\d+$|batch_?norm|_bn(_offset|/|$)|weights_fused_bn", re.IGNORECASE)
+_OWN_NAME = re.compile(r"(weight|bias|\.[wb]_\d+|BiasAdd/ReadVariableOp.*)$")
+
+
+def unfold_batchnorm(network: Network, folded: bool | None) -> None:
+    candidates = [layer for layer in network.of_kind(*CONVOLUTIONS, "Linear") if _has_stored_bias(network, layer)]
+    evident = [layer for layer in candidates if _shows_folding(layer)]
+    open_cases = [
+        layer
+        for layer in candidates
+        if not _shows_folding(layer) and _could_be_folded(network, layer) and (folded or not _keeps_own_names(layer))
+    ]
+    if not evident and not open_cases:
+        return
+    chosen = [] if folded is False else evident + (open_cases if folded or not evident else [])
+    network.append({layer: [_batchnorm_after(network, layer)] for layer in chosen})
+    if folded is not None:
+        text = f"As asked, BatchNorm runs after {len(chosen) or 'none'} of the convolutions."
+    elif evident:
+        text = f"The export folded BatchNorm into {len(chosen)} layers. It is counted as a layer of its own again."
+    else:
+        text = f"The file doesn't show whether BatchNorm was folded away. It is assumed after {len(chosen)} layers."
+    network.notes.append(Note(text, guess=folded is None and not evident, setting="batchnorm"))
+
+
+def _has_stored_bias(network: Network, layer: Layer) -> bool:
+    return len(layer.inputs) == 3 and all(name in network.stored for name in layer.inputs[1:])
+
+
+def _shows_folding(layer: Layer) -> bool:
+    if layer.origin.function:
+        return "batch_norm" in layer.origin.function
+    return bool(_FOLDED_NAME.search(layer.inputs[2])) or layer.inputs[2] == f"{layer.inputs[1]}_bias"
+
+
+def _keeps_own_names(layer: Layer) -> bool:
+    return bool(layer.origin.function or _OWN_NAME.search(layer.inputs[2]))
+
+
+def _could_be_folded(network: Network, layer: Layer) -> bool:
+    """Not a head, not a gate on pooled features, and not normalised already."""
+    if layer.kind == "Linear" or set(network.shape(layer.output)[2:]) == {1}:
+        return False
+    followers = network.consumers(layer.output)
+    return bool(followers) and not any(each.kind in (*NORMALISATIONS, "Transpose", "Reshape") for each in followers)
+
+
+def _batchnorm_after(network: Network, layer: Layer) -> Layer:
+    weight, bias = layer.inputs[1], network.stored[layer.inputs[2]]
+    if layer.origin.function and layer.scope and _shows_folding(layer):  # it carries the BatchNorm's scope
+        scope, layer.scope = layer.scope, (*layer.scope[:-1], weight.rpartition(".")[0] or weight)
+        name, layer.name = f"{scope[-1]}/BatchNorm", f"{layer.module}/{layer.name.rpartition('/')[2]}"
+    else:
+        scope, name = (*layer.scope[:-1], f"{layer.module}.bn") if layer.scope else (), f"{layer.name}/BatchNorm"
+    if not bias.name.endswith(".bias"):  # the fold made it
+        layer.inputs = layer.inputs[:2]
+    prefix = scope[-1] if scope else name
+    state = [
+        network.store(f"{prefix}.{part}", bias.shape, bias.dtype, trainable=part in ("weight", "bias"))
+        for part in ("weight", "bias", "running_mean", "running_var")
+    ]
+    counter = network.store(f"{prefix}.num_batches_tracked", (), INT64, trainable=False)
+    output = network.variant(layer.output, "normalised")
+    return Layer(name, "BatchNormalization", (layer.output, *state, counter), (output,), scope)

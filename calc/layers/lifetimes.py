@@ -1,0 +1,51 @@
+"""When Python lets go of each tensor: a module's inputs live until it returns, all else until its last use."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from calc.layers.network import Layer, Network
+
+
+class Invocation(NamedTuple):
+    """One call of a module: the layers from `start` up to `stop`."""
+
+    module: str
+    start: int
+    stop: int
+
+
+def invocations(layers: Sequence[Layer]) -> list[tuple[Invocation, ...]]:
+    """For each layer, the module calls that it runs inside, outermost first."""
+    starts: list[tuple[int, ...]] = []
+    stops: dict[tuple[int, int], int] = {}
+    previous: tuple[str, ...] = ()
+    for index, layer in enumerate(layers):
+        shared = 0
+        while shared < min(len(previous), len(layer.scope)) and previous[shared] == layer.scope[shared]:
+            shared += 1
+        starts.append((*(starts[-1][:shared] if starts else ()), *[index] * (len(layer.scope) - shared)))
+        stops.update(((depth, start), index + 1) for depth, start in enumerate(starts[-1]))
+        previous = layer.scope
+    return [
+        tuple(Invocation(layer.scope[depth], start, stops[depth, start]) for depth, start in enumerate(begun))
+        for layer, begun in zip(layers, starts, strict=True)
+    ]
+
+
+def releases(network: Network) -> list[list[str]]:
+    """For each layer, the tensors that are dropped once it has run."""
+    made_at: dict[str, int] = {}
+    last_held: dict[str, int] = {}
+    for index, (layer, calls) in enumerate(zip(network.layers, invocations(network.layers), strict=True)):
+        for tensor in layer.inputs:
+            if tensor in made_at:
+                received_by = next((call for call in calls if call.start > made_at[tensor]), None)
+                last_held[tensor] = max(last_held[tensor], received_by.stop - 1 if received_by else index)
+        for tensor in filter(None, layer.outputs):
+            made_at[tensor] = last_held[tensor] = index
+    dropped: list[list[str]] = [[] for _ in network.layers]
+    outputs = set(network.outputs)
+    for tensor, index in last_held.items():
+        if tensor not in outputs:
+            dropped[index].append(tensor)
+    return dropped

@@ -1,0 +1,102 @@
+"""The first pass: nodes become layers, and what Python computed on the host falls away."""
+
+import re
+from math import prod
+
+from calc.graph.model import Node, SizedGraph, Weight
+from calc.layers.network import NUMBER, Layer, Network, Stored
+from calc.layers.scopes import origin_of, scope_of
+
+# How many of an operator's inputs are data. The rest are axes, bounds and shapes.
+_DATA_INPUTS = {
+    **dict.fromkeys(("Shape", "Size", "ConstantOfShape", "Range"), 0),
+    **dict.fromkeys(
+        (
+            "Reshape", "Expand", "Squeeze", "Unsqueeze", "Slice", "Split", "Tile", "Pad", "Resize", "Upsample", "Clip",
+            "Trilu", "TopK", "CumSum", "Dropout", "OneHot", "CastLike", "SplitToSequence", "SequenceAt", "Select",
+            "ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL1", "ReduceL2",
+            "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp",
+        ),
+        1,
+    ),
+}  # fmt: skip
+_TAKE_NUMBERS = frozenset(
+    {"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Where", "And", "Or", "Xor"}
+    | {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+)
+_BUFFER_NAME = re.compile(r"running_(mean|var)$|inv_freq$|mask$|(^|[._])pe$")
+
+
+def lower(graph: SizedGraph) -> Network:
+    stored = {name: _stored(weight, graph) for name, weight in graph.weights.items()}
+    on_host = {name for name, each in stored.items() if not each.trainable and prod(each.shape) == 1}
+    layers: list[Layer] = []
+    same_as: dict[str, str] = {}
+    for node in filter(lambda node: any(node.outputs), graph.nodes):
+        layer = _layer(node, graph, on_host)
+        layer.inputs = tuple(same_as.get(name, name) for name in layer.inputs)
+        if node.op in ("Shape", "Size") or _is_arithmetic_on_numbers(layer, graph, on_host):
+            on_host.update(node.outputs)
+        if layer.kind == "Identity" and (twin := stored.get(node.inputs[0])) and twin.trainable:
+            # The older exporter writes parameters with equal values once.
+            stored[layer.output] = Stored(layer.output, twin.shape, twin.dtype, trainable=True)
+        elif _changes_nothing(layer, graph):
+            same_as[layer.output] = layer.inputs[0]
+        else:
+            layers.append(layer)
+    _mark_buffers(layers, stored)
+    return Network(graph, layers, stored, tuple(same_as.get(name, name) for name in graph.outputs))
+
+
+def _stored(weight: Weight, graph: SizedGraph) -> Stored:
+    """PyTorch writes parameters as initializers and its code's constants as nodes; other exporters mix the two."""
+    several = prod(weight.shape) > 1
+    if graph.model.producer == "pytorch":
+        parameter = weight.initializer and (several or "." in weight.name)
+    else:
+        parameter = several
+    trainable = parameter and weight.dtype.floating and not _BUFFER_NAME.search(weight.name)
+    return Stored(weight.name, weight.shape, weight.dtype, trainable)
+
+
+def _layer(node: Node, graph: SizedGraph, on_host: set[str]) -> Layer:
+    kind = node.op
+    if kind == "Gather" and node.inputs[1] in on_host and not graph.tensors[node.inputs[1]].shape:
+        kind = "Select"
+    data = _DATA_INPUTS.get(kind, len(node.inputs))
+    inputs = node.inputs[:data]
+    if kind in _TAKE_NUMBERS:
+        inputs = tuple(NUMBER if name in on_host and _is_single(name, graph) else name for name in inputs)
+    scope, origin = scope_of(node), origin_of(node)
+    return Layer(_name(node, scope), kind, inputs, node.outputs, scope, node.attributes, node.inputs[data:], origin)
+
+
+def _name(node: Node, scope: tuple[str, ...]) -> str:
+    """The dynamo exporter's names, such as node_Conv_296, say nothing without their module."""
+    return f"{scope[-1]}/{node.name.removeprefix('node_')}" if scope and "/" not in node.name else node.name
+
+
+def _is_single(tensor: str, graph: SizedGraph) -> bool:
+    return prod(graph.tensors[tensor].shape) == 1
+
+
+def _is_arithmetic_on_numbers(layer: Layer, graph: SizedGraph, on_host: set[str]) -> bool:
+    if layer.kind in ("Range", "ConstantOfShape", "Expand", "Tile"):  # their size follows from a value
+        return layer.kind == "ConstantOfShape" and not graph.tensors[layer.output].shape
+    return bool(layer.inputs) and all(name == NUMBER or name in on_host for name in layer.inputs)
+
+
+def _changes_nothing(layer: Layer, graph: SizedGraph) -> bool:
+    if layer.kind in ("Cast", "CastLike"):
+        return graph.tensors[layer.inputs[0]].dtype == graph.tensors[layer.output].dtype
+    return layer.kind == "Identity"
+
+
+def _mark_buffers(layers: list[Layer], stored: dict[str, Stored]) -> None:
+    for layer in layers:
+        statistics = layer.inputs[3:] if layer.kind == "BatchNormalization" else ()
+        # The dynamo exporter names a buffer's placeholder b_ and its path.
+        named = (name for name in layer.inputs if f"b_{name.replace('.', '_')}" in layer.origin.arguments)
+        for name in (*statistics, *named):
+            if each := stored.get(name):
+                stored[name] = Stored(name, each.shape, each.dtype, trainable=False)

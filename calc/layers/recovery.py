@@ -1,0 +1,85 @@
+"""Run the passes in order. The result holds no sizes, so it is kept for the next batch."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from calc.graph.model import SizedGraph
+from calc.layers.adaptations import add_lora, cut_after, freeze_through, keep_cache, quantise
+from calc.layers.attention import recover_attention
+from calc.layers.batchnorm import unfold_batchnorm
+from calc.layers.copies import restore_copies
+from calc.layers.dropout import restore_dropout
+from calc.layers.in_place import mark_in_place
+from calc.layers.kernels import fuse_kernels
+from calc.layers.lifetimes import releases
+from calc.layers.linear import recover_linears
+from calc.layers.lowering import lower
+from calc.layers.network import Network
+from calc.layers.tying import tie_embeddings
+from calc.scenario import Scenario
+
+
+class Choices(NamedTuple):
+    """The fields of a Scenario that change the layers."""
+
+    training: bool
+    batchnorm: bool | None
+    attention: str | None
+    tied_embeddings: bool | None
+    dropout: bool | None
+    cut: str | None
+    freeze: str | None
+    lora: int | None
+    quantize: str | None
+    kv_cache: bool
+
+
+@dataclass(frozen=True)
+class _Structure:
+    """A graph that equals the same model at other sizes, as long as they take the same branches."""
+
+    nodes: int  # their id, which is not reused while `graph` holds them
+    graph: SizedGraph = field(compare=False)
+
+
+def recover(graph: SizedGraph, scenario: Scenario) -> Network:
+    """The network is shared between callers: don't change it."""
+    choices = Choices(*(getattr(scenario, name) for name in Choices._fields))
+    return _run_passes(_Structure(id(graph.nodes), graph), choices)
+
+
+@lru_cache(maxsize=16)
+def _run_passes(structure: _Structure, choices: Choices) -> Network:
+    network = lower(structure.graph)
+    recover_linears(network)
+    recover_attention(network, choices.attention)
+    fuse_kernels(network)
+    restore_copies(network)
+    unfold_batchnorm(network, choices.batchnorm)
+    tie_embeddings(network, choices.tied_embeddings)
+    mark_in_place(network)
+    if choices.training:
+        restore_dropout(network, choices.dropout)
+    _make_names_unique(network)
+    if choices.cut:
+        cut_after(network, choices.cut)
+    if choices.freeze:
+        freeze_through(network, choices.freeze)
+    if choices.lora:
+        add_lora(network, choices.lora)
+    if choices.quantize:
+        quantise(network, choices.quantize)
+    if choices.kv_cache:
+        keep_cache(network)
+    network.releases = releases(network)
+    return network
+
+
+def _make_names_unique(network: Network) -> None:
+    seen: Counter[str] = Counter()
+    for layer in network.layers:
+        seen[layer.name] += 1
+        if seen[layer.name] > 1:
+            layer.name = f"{layer.name}#{seen[layer.name]}"

@@ -1,0 +1,42 @@
+"""What a node's name and metadata tell about the Python that made it."""
+
+import re
+from typing import NamedTuple
+
+from calc.graph.model import Node
+
+_QUOTED = re.compile(r"'([^']*)'")
+_FX_NODE = re.compile(r"%(\w+) : .*?target=(?:torch\.ops\.)?(?:\w+\.)?(\w+).*?args = \((.*)", re.DOTALL)
+
+
+class Origin(NamedTuple):
+    """The call that a node came from, as the dynamo exporter records it."""
+
+    name: str = ""  # of the call's result: the nodes that spell out one call share it
+    function: str = ""  # such as "gelu"
+    arguments: tuple[str, ...] = ()  # the names of its tensor arguments
+
+
+def scope_of(node: Node) -> tuple[str, ...]:
+    """The dotted paths of the modules that were running, outermost first."""
+    if recorded := node.metadata.get("pkg.torch.onnx.name_scopes"):
+        return tuple(path for path in _QUOTED.findall(recorded)[:-1] if path and not path.startswith("_empty_nn"))
+    paths: list[str] = []
+    parent = ""
+    for atom in filter(None, node.name.split("/")[:-1]):
+        # The older exporter repeats a container's name in its children's: /layer1/layer1.0/conv1.
+        own = atom.removeprefix(f"{parent}.") if parent else atom
+        paths.append(f"{paths[-1]}.{own}" if paths else own)
+        parent = atom
+    return tuple(paths)
+
+
+def module_of(node: Node) -> str:
+    """The innermost module's path; empty where the file doesn't tell."""
+    scope = scope_of(node)
+    return scope[-1] if scope else ""
+
+
+def origin_of(node: Node) -> Origin:
+    match = _FX_NODE.match(node.metadata.get("pkg.torch.onnx.fx_node", ""))
+    return Origin(match[1], match[2], tuple(re.findall(r"%(\w+)", match[3]))) if match else Origin()

@@ -1,0 +1,67 @@
+"""The older exporter writes a tied embedding twice, the second time transposed for the output layer."""
+
+from math import prod
+
+from calc.layers.network import Layer, Network
+from calc.notes import Note
+
+# Designers tie the output layer where a second copy of the table would be a large share of the model.
+_SHARE_WORTH_TYING = 0.1
+
+
+def tie_embeddings(network: Network, tied: bool | None) -> None:
+    pair = _table_and_head(network)
+    if pair is None:
+        return
+    table, head = pair
+    guess = False
+    if tied is not None:
+        why = "as asked"
+    elif head.inputs[1] == table:
+        tied, why = True, "as the file shows"
+    elif (same := _have_same_values(network, table, head)) is not None:
+        tied, why = same, "as the file shows"
+    else:
+        tied, guess = _is_likely_tied(network, table, head), True
+        why = "going by its size: without the weights' bytes the file doesn't show it"
+    if tied:
+        head.inputs, head.attributes = (head.inputs[0], table, *head.inputs[2:]), {"outputs_axis": 0}
+    elif head.inputs[1] == table:
+        shared = network.stored[table]
+        own = network.store(f"{head.module or head.name}.weight", shared.shape, shared.dtype, trainable=True)
+        head.inputs = (head.inputs[0], own, *head.inputs[2:])
+    network.rewrite({})
+    if guess and tied:
+        network.doubts["tied_embeddings"] = False
+    text = f"The output layer {'shares' if tied else 'does not share'} the embedding table, {why}."
+    network.notes.append(Note(text, guess=guess, setting="tied_embeddings"))
+
+
+def _table_and_head(network: Network) -> tuple[str, Layer] | None:
+    """The largest embedding, and a last Linear with as many outputs as it has rows."""
+    tables = [layer.inputs[0] for layer in network.of_kind("Embedding")]
+    linears = network.of_kind("Linear")
+    if not tables or not linears:
+        return None
+    table, head = max(tables, key=lambda name: prod(network.shape(name))), linears[-1]
+    shape = network.shape(head.inputs[1])
+    return (
+        (table, head) if network.shape(table) == (shape[::-1] if head.attributes["outputs_axis"] else shape) else None
+    )
+
+
+def _have_same_values(network: Network, table: str, head: Layer) -> bool | None:
+    if head.origin.function or head.inputs[1].endswith("weight"):
+        return False  # the dynamo exporter writes a shared tensor once, and the older one keeps no name for a copy
+    first, second = network.graph.weights.get(table), network.graph.weights.get(head.inputs[1])
+    if first is None or second is None or first.sample is None or second.sample is None:
+        return None
+    return first.sample == (second.transposed_sample if head.attributes["outputs_axis"] else second.sample)
+
+
+def _is_likely_tied(network: Network, table: str, head: Layer) -> bool:
+    """A table has no bias to share, and a decoder's head that has one is seldom tied; a masked model's is."""
+    parameters = sum(prod(each.shape) for each in network.stored.values() if each.trainable)
+    size = prod(network.shape(table))
+    transformed_first = len(network.graph.inputs) > 1 and not network.graph.cache_inputs
+    return size >= _SHARE_WORTH_TYING * (parameters - size) and (not head.inputs[2] or transformed_first)

@@ -1,0 +1,1 @@
+"""Layers and a scenario become allocation events: a package for each framework."""

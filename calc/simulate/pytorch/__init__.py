@@ -1,0 +1,26 @@
+"""A tiny eager PyTorch without values: strided tensors over counted storage, an autograd tape, and autocast."""
+
+from collections.abc import Callable
+
+from calc.devices import Card, Convolution
+from calc.graph.model import SizedGraph
+from calc.layers import recover
+from calc.scenario import Scenario
+from calc.simulate.pytorch.job import Job
+from calc.simulate.pytorch.module import Module
+from calc.simulate.pytorch.runtime import Hardware, Runtime
+from calc.simulate.simulation import Simulation
+
+
+def simulate(
+    graph: SizedGraph, scenario: Scenario, card: Card | None, workspace: Callable[[Convolution], int]
+) -> Simulation:
+    network = recover(graph, scenario)
+    runtime = Runtime(Hardware.of(card), workspace)
+    module = Module(network, graph, runtime)
+    job = Job(module, scenario)
+    devices = job.run()
+    notes = (*network.notes, *runtime.notes)
+    return Simulation(
+        devices, module.weight_rows(), module.layer_runs(), [*runtime.convolutions], notes, network.doubts
+    )

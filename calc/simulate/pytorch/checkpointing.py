@@ -1,0 +1,57 @@
+"""torch.utils.checkpoint, non-reentrant: a block keeps only its inputs, and runs again when backward reaches it."""
+
+from calc.simulate.pytorch.autograd import Function, Gradients
+from calc.simulate.pytorch.module import Module, Values
+
+
+def run_checkpointed(module: Module, values: Values, start: int, stop: int) -> None:
+    runtime = module.runtime
+    if not runtime.grad_enabled:
+        return module.run_layers(values, start, stop)
+    block = _Block(module, values, start, stop)
+    runtime.on_record = block.forget
+    module.run_layers(values, start, stop)
+    runtime.on_record = None
+    return None
+
+
+class _Block:
+    """The tape's functions hold it, so its inputs live until the last of them has run."""
+
+    def __init__(self, module: Module, values: Values, start: int, stop: int) -> None:
+        self._module, self._span, self._autocast = module, range(start, stop), module.runtime.autocast
+        layers = module.network.layers[start:stop]
+        self._inputs = {name: values[name] for layer in layers for name in layer.inputs if name in values}
+        self._forgotten = 0
+        self._recomputed: list[Gradients] | None = None
+
+    def forget(self, function: Function) -> None:
+        if any(function.saved):
+            index, self._forgotten = self._forgotten, self._forgotten + 1
+            function.saved, function.recompute = (), lambda: self._take(index)
+
+    def _take(self, index: int) -> Gradients:
+        if self._recomputed is None:
+            self._recomputed = self._run_again()
+        saved, self._recomputed[index] = self._recomputed[index], ()
+        return saved
+
+    def _run_again(self) -> list[Gradients]:
+        """It stops as soon as everything that was forgotten is there again."""
+        runtime, values = self._module.runtime, dict(self._inputs)
+        recomputed: list[Gradients] = []
+
+        def collect(function: Function) -> None:
+            if any(function.saved):
+                recomputed.append(function.saved)
+                function.saved = ()
+
+        before = runtime.part, runtime.moment
+        runtime.on_record, runtime.grad_enabled, runtime.autocast = collect, True, self._autocast
+        for position in self._span:
+            if len(recomputed) < self._forgotten:
+                self._module.run_layers(values, position, position + 1)
+        runtime.on_record, runtime.grad_enabled, runtime.autocast = None, False, None
+        runtime.cast_weights.clear()
+        runtime.part, runtime.moment = before
+        return recomputed

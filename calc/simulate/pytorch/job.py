@@ -1,0 +1,162 @@
+"""The job that is simulated, on one GPU.
+
+Weights and one batch stay on the card. Inference is three forward passes under no_grad. Training is three times
+zero_grad, forward, loss, backward and step, with the output held until backward ends.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from calc.allocators.events import Event, Moment, Part, Phase
+from calc.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from calc.errors import Error
+from calc.graph import at_sizes
+from calc.layers.blocks import repeated_blocks
+from calc.scenario import DEFAULT_OPTIMIZER, Scenario
+from calc.simulate.pytorch.autograd import run_backward
+from calc.simulate.pytorch.checkpointing import run_checkpointed
+from calc.simulate.pytorch.losses import likely_loss, total_loss
+from calc.simulate.pytorch.module import Module, Values
+from calc.simulate.pytorch.optimizers import Optimizer
+from calc.simulate.pytorch.tensor import Tensor
+
+STEPS = 3
+_MICRO_STEPS = 4  # further ones ask the allocator for nothing new
+_TYPES = {"fp32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16}
+_LOSS_NAMES = {"cross-entropy": "cross-entropy", "mse": "mean squared error", "none": "a plain sum"}
+
+
+class Job:
+    """The ways to use several GPUs override its stages."""
+
+    unlike_steps = 1  # after so many, each step is the last one less what that made for good
+
+    def __init__(self, module: Module, scenario: Scenario) -> None:
+        self.module, self.runtime, self.scenario = module, module.runtime, scenario
+        mixed, _, precision = (scenario.precision or "").rpartition("-")
+        self.runtime.float_type = FLOAT32 if mixed else _TYPES.get(precision, module.stored_float)
+        self.autocast = _TYPES[precision] if mixed else None
+        self.held: list[object] = []  # what stays on the card and is not read again
+
+    def run(self) -> list[list[Event]]:
+        """The events on each GPU."""
+        self.prepare()
+        for step in range(1, self.unlike_steps + 1):
+            starts = [len(events) for events in self.runtime.devices]
+            self.runtime.moment = Moment(step, Phase.FORWARD)
+            self.train() if self.scenario.training else self.infer()
+        return [_with_repeats(events, start) for events, start in zip(self.runtime.devices, starts, strict=True)]
+
+    def prepare(self) -> None:
+        self.load()
+        if self.scenario.checkpointing:
+            self.checkpoint()
+        self.inputs = self.new_inputs()
+        if self.scenario.training:
+            self.optimizer = Optimizer(self.scenario.optimizer or DEFAULT_OPTIMIZER, self.optimised())
+        if self.scenario.ema:
+            self.runtime.part = Part.OPTIMIZER
+            self.held += [tensor.like() for tensor in self.averaged()]
+
+    def load(self) -> None:
+        for name in self.module.network.stored_in_use():
+            self.module.load(name)
+
+    def checkpoint(self) -> None:
+        blocks = repeated_blocks(self.module.network)
+        if not blocks:
+            raise Error("This model has no blocks to checkpoint: it never narrows to one tensor. Leave it out.")
+        for block in blocks:
+            self.module.wrappers[block.start] = block.stop, partial(run_checkpointed, self.module)
+        text = f"Checkpointing covers {len(blocks)} blocks, from {blocks[0].module} to {blocks[-1].module}."
+        self.runtime.note(text, guess=False)
+
+    def new_inputs(self) -> Values:
+        return self.module.new_inputs(self.module.graph)
+
+    def optimised(self) -> Sequence[Tensor]:
+        return [self.module.state[name] for name in self.module.accumulators]
+
+    def averaged(self) -> Sequence[Tensor]:
+        return list(self.module.state.values())
+
+    def forward(self, inputs: Values) -> Values:
+        return self.module.forward(inputs)
+
+    def infer(self) -> None:
+        self.runtime.grad_enabled, self.runtime.autocast = self.scenario.forget_no_grad, self.autocast
+        self.forward(self.inputs)
+        self.leave_autocast()
+
+    def train(self) -> None:
+        for _ in range(min(self.scenario.accumulate, _MICRO_STEPS)):
+            self.micro_step()
+        self.enter(Phase.OPTIMIZER)
+        self.update()
+        if self.scenario.validation_batch:
+            self.validate()
+        self.zero_grad()  # the next step's, here so that each step frees what it allocates
+
+    def micro_step(self) -> None:
+        self.enter(Phase.FORWARD)
+        self.runtime.training, self.runtime.grad_enabled, self.runtime.autocast = True, True, self.autocast
+        outputs = self.forward(self.inputs)
+        self.enter(Phase.LOSS)
+        loss = self.loss(outputs)
+        self.leave_autocast()
+        self.enter(Phase.BACKWARD)
+        self.backward(loss)
+
+    def loss(self, outputs: Values) -> Tensor:
+        learnt = [each for name, each in outputs.items() if each.edge and name not in self.module.graph.cache_outputs]
+        if not learnt:
+            remedy = "Freeze fewer layers." if self.scenario.freeze else "Export it unquantised, or set mode to infer."
+            raise Error(f"There is nothing to train: no output depends on a trainable weight. {remedy}")
+        kind = self.scenario.loss or likely_loss(learnt)
+        text = f"The loss is {_LOSS_NAMES[kind]}, {'as asked' if self.scenario.loss else 'going by the outputs'}."
+        self.runtime.note(text, guess=not self.scenario.loss, setting="loss")
+        return total_loss(kind, learnt)
+
+    def backward(self, loss: Tensor) -> None:
+        run_backward(loss)
+
+    def update(self) -> None:
+        self.optimizer.step([self.module.state[name] for name, each in self.module.accumulators.items() if each.grad])
+
+    def validate(self) -> None:
+        """Under no_grad, with the last gradients and training batch still on the card."""
+        training_graph = self.module.graph
+        graph = at_sizes(training_graph.model, replace(self.scenario, batch=self.scenario.validation_batch))
+        if graph.nodes is not training_graph.nodes:
+            raise Error("The model takes other branches at the validation batch. Estimate that as inference instead.")
+        self.enter(Phase.VALIDATION)
+        self.runtime.training, self.runtime.grad_enabled, self.runtime.autocast = False, False, self.autocast
+        self.module.graph = graph
+        self.forward(self.new_inputs())
+        self.module.graph = training_graph
+        self.leave_autocast()
+
+    def zero_grad(self) -> None:
+        for accumulator in self.module.accumulators.values():
+            accumulator.grad = None
+
+    def enter(self, phase: Phase) -> None:
+        self.runtime.moment = Moment(self.runtime.moment.step, phase)
+
+    def leave_autocast(self) -> None:
+        self.runtime.autocast = None
+        self.runtime.cast_weights.clear()
+
+
+def _with_repeats(events: list[Event], start: int) -> list[Event]:
+    """The events so far, then the last step's again up to STEPS, less what it allocated for good or only freed."""
+    last = events[start:]
+    passing = {buffer for buffer, allocates, _ in last if allocates}
+    passing &= {buffer for buffer, allocates, _ in last if not allocates}
+    steady = [event for event in last if event.buffer in passing]
+    repeated = events.copy()
+    for step in range(steady[0].moment.step + 1 if steady else STEPS + 1, STEPS + 1):
+        moments = {moment: Moment(step, *moment[1:]) for moment in {event.moment for event in steady}}
+        repeated += [Event(buffer, allocates, moments[moment]) for buffer, allocates, moment in steady]
+    return repeated

@@ -1,0 +1,124 @@
+"""A network's parameters on the card, and its forward pass."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from math import prod
+
+from calc.allocators.events import Moment, Part
+from calc.dtypes import FLOAT32, INT4, INT8, DType
+from calc.graph.model import SizedGraph
+from calc.layers import Network, Stored
+from calc.simulate.pytorch.autograd import Accumulator
+from calc.simulate.pytorch.rules import Call, rule_for
+from calc.simulate.pytorch.runtime import Runtime
+from calc.simulate.pytorch.tensor import Tensor, empty
+from calc.simulate.simulation import LayerRun, WeightRow
+
+Values = dict[str, Tensor]
+# Runs the layers from a start up to a stop in place of `Module.run_layers`, which it is expected to call.
+Wrapper = Callable[[Values, int, int], None]
+
+_INT4_BLOCK = 64  # weights for each scale, as in bitsandbytes
+
+
+def stored_float_type(network: Network) -> DType:
+    """The type of most of the file's floating-point weights, or else of its inputs."""
+    elements: Counter[DType] = Counter()
+    for each in network.stored.values():
+        elements[each.dtype] += prod(each.shape)
+    elements.update(network.graph.tensors[name].dtype for name in network.graph.inputs)
+    return next((dtype for dtype, _ in elements.most_common() if dtype.floating and dtype.bits >= 16), FLOAT32)
+
+
+class Module:
+    def __init__(self, network: Network, graph: SizedGraph, runtime: Runtime) -> None:
+        self.network, self.graph, self.runtime = network, graph, runtime
+        self.stored_float = stored_float_type(network)
+        self.state: Values = {}
+        self.accumulators: dict[str, Accumulator] = {}  # of the trainable parameters
+        self.wrappers: dict[int, tuple[int, Wrapper]] = {}  # start: (stop, wrapper)
+        self._scales: dict[str, Tensor] = {}
+        self._runs: dict[str, LayerRun] = {}
+
+    def load(self, name: str) -> Tensor:
+        """Put a parameter or a buffer on the current GPU."""
+        stored = self.network.stored[name]
+        tensor = self.state[name] = self.new_state(stored)
+        if stored.quantised:
+            scales = max(stored.shape) if stored.quantised == "int8" else -(-tensor.elements // _INT4_BLOCK)
+            self._scales[name] = tensor.new((scales,), FLOAT32)
+        if stored.trainable:
+            self.accumulators[name] = Accumulator(tensor)
+        return tensor
+
+    def new_state(self, stored: Stored) -> Tensor:
+        info = self.graph.tensors.get(stored.name)  # a constant with a size baked in changes with that size
+        dtype = {"int8": INT8, "int4": INT4}.get(stored.quantised or "", self._cast(stored.dtype))
+        return empty(self.runtime, info.shape if info else stored.shape, dtype)
+
+    def new_inputs(self, graph: SizedGraph, copies: int = 1) -> Values:
+        """One batch on the card, or `copies` of them end to end."""
+        inputs = {}
+        for name in graph.inputs:
+            info = graph.tensors[name]
+            self.runtime.part = Part.KV_CACHE if name in graph.cache_inputs else Part.ACTIVATIONS
+            shape = tuple(extent * copies for extent in info.shape[:1]) + info.shape[1:]
+            inputs[name] = empty(self.runtime, shape, self._cast(info.dtype))
+        return inputs
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> Values:
+        values = {**self.state, **inputs}
+        position = 0
+        for start, (stop, wrapper) in sorted(self.wrappers.items()):
+            self.run_layers(values, position, start)
+            wrapper(values, start, stop)
+            position = stop
+        self.run_layers(values, position, len(self.network.layers))
+        return {name: values[name] for name in self.network.outputs}
+
+    def run_layers(self, values: Values, start: int, stop: int) -> None:
+        runtime, network = self.runtime, self.network
+        step, phase, _ = runtime.moment
+        runtime.part = Part.ACTIVATIONS
+        for layer, dropped in zip(network.layers[start:stop], network.releases[start:stop], strict=True):
+            runtime.moment = Moment(step, phase, layer.name)
+            call = Call(layer, network, self.graph, runtime, self.stored_float)
+            result = rule_for(layer.kind)(call, *map(values.get, layer.inputs))
+            values.update(zip(layer.outputs, [result] if isinstance(result, Tensor) else result, strict=False))
+            del result
+            values.pop("", None)  # outputs that the file leaves out
+            if layer.name not in self._runs:
+                self._runs[layer.name] = self._describe(call, values)
+            for name in dropped:
+                values.pop(name, None)
+
+    def layer_runs(self) -> list[LayerRun]:
+        saved: Counter[str] = Counter()
+        for buffer, layer in self.runtime.saved_by.items():
+            if buffer and buffer.part != Part.WEIGHTS and layer in self._runs:
+                saved[layer] += buffer.size
+        return [replace(run, saved_bytes=saved[name]) if name in saved else run for name, run in self._runs.items()]
+
+    def weight_rows(self) -> list[WeightRow]:
+        rows = []
+        for name, tensor in self.state.items():
+            first, stored = self.network.consumers(name)[0], self.network.stored[name]
+            size = tensor.bytes + (self._scales[name].bytes if name in self._scales else 0)
+            dtype = tensor.dtype.name
+            rows.append(
+                WeightRow(name, first.module, first.name, tensor.shape, dtype, tensor.elements, size, stored.trainable)
+            )
+        return rows
+
+    def _describe(self, call: Call, values: Values) -> LayerRun:
+        layer = call.layer
+        outputs = [values[name] for name in layer.outputs if name in values]
+        own = {each.storage for each in outputs} - {values[name].storage for name in layer.inputs if name}
+        first = outputs[0]
+        exact = self.graph.tensors[self.network.in_file(next(filter(None, layer.outputs)))].exact
+        size = sum(storage.size for storage in own)
+        return LayerRun(layer.name, layer.module, layer.kind, first.shape, first.dtype.name, size, 0, exact)
+
+    def _cast(self, dtype: DType) -> DType:
+        return self.runtime.float_type if dtype == self.stored_float else dtype

@@ -1,0 +1,18 @@
+"""The rules, grouped by family. Importing a family registers its rules."""
+
+from calc.simulate.pytorch.rules import (  # noqa: F401
+    attention,
+    convolution,
+    elementwise,
+    indexing,
+    linear,
+    normalisation,
+    pooling,
+    recurrent,
+    reductions,
+    views,
+)
+from calc.simulate.pytorch.rules.fallback import rule_for
+from calc.simulate.pytorch.rules.registry import Call
+
+__all__ = ["Call", "rule_for"]

@@ -1,0 +1,54 @@
+"""Convolutions (aten/src/ATen/native/Convolution.cpp)."""
+
+from collections.abc import Sequence
+
+from calc.devices import Convolution
+from calc.devices.convolution import Direction
+from calc.dtypes import FLOAT16
+from calc.simulate.pytorch import aten
+from calc.simulate.pytorch.autograd import Edge, Gradients, record
+from calc.simulate.pytorch.reduction import reduce
+from calc.simulate.pytorch.rules.registry import Call, rule
+from calc.simulate.pytorch.tensor import Tensor
+
+_TRANSPOSED: dict[Direction, Direction] = {
+    "forward": "input-gradient",
+    "input-gradient": "forward",
+    "weight-gradient": "weight-gradient",
+}
+
+
+@rule("Conv", "ConvTranspose")
+def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A channels-last input makes everything channels-last; any other is made contiguous for each kernel."""
+    bias, weight, x = aten.to_half(bias), aten.to_half(weight), aten.to_half(x)
+    runtime, shape, transposed = call.runtime, call.shape, call.layer.kind == "ConvTranspose"
+    last = x.is_channels_last or weight.is_channels_last
+    groups, ones = call.attribute("group", 1), (1,) * (x.rank - 2)
+    steps = tuple(call.attribute("strides") or ones), tuple(call.attribute("dilations") or ones)
+    ends = (shape, x.shape) if transposed else (x.shape, shape)
+    described = Convolution("forward", ends[0], weight.shape, ends[1], groups, *steps, x.dtype.bits // 8)
+    # PyTorch has its own depthwise kernels, which take no workspace.
+    native = groups == x.shape[1] > 1 and not transposed and not last and x.dtype != FLOAT16
+
+    def launch(direction: Direction) -> None:
+        if not native:
+            runtime.use_cudnn(described._replace(direction=_TRANSPOSED[direction] if transposed else direction))
+
+    def backward(grad: Tensor, edges: Sequence[Edge | None], x: Tensor, weight: Tensor) -> Gradients:
+        operands = weight.contiguous(last), x.contiguous(last), grad.contiguous(last)
+        gradients: list[Tensor | None] = [None, None, None]
+        for index, direction in enumerate(("input-gradient", "weight-gradient")):
+            if edge := edges[index]:
+                gradients[index] = grad.formatted(edge.shape, last)
+                launch(direction)  # type: ignore[arg-type]
+        del operands
+        if edges[2]:
+            gradients[2] = reduce(grad, (0, *range(2, grad.rank)), edges[2].shape)
+        return gradients
+
+    operands = x.contiguous(last), weight.contiguous(last)
+    output = x.formatted(shape, last)
+    launch("forward")
+    del operands
+    return record(output, [x, weight, bias], backward, saved=[x, weight])

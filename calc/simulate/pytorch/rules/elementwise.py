@@ -1,0 +1,180 @@
+"""Activations and arithmetic. What each keeps, and its backward's temporaries, follow PyTorch's derivatives.yaml."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Literal, NamedTuple
+
+from calc.dtypes import BOOL, FLOAT32
+from calc.simulate.pytorch import aten
+from calc.simulate.pytorch.autograd import Backward, Edge, Gradients, needs_grad, record
+from calc.simulate.pytorch.rules.registry import Call, rule
+from calc.simulate.pytorch.tensor import Tensor, pointwise
+
+Edges = Sequence[Edge | None]
+
+
+class Unary(NamedTuple):
+    keeps: Literal["input", "output", "nothing"]
+    temporaries: int = 0  # of the input's size, alive beside the gradient
+    in_float32: bool = False  # under autocast
+
+
+_UNARY = {
+    **dict.fromkeys(("Relu", "Sigmoid", "Tanh"), Unary("output")),
+    **dict.fromkeys(("Gelu", "Silu", "Mish", "Clip", "HardSwish", "HardSigmoid"), Unary("input")),
+    **dict.fromkeys(("LeakyRelu", "Elu", "Selu", "Celu", "ThresholdedRelu", "Shrink"), Unary("input")),
+    **dict.fromkeys(("Swish", "FastGelu", "QuickGelu"), Unary("input")),
+    **dict.fromkeys(("Neg", "Floor", "Ceil", "Round", "Sign", "Trilu"), Unary("nothing")),
+    **dict.fromkeys(("Abs", "Sin"), Unary("input", 1)),
+    **dict.fromkeys(("Cos", "Erf", "Atan", "Asinh", "Acosh", "Atanh", "Softsign"), Unary("input", 2)),
+    **dict.fromkeys(("Sinh", "Cosh", "Asin", "Acos", "Tan"), Unary("input", 1, in_float32=True)),
+    "Sqrt": Unary("output", 1),
+    "Exp": Unary("output", in_float32=True),
+    "Log": Unary("input", in_float32=True),
+    "Softplus": Unary("input", in_float32=True),
+    "Rsqrt": Unary("output", 2, in_float32=True),
+    "Reciprocal": Unary("output", 2, in_float32=True),
+}
+_RECOVERABLE_FROM_OUTPUT = ("LeakyRelu", "Elu", "Selu")
+
+
+def _chain(temporaries: int) -> Backward:
+    def backward(grad: Tensor, _: Edges, kept: Tensor | None = None) -> Gradients:
+        steps = [pointwise(kept or grad) for _ in range(temporaries)]
+        return [pointwise(grad, *steps[-1:] or filter(None, [kept]))]
+
+    return backward
+
+
+_CHAINS = [_chain(temporaries) for temporaries in range(3)]
+
+
+@rule(*_UNARY)
+def unary(call: Call, x: Tensor, *_: Tensor | None) -> Tensor:
+    """In place, a kernel that needs its input for backward copies it first."""
+    keeps, temporaries, in_float32 = _UNARY[call.layer.kind]
+    x = aten.to_float(x) if in_float32 else x
+    if not call.layer.in_place:
+        output = pointwise(x)
+        kept = {"input": x, "output": output, "nothing": None}[keeps]
+    else:
+        output = x.detach()
+        copies = keeps == "input" and call.layer.kind not in _RECOVERABLE_FROM_OUTPUT and needs_grad(x)
+        kept = x.like() if copies else output
+    return record(output, [x], _CHAINS[temporaries], saved=[kept])
+
+
+@rule("Add", "Sum")
+def add(call: Call, *operands: Tensor | None) -> Tensor:
+    if len(operands) > 2:
+        return reduce(lambda total, operand: add(call, total, operand), operands[2:], add(call, *operands[:2]))
+    tensors = _tensors(call, operands)
+    first = tensors[0]
+    output = first.detach() if call.layer.in_place and first.shape == call.shape else pointwise(*tensors)
+    return record(output, tensors, aten.pass_through)
+
+
+@rule("Sub")
+def subtract(call: Call, a: Tensor | None, b: Tensor | None) -> Tensor:
+    output = pointwise(*_tensors(call, (a, b)))
+    return record(output, [a, b], lambda grad, edges: [grad, edges[1] and pointwise(grad)])
+
+
+@rule("Mul")
+def multiply(call: Call, a: Tensor | None, b: Tensor | None) -> Tensor:
+    """Each factor is kept only if the other needs a gradient."""
+
+    def backward(grad: Tensor, edges: Edges, a: Tensor | None, b: Tensor | None) -> Gradients:
+        second = edges[1] and pointwise(grad, *filter(None, [a]))
+        return [edges[0] and pointwise(grad, *filter(None, [b])), second]
+
+    output = pointwise(*_tensors(call, (a, b)))
+    return record(output, [a, b], backward, saved=[a if needs_grad(b) else None, b if needs_grad(a) else None])
+
+
+@rule("Div")
+def divide(call: Call, a: Tensor | None, b: Tensor | None) -> Tensor:
+    def backward(grad: Tensor, edges: Edges, a: Tensor | None, b: Tensor | None) -> Gradients:
+        second = None
+        if edges[1] and b:  # -grad * ((a / b) / b)
+            quotient = pointwise(a or b, b)
+            steps = pointwise(quotient, b), pointwise(grad)
+            second = pointwise(*steps[::-1])
+            del quotient, steps
+        return [edges[0] and pointwise(grad, *filter(None, [b])), second]
+
+    output = pointwise(*_tensors(call, (a, b)))
+    return record(output, [a, b], backward, saved=[a if needs_grad(b) else None, b])
+
+
+@rule("Pow")
+def power(call: Call, base: Tensor | None, exponent: Tensor | None) -> Tensor:
+    x, *others = (aten.to_float(tensor) for tensor in _tensors(call, (base, exponent)))
+    return record(pointwise(x, *others), [x], _CHAINS[2], saved=[x])
+
+
+@rule("Max", "Min", "Mod", "Mean", "PRelu")
+def extremum(call: Call, *operands: Tensor | None) -> Tensor:
+    tensors = _tensors(call, operands)
+    if call.layer.kind == "PRelu":
+        tensors = [aten.to_half(tensor) for tensor in tensors]
+    return record(pointwise(*tensors), tensors, _one_kernel_each, saved=tensors)
+
+
+@rule("Where")
+def where(call: Call, condition: Tensor | None, a: Tensor | None, b: Tensor | None) -> Tensor:
+    values = [tensor for tensor in (a, b) if tensor]
+    dtype = max((tensor.dtype for tensor in values), key=lambda dtype: dtype.bits, default=call.dtype())
+    output = pointwise(*values, *_tensors(call, [condition]), dtype=dtype)
+    return record(output, [a, b], _one_kernel_each, saved=[condition])
+
+
+@rule("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Xor", "Not", "IsNaN", "IsInf")
+def logical(call: Call, *operands: Tensor | None) -> Tensor:
+    return pointwise(*_tensors(call, operands), dtype=BOOL)
+
+
+@rule("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", "BitShift")
+def bitwise(call: Call, *operands: Tensor) -> Tensor:
+    return pointwise(*operands)
+
+
+@rule("Cast", "CastLike")
+def cast(call: Call, x: Tensor) -> Tensor:
+    return aten.cast(x, call.dtype())
+
+
+@rule("Upcast")
+def upcast(call: Call, x: Tensor) -> Tensor:
+    return x if x.dtype.bits >= FLOAT32.bits else aten.cast(x, FLOAT32)
+
+
+@rule("Downcast")
+def downcast(call: Call, x: Tensor, original: Tensor) -> Tensor:
+    return aten.cast(x, original.dtype)
+
+
+@rule("Dropout")
+def dropout_layer(call: Call, x: Tensor) -> Sequence[Tensor]:
+    output = dropout(x) if call.runtime.training else x
+    return [output, *[output.new(x.shape, BOOL) for name in call.layer.outputs[1:] if call.network.consumers(name)]]
+
+
+def dropout(x: Tensor) -> Tensor:
+    """The fused kernel keeps a mask of one byte an element."""
+    mask = x.like(BOOL)
+    return record(x.like(), [x], lambda grad, _, mask: [grad.like()], saved=[mask])
+
+
+@rule("Glu")
+def gated_linear_unit(call: Call, x: Tensor) -> Tensor:
+    return record(x.new(call.shape), [x], saved=[x])
+
+
+def _one_kernel_each(grad: Tensor, edges: Edges, *_: object) -> Gradients:
+    return [edge and pointwise(grad) for edge in edges]
+
+
+def _tensors(call: Call, operands: Sequence[Tensor | None]) -> list[Tensor]:
+    """Without the Python numbers; where all are numbers, they become a tensor."""
+    return [operand for operand in operands if operand] or [call.new()]

@@ -1,0 +1,51 @@
+"""Lookups, scatters, and tensors made from nothing."""
+
+from collections.abc import Sequence
+
+from calc.dtypes import FLOAT32, INT64
+from calc.simulate.pytorch.autograd import Edge, Gradients, record
+from calc.simulate.pytorch.rules.fallback import one_kernel
+from calc.simulate.pytorch.rules.registry import Call, rule
+from calc.simulate.pytorch.tensor import Tensor
+
+# aten/src/ATen/native/cuda/Embedding.cu and EmbeddingBackwardKernel.cu
+_MOST_INDICES_UNSORTED = 3072
+_ROWS_PER_PARTIAL_SUM = 10
+
+
+@rule("Embedding")
+def embedding(call: Call, table: Tensor, indices: Tensor) -> Tensor:
+    """The gradient is dense. With many indices, backward sorts them and sums each row's share in pieces."""
+
+    def backward(grad: Tensor, edges: Sequence[Edge], indices: Tensor) -> Gradients:
+        packed = indices.contiguous(), grad.contiguous()
+        count, (rows, width) = indices.elements, edges[0].shape
+        sorted_indices = [grad.new((count,), INT64) for _ in range(2 if count > _MOST_INDICES_UNSORTED else 0)]
+        result = grad.new((rows, width))
+        if sorted_indices:
+            grad.new((count // _ROWS_PER_PARTIAL_SUM + min(count, rows), width), FLOAT32)
+        del packed
+        return [result]
+
+    flat = indices.contiguous()
+    return record(table.new((*flat.shape, table.shape[1])), [table], backward, saved=[indices])
+
+
+@rule("Gather", "GatherElements", "GatherND", "Compress")
+def gather(call: Call, x: Tensor, indices: Tensor) -> Tensor:
+    kept = [indices, x] if call.layer.kind == "GatherElements" else [indices]
+    return record(x.new(call.shape), [x], saved=kept)
+
+
+@rule("Scatter", "ScatterElements", "ScatterND")
+def scatter(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    return record(x.new(x.shape), [x, updates], saved=[indices])
+
+
+@rule("Shape", "Size", "Range", "ConstantOfShape", "EyeLike", "OneHot", "NonZero", "NonMaxSuppression")
+@rule("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial")
+def create(call: Call, *_: Tensor | None) -> Tensor:
+    return call.new()
+
+
+rule("Loop", "Scan", "Unique")(one_kernel)

@@ -1,0 +1,112 @@
+"""Matrix products (aten/src/ATen/native/Linear.cpp and LinearAlgebra.cpp)."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy
+
+from calc.dtypes import FLOAT32, INT8, INT32, Shape
+from calc.simulate.pytorch import aten
+from calc.simulate.pytorch.autograd import Edge, Gradients, needs_grad, record
+from calc.simulate.pytorch.rules.fallback import one_kernel
+from calc.simulate.pytorch.rules.registry import Call, rule
+from calc.simulate.pytorch.tensor import Tensor
+
+
+@rule("Linear")
+def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The leading axes are folded into one, which copies an input that is not contiguous."""
+    axis = call.attribute("outputs_axis")
+    shape = (*x.shape[:-1], weight.shape[axis])
+    if not weight.dtype.floating and x.dtype.floating:
+        return _quantised(x, weight, shape)
+    bias, weight, x = aten.to_half(bias), aten.to_half(weight), aten.to_half(x)
+    matrix = aten.transpose(weight) if axis == 0 else weight
+    rows = aten.reshape(x, (prod(x.shape[:-1]), x.shape[-1]))
+    if bias is None or x.rank == 2 or x.is_contiguous:
+        return aten.reshape(product(rows, matrix, bias), shape)
+    output = aten.reshape(product(rows, matrix), shape)
+    del rows
+    return record(output.detach(), [output, bias], aten.pass_through)
+
+
+@rule("MatMul")
+def matmul_layer(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return aten.reshape(matmul(a, b), call.shape)
+
+
+@rule("Gemm")
+def gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+    c, b, a = aten.to_half(c), aten.to_half(b), aten.to_half(a)
+    a, b = (aten.transpose(x) if call.attribute(flag) else x for x, flag in ((a, "transA"), (b, "transB")))
+    return product(a, b, c)
+
+
+@rule("Einsum")
+def einsum(call: Call, *operands: Tensor) -> Sequence[Tensor]:
+    """It becomes a batched product, for which operands that are not dense are copied."""
+    halves = [aten.to_half(operand) for operand in operands]
+    dense = [operand if operand.is_dense else aten.contiguous(operand) for operand in halves]
+    output = dense[0].new(call.shape)
+    call.runtime.use_cublas()
+    return [record(output, dense, saved=dense)] if len(dense) > 1 else one_kernel(call, *dense)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Broadcast operands and those whose leading axes can't be folded are copied, and the copies are what is kept."""
+    b, a = aten.to_half(b), aten.to_half(a)
+    if a.rank == 1:
+        a = aten.reshape(a, (1, *a.shape))
+    if b.rank == 1:
+        b = aten.reshape(b, (*b.shape, 1))
+    if b.rank == 2 and (a.rank == 2 or a.is_contiguous or b.edge):
+        rows = aten.reshape(a, (prod(a.shape[:-1]), a.shape[-1]))
+        return aten.reshape(product(rows, b), (*a.shape[:-1], b.shape[-1]))
+    batch = numpy.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if a.shape[:-2] != b.shape[:-2] else a.shape[:-2]
+    left, right = (aten.reshape(aten.expand(x, batch + x.shape[-2:]), (prod(batch), *x.shape[-2:])) for x in (a, b))
+    return aten.reshape(product(left, right), (*batch, a.shape[-2], b.shape[-1]))
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """mm, addmm or bmm. Each operand is kept only if the other needs a gradient."""
+
+    def backward(grad: Tensor, edges: Sequence[Edge | None], a: Tensor | None, b: Tensor | None) -> Gradients:
+        if grad.rank == 3 or not edges[2]:
+            second = edges[1] and a and _gradient(edges[1], grad, a)
+            return [edges[0] and b and _gradient(edges[0], grad, b), second]
+        return [edges[0] and b and _gradient(edges[0], grad, b), edges[1] and a and _gradient(edges[1], grad, a), grad]
+
+    output = _gemm((*a.shape[:-1], b.shape[-1]), None, a, b)
+    return record(output, [a, b, bias], backward, saved=[a if needs_grad(b) else None, b if needs_grad(a) else None])
+
+
+def _gradient(edge: Edge, grad: Tensor, other: Tensor) -> Tensor:
+    """A transposed matrix gets a transposed gradient, so that a weight's needs no copy."""
+    transposed = len(edge.shape) == 2 and edge.strides == (1, edge.shape[0])
+    return _gemm(edge.shape, edge.strides if transposed else None, grad, other)
+
+
+def _gemm(shape: Shape, strides: Shape | None, a: Tensor, b: Tensor) -> Tensor:
+    output = a.new(shape, strides=strides)
+    copies = [x.new(x.shape) for x in (a, b) if not _suits_cublas(x)]
+    a.runtime.use_cublas()
+    del copies
+    return output
+
+
+def _suits_cublas(x: Tensor) -> bool:
+    """It takes matrices by rows or by columns, with any gap between them."""
+    (rows, columns), (down, across) = x.shape[-2:], x.strides[-2:]
+    return (across == 1 and down >= columns) or (down == 1 and across >= rows) or x.is_contiguous
+
+
+def _quantised(x: Tensor, weight: Tensor, shape: Shape) -> Tensor:
+    """With int8 the input is quantised too and the sums are int32; int4 weights are expanded for each call."""
+    if weight.dtype == INT8:
+        temporaries = [x.like(INT8), x.new(x.shape[:-1], FLOAT32), x.new(shape, INT32)]
+    else:
+        temporaries = [x.new(weight.shape)]
+    output = x.new(shape)
+    x.runtime.use_cublas()
+    del temporaries
+    return output

@@ -1,0 +1,83 @@
+"""Norms keep their input and two small statistics; softmax keeps its output."""
+
+from collections.abc import Sequence
+
+from calc.dtypes import FLOAT16, FLOAT32, Shape
+from calc.simulate.pytorch import aten
+from calc.simulate.pytorch.autograd import Edge, Gradients, fresh_gradients, record
+from calc.simulate.pytorch.rules.registry import Call, rule
+from calc.simulate.pytorch.tensor import Tensor
+
+Edges = Sequence[Edge | None]
+
+
+@rule("BatchNormalization")
+def batch_norm(call: Call, x: Tensor, weight: Tensor, bias: Tensor, *_: Tensor) -> Tensor:
+    """cuDNN wants a packed input and keeps that copy. It takes neither bfloat16 nor half-precision weights."""
+    cudnn = weight.dtype == FLOAT32 and x.dtype in (FLOAT32, FLOAT16) and x.rank > 2
+    last = x.is_channels_last
+
+    def backward(grad: Tensor, edges: Edges, x: Tensor, *_: Tensor) -> Gradients:
+        packed = grad.contiguous(last) if cudnn else grad
+        return [x.like() if edges[0] or cudnn else None, *fresh_gradients(packed, edges[1:])]
+
+    kept = x.contiguous(last) if cudnn else x
+    output = kept.like()
+    statistics = _statistics(x, x.shape[1:2]) if call.runtime.training or not cudnn else []
+    return record(output, [x, weight, bias], backward, saved=[kept, *statistics])
+
+
+@rule("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+def layer_norm(call: Call, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Sequence[Tensor]:
+    """An input that is not contiguous is copied for the kernel, in backward again."""
+    x = aten.to_float(x)
+    packed = x.contiguous()
+    output = packed.like()
+    statistics = _statistics(x, x.shape[: call.attribute("axis", -1)])
+    return [record(output, [x, weight, bias], _from_packed, saved=[x, *statistics]), *statistics]
+
+
+@rule("GroupNormalization", "InstanceNormalization")
+def group_norm(call: Call, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    if call.layer.kind == "GroupNormalization":
+        x = aten.to_float(x)
+    x = aten.contiguous(x)
+    output = x.like()
+    statistics = _statistics(x, (x.shape[0], call.attribute("num_groups", x.shape[1])))
+    return record(output, [x, weight, bias], _from_packed, saved=[x, *statistics])
+
+
+@rule("Softmax", "LogSoftmax", "Hardmax")
+def softmax_layer(call: Call, x: Tensor) -> Tensor:
+    return softmax(x, widen=call.runtime.autocast is not None, logarithm=call.layer.kind == "LogSoftmax")
+
+
+def softmax(x: Tensor, *, widen: bool, logarithm: bool = False) -> Tensor:
+    """The kernel can read float16 and write float32; bfloat16 is cast first."""
+
+    def backward(grad: Tensor, edges: Sequence[Edge], output: Tensor) -> Gradients:
+        weighted = grad if logarithm else grad.like()  # grad * output
+        packed = weighted.contiguous()
+        return [packed.like(edges[0].dtype)]
+
+    if widen and x.dtype != FLOAT16 and x.dtype.bits < FLOAT32.bits:
+        x = aten.cast(x, FLOAT32)
+    output = x.new(x.shape, FLOAT32 if widen and x.dtype == FLOAT16 else None)
+    x.contiguous()
+    return record(output, [x], backward, saved=[output])
+
+
+@rule("LRN", "LpNormalization", "MeanVarianceNormalization")
+def stepwise_norm(call: Call, x: Tensor) -> Tensor:
+    """Written in Python: a square, a sum, a root and a division."""
+    steps = [x.like() for _ in range(3 if call.layer.kind == "LRN" else 0)]
+    return record(x.like(), [x], saved=[x, *steps])
+
+
+def _statistics(x: Tensor, shape: Shape) -> list[Tensor]:
+    return [x.new(shape, FLOAT32), x.new(shape, FLOAT32)]
+
+
+def _from_packed(grad: Tensor, edges: Edges, x: Tensor, *_: Tensor) -> Gradients:
+    packed = x.contiguous(), grad.contiguous()
+    return fresh_gradients(packed[1], edges)

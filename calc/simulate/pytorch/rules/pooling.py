@@ -1,0 +1,61 @@
+"""Pooling and resampling."""
+
+from collections.abc import Sequence
+
+from calc.dtypes import INT64
+from calc.simulate.pytorch import aten
+from calc.simulate.pytorch.autograd import Edge, Gradients, record
+from calc.simulate.pytorch.rules.reductions import mean
+from calc.simulate.pytorch.rules.registry import Call, rule
+from calc.simulate.pytorch.tensor import Tensor
+
+
+@rule("MaxPool", "GlobalMaxPool")
+def max_pool(call: Call, x: Tensor) -> Sequence[Tensor]:
+    """The kernel writes an int64 index beside each maximum, even without gradients."""
+    output, indices = (x.formatted(call.shape, x.is_channels_last, dtype) for dtype in (x.dtype, INT64))
+    x.contiguous(x.is_channels_last)
+    return record(output, [x], _spread, saved=[x, indices]), indices
+
+
+@rule("AveragePool", "LpPool", "GlobalLpPool")
+def average_pool(call: Call, x: Tensor) -> Tensor:
+    output = x.formatted(call.shape, x.is_channels_last)
+    x.contiguous(x.is_channels_last)
+    return record(output, [x], _spread, saved=[x])
+
+
+@rule("GlobalAveragePool")
+def global_average_pool(call: Call, x: Tensor) -> Tensor:
+    """Adaptive pooling to one element is a mean."""
+    return mean(x, range(2, x.rank), call.shape)
+
+
+@rule("Resize", "Upsample")
+def interpolate(call: Call, x: Tensor) -> Tensor:
+    """Backward needs only the sizes."""
+    x = aten.to_float(x)
+
+    def backward(grad: Tensor, edges: Sequence[Edge]) -> Gradients:
+        result = grad.formatted(edges[0].shape, grad.is_channels_last)
+        grad.contiguous(grad.is_channels_last)
+        return [result]
+
+    output = x.formatted(call.shape, x.is_channels_last)
+    x.contiguous(x.is_channels_last)
+    return record(output, [x], backward)
+
+
+@rule("GridSample", "RoiAlign", "MaxRoiPool", "MaxUnpool", "DeformConv")
+def sample(call: Call, *inputs: Tensor | None) -> Tensor:
+    x, *others = (aten.to_float(tensor) for tensor in inputs)
+    assert x
+    return record(x.new(call.shape), [x, *others], saved=[x, *others])
+
+
+def _spread(grad: Tensor, edges: Sequence[Edge], x: Tensor, *_: Tensor) -> Gradients:
+    last = x.is_channels_last
+    result = grad.formatted(x.shape, last)
+    packed = x.contiguous(last), grad.contiguous(last)
+    del packed
+    return [result]

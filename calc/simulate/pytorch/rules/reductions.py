@@ -1,0 +1,71 @@
+"""Sums, means, extrema and sorting."""
+
+from collections.abc import Collection, Sequence
+
+from calc.dtypes import FLOAT32, INT64, Shape
+from calc.simulate.pytorch import aten
+from calc.simulate.pytorch.autograd import Edge, Gradients, record
+from calc.simulate.pytorch.reduction import reduce
+from calc.simulate.pytorch.rules.registry import Call, rule
+from calc.simulate.pytorch.tensor import Tensor, pointwise
+
+
+@rule("ReduceMean")
+def mean_layer(call: Call, x: Tensor) -> Tensor:
+    return mean(x, _axes(call, x), call.shape)
+
+
+def mean(x: Tensor, axes: Collection[int], shape: Shape) -> Tensor:
+    """Backward divides the broadcast gradient, which makes it as large as the input."""
+    return record(reduce(x, axes, shape), [x], lambda grad, edges: [pointwise(_broadcast(grad, axes, edges[0].shape))])
+
+
+@rule("ReduceSum")
+def total(call: Call, x: Tensor) -> Tensor:
+    """Backward only broadcasts."""
+    axes = _axes(call, x)
+    dtype = FLOAT32 if call.runtime.autocast and x.dtype.floating else None
+    return record(reduce(x, axes, call.shape, dtype), [x], lambda grad, edges: [_broadcast(grad, axes, edges[0].shape)])
+
+
+@rule("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceProd", "ReduceLogSum", "ReduceLogSumExp")
+def norm(call: Call, x: Tensor) -> Tensor:
+    def backward(grad: Tensor, edges: Sequence[Edge], x: Tensor, result: Tensor) -> Gradients:
+        quotient = x.like(result.dtype)
+        return [quotient.like()]
+
+    output = reduce(x, _axes(call, x), call.shape, FLOAT32 if call.runtime.autocast and x.dtype.floating else None)
+    return record(output, [x], backward, saved=[x, output])
+
+
+@rule("ReduceMax", "ReduceMin")
+def extremum(call: Call, x: Tensor) -> Tensor:
+    """As `max(dim)`, which keeps where each one was."""
+    output = reduce(x, _axes(call, x), call.shape)
+    return record(output, [x], saved=[output.like(INT64)])
+
+
+@rule("ArgMax", "ArgMin")
+def position(call: Call, x: Tensor) -> Tensor:
+    return call.new()
+
+
+@rule("TopK")
+def top(call: Call, x: Tensor) -> Sequence[Tensor]:
+    values, indices = x.new(call.shape), x.new(call.shape, INT64)
+    return record(values, [x], saved=[indices]), indices
+
+
+@rule("CumSum")
+def cumulative_sum(call: Call, x: Tensor) -> Tensor:
+    x = aten.to_float(x)
+    return record(x.new(x.shape), [x])
+
+
+def _axes(call: Call, x: Tensor) -> Collection[int]:
+    axes = call.integers("axes", 0)
+    return {axis % max(x.rank, 1) for axis in axes} if axes else range(x.rank)
+
+
+def _broadcast(grad: Tensor, axes: Collection[int], shape: Shape) -> Tensor:
+    return grad.reshape(tuple(1 if axis in axes else extent for axis, extent in enumerate(shape))).expand(shape)

@@ -1,0 +1,114 @@
+"""Views, and the copies that only move elements about."""
+
+from collections.abc import Sequence
+
+from calc.allocators.events import Part
+from calc.dtypes import Shape
+from calc.simulate.pytorch import aten
+from calc.simulate.pytorch.autograd import Edge, Gradients, record, record_several
+from calc.simulate.pytorch.reduction import reduce
+from calc.simulate.pytorch.rules.registry import Call, rule
+from calc.simulate.pytorch.tensor import Tensor, result_type
+
+
+@rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+def reshape(call: Call, x: Tensor) -> Tensor:
+    return aten.reshape(x, call.shape)
+
+
+@rule("Transpose")
+def transpose(call: Call, x: Tensor) -> Tensor:
+    return aten.permute(x, tuple(call.attribute("perm") or range(x.rank - 1, -1, -1)))
+
+
+@rule("Expand")
+def expand(call: Call, x: Tensor) -> Tensor:
+    return aten.expand(x, call.shape)
+
+
+@rule("Contiguous")
+def contiguous(call: Call, x: Tensor) -> Tensor:
+    return aten.contiguous(x)
+
+
+@rule("Slice")
+def slice_(call: Call, x: Tensor) -> Tensor:
+    """Backward writes the gradient into zeros of the whole input's size, once for each axis that was cut."""
+    axes = call.integers("axes", 2) or range(x.rank)
+    steps = dict(zip((axis % x.rank for axis in axes), call.integers("steps", 3) or (), strict=False))
+    if any(step < 0 for step in steps.values()):  # PyTorch has no negative strides: flip copies
+        return record(x.new(call.shape), [x])
+    for axis, extent in enumerate(call.shape):
+        if extent != x.shape[axis]:
+            strides = _with(x.strides, axis, x.strides[axis] * steps.get(axis, 1))
+            x = record(x.view(_with(x.shape, axis, extent), strides), [x])
+    return x
+
+
+@rule("Select")
+def select(call: Call, x: Tensor) -> Tensor:
+    axis = call.attribute("axis", 0) % x.rank
+    return record(x.view(call.shape, x.strides[:axis] + x.strides[axis + 1 :]), [x])
+
+
+@rule("Split")
+def split(call: Call, x: Tensor) -> Sequence[Tensor]:
+    """Backward concatenates, with zeros for the pieces that had no gradient."""
+    shapes = call.shapes
+
+    def backward(grads: Gradients, edges: Sequence[Edge]) -> Gradients:
+        any_grad = next(filter(None, grads))
+        pieces = [grad or any_grad.new(shape) for grad, shape in zip(grads, shapes, strict=True)]
+        return [_concatenated(pieces, edges[0].shape)]
+
+    if len(shapes) == 1:
+        return [x]
+    return record_several([x.view(shape, x.strides) for shape in shapes], [x], backward)
+
+
+@rule("Concat")
+def concatenate(call: Call, *pieces: Tensor) -> Tensor:
+    """Backward only narrows the gradient, so the whole of it lives as long as any piece."""
+    output = _concatenated(pieces, call.shape)
+    if call.layer.output in call.graph.cache_outputs:
+        output.storage.relabel(Part.KV_CACHE)
+    return record(output, pieces, lambda grad, edges: [edge and grad.view(edge.shape, grad.strides) for edge in edges])
+
+
+@rule("Cache")
+def cache(call: Call, *keys_and_values: Tensor) -> Sequence[Tensor]:
+    """A growing cache concatenates, so it holds copies."""
+    copies = [tensor.new(tensor.shape) for tensor in keys_and_values]
+    for copy in copies:
+        copy.storage.relabel(Part.KV_CACHE)
+    return copies
+
+
+@rule("Pad")
+def pad(call: Call, x: Tensor) -> Tensor:
+    constant = call.attribute("mode", "constant") == "constant"
+    output = x.formatted(call.shape, x.is_channels_last)
+    return record(output, [x], _in_the_gradients_format, saved=[] if constant else [x])
+
+
+@rule("Roll", "DepthToSpace", "SpaceToDepth", "Unfold", "Col2Im", "ReverseSequence")
+def rearrange(call: Call, x: Tensor, *_: Tensor | None) -> Tensor:
+    source = x.contiguous() if call.layer.kind == "Roll" else x
+    return record(source.new(call.shape), [x])
+
+
+@rule("Tile")
+def repeat(call: Call, x: Tensor) -> Tensor:
+    return record(x.new(call.shape), [x], lambda grad, edges: [reduce(grad, (), edges[0].shape)])
+
+
+def _in_the_gradients_format(grad: Tensor, edges: Sequence[Edge], *_: object) -> Gradients:
+    return [grad.formatted(edges[0].shape, grad.is_channels_last)]
+
+
+def _concatenated(pieces: Sequence[Tensor], shape: Shape) -> Tensor:
+    return pieces[0].formatted(shape, all(piece.is_channels_last for piece in pieces), result_type(*pieces))
+
+
+def _with(extents: Shape, axis: int, value: int) -> Shape:
+    return (*extents[:axis], value, *extents[axis + 1 :])

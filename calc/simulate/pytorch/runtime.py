@@ -1,0 +1,88 @@
+"""The state of one simulated process: what it has allocated, where it is, and the modes that it is in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from calc.allocators.events import Buffer, Event, Moment, Part, Phase
+from calc.devices import Card, Convolution
+from calc.dtypes import FLOAT32, DType
+from calc.notes import Note
+from calc.units import MIB
+
+if TYPE_CHECKING:
+    from calc.simulate.pytorch.autograd import Function
+    from calc.simulate.pytorch.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What PyTorch reads from a card to choose its kernels. The defaults are an A100's."""
+
+    capability: tuple[int, int] = (8, 0)
+    multiprocessors: int = 108
+    threads_per_multiprocessor: int = 2048
+
+    @classmethod
+    def of(cls, card: Card | None) -> "Hardware":
+        return cls(card.compute_capability, card.multiprocessors, card.threads_per_multiprocessor) if card else cls()
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.capability > (0, 0)
+
+    @property
+    def cublas_workspace(self) -> int:
+        """aten/src/ATen/cuda/CublasHandlePool.cpp"""
+        return 32 * MIB if self.capability >= (9, 0) else 8_519_680 if self.is_gpu else 0
+
+
+@dataclass(slots=True, eq=False)
+class Runtime:
+    hardware: Hardware
+    workspace: Callable[[Convolution], int]
+    float_type: DType = FLOAT32  # the model's
+
+    devices: list[list[Event]] = field(default_factory=lambda: [[]])
+    gpu: int = 0
+    stream: int = 0
+    moment: Moment = Moment(0, Phase.LOAD)  # noqa: RUF009 (immutable)
+    part: Part = Part.WEIGHTS  # of what is allocated now
+
+    training: bool = False
+    grad_enabled: bool = False
+    autocast: DType | None = None
+    cast_weights: dict["Tensor", "Tensor"] = field(default_factory=dict)
+    thread: str = "main"
+    recorded: int = 0  # autograd functions so far
+    on_record: Callable[["Function"], None] | None = None
+
+    saved_by: dict[Buffer | None, str] = field(default_factory=dict)  # the first layer that keeps each for backward
+    convolutions: dict[Convolution, int] = field(default_factory=dict)
+    notes: dict[Note, None] = field(default_factory=dict)
+    _cublas_handles: set[tuple[int, str]] = field(default_factory=set)
+
+    def allocate(self, size: int, part: Part, *, optional: bool = False) -> Buffer:
+        buffer = Buffer(size, part, self.stream, optional)
+        self.devices[self.gpu].append(Event(buffer, True, self.moment))
+        return buffer
+
+    def scratch(self, *sizes: int, optional: bool = False) -> None:
+        """Memory that one kernel takes and gives back."""
+        buffers = [self.allocate(size, Part.TEMPORARIES, optional=optional) for size in sizes if size]
+        self.devices[self.gpu].extend(Event(buffer, False, self.moment) for buffer in reversed(buffers))
+
+    def use_cublas(self) -> None:
+        """Each thread takes a workspace at its first matrix product, and keeps it."""
+        if (self.gpu, self.thread) not in self._cublas_handles and self.hardware.is_gpu:
+            self._cublas_handles.add((self.gpu, self.thread))
+            self.allocate(self.hardware.cublas_workspace, Part.TEMPORARIES)
+
+    def use_cudnn(self, call: Convolution) -> None:
+        if call not in self.convolutions:
+            self.convolutions[call] = self.workspace(call)
+        if size := self.convolutions[call]:
+            self.scratch(size, optional=True)
+
+    def note(self, text: str, *, guess: bool = True, setting: str | None = None) -> None:
+        self.notes[Note(text, guess, setting)] = None
