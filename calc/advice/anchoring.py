@@ -6,13 +6,12 @@ from functools import cache
 from statistics import linear_regression
 from typing import NamedTuple
 
-from calc.estimation import estimate
-
 from calc.advice.cards import by_size
 from calc.advice.job import bytes_from
 from calc.advice.sizes import SIZE_NAMES, Ladder, Size, amount_of, format_size, require_size, with_setting
 from calc.devices import cards
 from calc.errors import Error
+from calc.estimation import estimate
 from calc.graph.model import Model
 from calc.notes import Note
 from calc.scenario import Scenario

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from calc.advice.job import Beside, Progress, no_progress
+from calc.advice.job import Beside, Progress, capacity_of, no_progress
 from calc.advice.limits import Estimator, estimator_for, search_on
-from calc.advice.sizes import Ladder, adjustable_sizes
+from calc.advice.sizes import Ladder, adjustable_sizes, ladder_for
 from calc.devices import Card, cards
 from calc.errors import Error
 from calc.graph.model import Model
@@ -53,7 +53,8 @@ def compare_cards(
     """Each card is taken whole, whatever the scenario's budget. `batches=False` leaves out the searches."""
     estimator = estimator_for(model, beside)
     own = estimator(scenario)
-    searches = _BatchSearches(estimator) if batches and "batch" in adjustable_sizes(model) else None
+    ladder = ladder_for(model, scenario, "batch") if batches and "batch" in adjustable_sizes(model) else None
+    searches = _BatchSearches(ladder, estimator) if ladder else None
     rows: list[CardRow] = []
     every_card = by_size(cards())
     for card in every_card:
@@ -74,15 +75,13 @@ def compare_cards(
 class _BatchSearches:
     """Cards come in order of size, and each search starts where the earlier answers point."""
 
-    def __init__(self, estimator: Estimator) -> None:
-        self._estimator = estimator
+    def __init__(self, ladder: Ladder, estimator: Estimator) -> None:
+        self._ladder, self._estimator = ladder, estimator
         self._answers: list[tuple[int, int]] = []  # (bytes left after the context, largest batch)
 
     def largest(self, scenario: Scenario, result: Estimate, exactly: bool) -> int:
-        assert result.scenario.batch and result.capacity_bytes
-        room = result.capacity_bytes - result.parts["context"]
-        ladder = Ladder("batch", result.scenario.batch)
-        search = search_on(ladder, self._estimator, scenario, 0 if exactly else TOLERANCE)
+        room = max(1, capacity_of(result) - result.parts["context"])
+        search = search_on(self._ladder, self._estimator, scenario, 0 if exactly else TOLERANCE)
         batch = search.run(None if exactly else self._expected(room))
         self._answers.append((room, batch))
         return batch

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from calc.estimation import estimate
-
+from calc.advice.job import with_sizes
 from calc.advice.limits import largest_batch
 from calc.advice.messages import Message, read_message
 from calc.advice.sizes import adjustable_sizes
 from calc.errors import Error
+from calc.estimation import estimate
 from calc.graph.model import Model
 from calc.notes import Note
 from calc.scenario import Scenario
@@ -175,7 +175,7 @@ def _notes(message: Message, figures: Mapping[str, int]) -> Iterator[Note]:
 
 def _checked_against(diagnosis: Diagnosis, model: Model, scenario: Scenario) -> Diagnosis:
     need = _need(diagnosis.figures)
-    result = estimate(model, scenario)
+    result = with_sizes(model, estimate(model, scenario))
     expected, shown = format_bytes(result.allocated_bytes), format_bytes(need)
     if need <= _UNEXPLAINED * result.reserved_bytes:
         note = Note(

@@ -1,11 +1,11 @@
 """The model that advice is about, with whatever shares its process."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-
-from calc.estimation import estimate, estimate_together
+from dataclasses import asdict, replace
 
 from calc.errors import Error
+from calc.estimation import estimate, estimate_together
+from calc.graph import at_sizes
 from calc.graph.model import Model
 from calc.result import Estimate
 from calc.scenario import Scenario
@@ -26,6 +26,12 @@ def estimate_beside(model: Model, scenario: Scenario, beside: Beside) -> Estimat
         return estimate(model, scenario)
     shared = {name: getattr(scenario, name) for name in OF_THE_PROCESS}
     return estimate_together([(model, scenario), *((other, replace(its, **shared)) for other, its in beside)])
+
+
+def with_sizes(model: Model, result: Estimate) -> Estimate:
+    """Where shapes are given outright an estimate leaves the sizes open, but advice has to start from them."""
+    sizes = asdict(at_sizes(model, result.scenario).sizes)
+    return replace(result, scenario=replace(result.scenario, **sizes))
 
 
 def capacity_of(result: Estimate) -> int:

@@ -81,7 +81,7 @@ def of_estimate(estimate: Estimate) -> Iterator[Block]:
     yield Grid(("Peak", ">Memory", ""), [(name, format_bytes(size), meaning) for name, size, meaning in figures])
     names = PART_NAMES | ({"context": "Python and libraries"} if on_host else {})
     total = max(1, estimate.process_bytes)
-    parts = [(names[part], format_bytes(size), f"{size / total:.0%}") for part, size in estimate.parts.items() if size]
+    parts = [(names[part], format_bytes(size), _share(size / total)) for part, size in estimate.parts.items() if size]
     yield Grid(("Part of the peak", ">Memory", ">Share"), parts)
     yield Paragraph(peak_sentence(estimate))
     yield Heading("How this was reached")
@@ -104,13 +104,15 @@ def of_table(title: str, table: Table, most: int | None) -> Iterator[Block]:
 
 
 def of_plan(plan: Plan) -> Iterator[Block]:
-    yield from _of_remedies(plan.remedies)
+    """The remedies come last, where a terminal leaves them in view."""
+    yield Heading("Other cards")
+    searched = any(row.largest_batch is not None for row in plan.cards.rows)
+    yield from of_comparison(plan.cards) if searched else [Paragraph(plan.cards.sentence)]
     if plan.limits:
         yield Heading("Limits, one size at a time")
-        yield Grid(("", ">Limit", ">Recommended", ""), [_limit_row(limit) for limit in plan.limits])
+        yield _without_empty_columns(("Size", ">Limit", ">Recommended", ""), [*map(_limit_row, plan.limits)])
         yield Paragraph(f"Recommended sizes leave {MARGIN:.0%} free, and fit at the top of the range.", "aside")
-    yield Heading("Another card")
-    yield Paragraph(plan.cards.sentence)
+    yield from _of_remedies(plan.remedies)
 
 
 def of_catalogue(every_card: Iterable[Card]) -> Iterator[Block]:
@@ -177,16 +179,15 @@ def of_extrapolation(extrapolation: Extrapolation) -> Iterator[Block]:
 
 def _of_remedies(remedies: Remedies) -> Iterator[Block]:
     yield Heading("Remedies")
-    yield Paragraph(remedies.sentence)
-    rows = [
-        (str(place), remedy.title, format_bytes(remedy.saved_bytes), format_bytes(remedy.process_bytes), verdict)
-        for place, remedy in enumerate(remedies.ranked, 1)
-        for verdict in [remedy.verdict or ""]
-    ]
-    yield _without_empty_columns((">", "Change", ">Saves", ">Then needs", "Verdict"), rows)
+    rows = []
     for place, remedy in enumerate(remedies.ranked, 1):
-        yield Paragraph(f"{place}. {remedy.title}. {remedy.cost}")
+        sizes = map(format_bytes, (remedy.saved_bytes, remedy.process_bytes))
+        rows.append((str(place), remedy.title, *sizes, remedy.verdict or ""))
+        yield Paragraph(f"{place}. {remedy.title}", "strong")
+        yield Paragraph(remedy.cost, "aside")
         yield Code(remedy.code)
+    yield _without_empty_columns((">", "Change", ">Saves", ">Then needs", "Verdict"), rows)
+    yield Paragraph(remedies.sentence, "strong")
 
 
 def _limit_row(limit: Limit) -> tuple[str, ...]:
@@ -197,6 +198,10 @@ def _limit_row(limit: Limit) -> tuple[str, ...]:
 def _without_empty_columns(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Grid:
     filled = [column for column in range(len(headers)) if any(row[column] for row in rows)]
     return Grid([headers[column] for column in filled], [[row[column] for column in filled] for row in rows])
+
+
+def _share(fraction: float) -> str:
+    return "<1%" if fraction < 0.005 else f"{fraction:.0%}"
 
 
 def _cell(column: str, value: Any, exact: bool) -> str:

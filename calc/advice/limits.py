@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
-from calc.advice.job import Beside, capacity_of, estimate_beside
+from calc.advice.job import Beside, capacity_of, estimate_beside, with_sizes
 from calc.advice.search import Search, Trial
 from calc.advice.sizes import Ladder, Size, format_size, ladder_for
-from calc.errors import Error
+from calc.graph import CannotRun
 from calc.graph.model import Model
 from calc.result import Estimate
 from calc.scenario import Scenario
@@ -53,7 +53,7 @@ def limit(model: Model, scenario: Scenario, setting: str, beside: Beside = ()) -
     estimator = estimator_for(model, beside)
     ladder = ladder_for(model, scenario, setting)
     if ladder is None:
-        only = estimator(scenario)
+        only = with_sizes(model, estimator(scenario))
         size = getattr(only.scenario, setting)
         return Limit(setting, size if fitting(only).fits else None, size if with_margin(only).fits else None, "model")
     search = search_on(ladder, estimator, scenario)
@@ -84,28 +84,20 @@ def fitting(result: Estimate) -> Trial:
     return Trial(bool(result.fits), (process - result.parts["slack"]) / capacity, process / capacity)
 
 
-def comfortable(result: Estimate) -> Trial:
-    """It fits at the upper end of its range too."""
-    load = result.high_bytes / max(1, capacity_of(result))
-    return Trial(result.verdict == "fits", min(load, fitting(result).least_load), load)
-
-
 def with_margin(result: Estimate) -> Trial:
     load = max(result.high_bytes, result.process_bytes / (1 - MARGIN)) / max(1, capacity_of(result))
     return Trial(bool(result.fits) and load <= 1, load, load)
 
 
 def search_on(ladder: Ladder, estimator: Estimator, scenario: Scenario, tolerance: float = 0.0) -> Search:
-    if scenario.gpu is None and scenario.budget is None:
-        capacity_of(estimator(scenario))
     start = max(1, ladder.rung_of(ladder.base))
-    return Search(partial(_attempt, ladder, estimator, scenario, fitting), start, ladder.top, ladder.power, tolerance)
+    attempt = partial(_attempt, ladder, estimator, scenario, fitting)
+    return Search(attempt, start, ladder.top, ladder.power, tolerance, ladder.periods)
 
 
 def _attempt(ladder: Ladder, estimator: Estimator, scenario: Scenario, judge: Judge, rung: int) -> Trial | None:
     try:
         result = estimator(ladder.scenario_at(scenario, rung))
-    except Error:
-        estimator(scenario)  # raises where the fault is in the scenario, and not in this size
+    except CannotRun:
         return None
     return judge(result)

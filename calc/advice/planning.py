@@ -19,10 +19,14 @@ class Plan:
     estimate: Estimate
     limits: tuple[Limit, ...]  # none without a card or a budget
     remedies: Remedies
-    cards: CardComparison  # without largest batches
+    cards: CardComparison
 
 
-def plan(model: Model, scenario: Scenario, beside: Beside = (), progress: Progress = no_progress) -> Plan:
+def plan(
+    model: Model, scenario: Scenario, beside: Beside = (), progress: Progress = no_progress, batches: bool = False
+) -> Plan:
+    """`batches` adds the largest batch on every card, which takes longer than all the rest."""
+
     def third(which: int) -> Progress:
         return lambda done, total: progress((which * total + done) * _STEPS // (3 * total), _STEPS)
 
@@ -36,5 +40,5 @@ def plan(model: Model, scenario: Scenario, beside: Beside = (), progress: Progre
         result,
         tuple(limits),
         remedies(model, scenario, beside, third(1)),
-        compare_cards(model, scenario, beside, batches=False, progress=third(2)),
+        compare_cards(model, scenario, beside, batches, third(2)),
     )

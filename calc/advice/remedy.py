@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from calc.advice.changes import Change, Settings, changes_for
-from calc.advice.job import Beside, Progress, estimate_beside, no_progress
+from calc.advice.changes import Change, changes_for
+from calc.advice.extents import Settings
+from calc.advice.job import Beside, Progress, estimate_beside, no_progress, with_sizes
 from calc.errors import Error
 from calc.graph.model import Model
 from calc.result import Estimate
@@ -55,7 +56,7 @@ class _Outcome(NamedTuple):
 
 def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Progress = no_progress) -> Remedies:
     """Every saving is the difference between two estimates. For a job that fits, each change's gentlest form."""
-    now = estimate_beside(model, scenario, beside)
+    now = with_sizes(model, estimate_beside(model, scenario, beside))
     trials = _Trials(model, scenario, beside, now)
     steps = [
         _Step(change, code, options, options[0])
@@ -169,7 +170,7 @@ class _Trials:
         costs = [step.change.cost.format_map(values) for step in steps]
         return Remedy(
             title=" and ".join(filter(None, (", ".join(titles[:-1]), titles[-1]))),
-            cost=" ".join([cost for cost in costs if not cost.startswith("Nothing")] or costs[:1]),
+            cost=" ".join([cost for cost in costs if not cost.startswith("It costs nothing")] or costs[:1]),
             code="\n".join(step.code.format_map(values) for step in steps),
             scenario=job,
             saved_bytes=self._now.process_bytes - outcome.process_bytes,

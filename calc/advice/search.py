@@ -5,13 +5,15 @@ and slack together fill the card and the size at which the tensors alone do. Bot
 stretch between them is bisected.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from math import isqrt
 from typing import NamedTuple
 
 _LONGEST_LEAP = 256  # times the size: where memory is still flat, a line through it says little
 _LEVEL = 1.005  # loads within this ratio differ by rounding only
+_NARROW = 32  # sizes, which five bisections settle
 _BASELINE = 0.03  # of the capacity: two trials that are closer give a slope that is mostly rounding
 
 
@@ -35,6 +37,7 @@ class Search:
     most: int
     power: int = 1  # memory grows about as `size ** power`
     tolerance: float = 0.0  # stop once a size that is this share larger is known not to fit
+    periods: Sequence[Fraction] = ()  # where memory is a staircase: it steps up only past their multiples
     trials: dict[int, Trial] = field(default_factory=dict)
     low: int = 0
     high: int = field(init=False)
@@ -65,7 +68,7 @@ class Search:
             middle = (self.low + self.high) // 2
             aim = size if near and abs(streak) == len(self.trials) else middle if near else self._predicted()
             aim = max(aim, min(size + stride, middle)) if rose else min(aim, max(size - stride, middle))
-            size = max(self.low + 1, min(aim, self.high - 1))
+            size = self._on_an_edge(max(self.low + 1, min(aim, self.high - 1)))
 
     def _try(self, size: int) -> bool:
         trial = self.attempt(size)
@@ -83,6 +86,8 @@ class Search:
             return self._likely_ceiling()
         if stretch is None:
             return min(isqrt(self.low * self.high), farthest)
+        if filling := self._filling():
+            return filling
         first, last = max(stretch[0], self.low), min(stretch[1] + 1, self.high)
         return min(int(first + last) // 2, farthest)
 
@@ -104,6 +109,16 @@ class Search:
 
         return reach(trial.most_load), reach(trial.least_load)
 
+    def _filling(self) -> int | None:
+        """With few, large tensors the slack grows as smoothly as they do: follow the last two trials that fit."""
+        fitting = [each for each in self._off_plateau() if each[1].fits][-2:]
+        if len(fitting) < 2 or self.high - self.low <= _NARROW or not self.ended_by_memory:
+            return None
+        (before, earlier), (size, trial) = fitting
+        slope = (trial.most_load - earlier.most_load) / (size - before)
+        aim = size + (1 - trial.most_load) / slope if slope > 0 else self.high
+        return int(aim) if aim < self.high - 1 and next(reversed(self.trials)) == size else None
+
     def _off_plateau(self) -> list[tuple[int, Trial]]:
         """Up to some size the peak is in the optimizer's step, whatever the size. Such trials give no slope."""
         trials = list(self.trials.items())
@@ -111,6 +126,14 @@ class Search:
         level = [size for size, trial in trials if trial.least_load <= floor * _LEVEL]
         is_plateau = len(level) > 1 and max(level) >= 1.05 * min(level)
         return [each for each in trials if each[0] not in level] if is_plateau else trials
+
+    def _on_an_edge(self, aim: int) -> int:
+        """The answer is the last size on some step, so the thousands of sizes within a step need no trial."""
+        edges = {int((aim // period + more) * period) for period in self.periods for more in (0, 1, 2)}
+        inside = [edge for edge in edges if self.low < edge < self.high]
+        if inside:
+            return min(inside, key=lambda edge: abs(edge - aim))
+        return self.low + 1 if self.low in edges else aim
 
     def _likely_ceiling(self) -> int:
         """The model's own limit, such as its number of positions, is usually a power of two."""

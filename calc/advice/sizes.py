@@ -1,19 +1,22 @@
 """The sizes that advice can change, each as a row of whole steps that a search can walk."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from fractions import Fraction
+from math import prod
 from typing import TypeAlias
 
 from calc.dtypes import Shape
 from calc.errors import Error, did_you_mean
 from calc.graph import at_sizes, sizes
-from calc.graph.model import Model
+from calc.graph.model import Model, SizedGraph
 from calc.scenario import LARGEST_EXTENT, Scenario
-from calc.units import format_shape
+from calc.units import MIB, format_shape
 
 Size: TypeAlias = int | tuple[int, int]
 
 SIZE_NAMES = ("batch", "image", "sequence", "context")
 _STRIDES = (1, 2, 4, 8, 16, 32, 64, 128, 14, 28, 256, 512)  # pooling halves; vision transformers also cut at 14
+_SEGMENT = 2 * MIB
 _LARGEST_SIDE = 1 << 20
 
 
@@ -44,6 +47,7 @@ class Ladder:
     setting: str
     base: Size
     stride: int = 1
+    periods: tuple[Fraction, ...] = ()  # in rungs: how often each tensor outgrows its segment, where that is seldom
 
     @property
     def power(self) -> int:
@@ -70,7 +74,7 @@ class Ladder:
         wanted = 1 << max(0, (rung * self.stride).bit_length() - 5)
         if rung * self.stride >= 64:
             wanted = max(wanted, 8 * self.power**2)
-        return replace(self, stride=self.stride << max(0, wanted.bit_length() - self.stride.bit_length()))
+        return Ladder(self.setting, self.base, self.stride << max(0, wanted.bit_length() - self.stride.bit_length()))
 
 
 def with_setting(scenario: Scenario, setting: str, value: object) -> Scenario:
@@ -80,13 +84,23 @@ def with_setting(scenario: Scenario, setting: str, value: object) -> Scenario:
 def ladder_for(model: Model, scenario: Scenario, setting: str) -> Ladder | None:
     """The finest ladder on which the model runs. None where it runs at no size near its own."""
     require_size(model, setting)
-    base = getattr(at_sizes(model, scenario).sizes, setting)
+    graph = at_sizes(model, scenario)
+    base = getattr(graph.sizes, setting)
     if setting == "batch":
-        return Ladder(setting, base)
+        return Ladder(setting, base, periods=_segment_periods(graph, base))
     for stride in _STRIDES:
         if any(_runs(model, with_setting(scenario, setting, size)) for size in _awkward_neighbours(base, stride)):
             return Ladder(setting, base, stride)
     return None
+
+
+def _segment_periods(graph: SizedGraph, batch: int) -> tuple[Fraction, ...]:
+    """A small network takes batches in the millions, and its memory moves only when a tensor needs another 2 MiB."""
+    widths = {prod(tensor.shape) // batch for name, tensor in graph.tensors.items() if name not in graph.weights}
+    sample_bytes = {width * element for width in widths for element in (2, 4) if width} | {8}  # the last: a label
+    if sum(sample_bytes) > _SEGMENT // 8:
+        return ()
+    return tuple(Fraction(_SEGMENT, size) for size in sample_bytes)
 
 
 def _awkward_neighbours(base: Size, stride: int) -> list[Size]:

@@ -34,8 +34,6 @@ def verdict_sentence(estimate: Estimate) -> str:
     room = _room(estimate, format_bytes(max(0, estimate.capacity_bytes)))
     if estimate.verdict == "does not fit":
         return f"It does not fit: it needs about {need}, and {room}."
-    if estimate.process_bytes > estimate.capacity_bytes:
-        return f"It is tight: it would take about {need}, and {room}, so it runs only by giving back cached memory."
     if estimate.verdict == "tight":
         return f"It is tight: it needs about {need}, perhaps up to {high}, and {room}."
     return f"It fits: it needs about {need}, and {room}."

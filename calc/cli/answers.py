@@ -44,16 +44,15 @@ def estimate(names: Sequence[str], settings: Settings, samples: str | None, form
     return _exit_code(result, strict)
 
 
-def plan(names: Sequence[str], settings: Settings, form: str, strict: bool) -> int:
+def plan(names: Sequence[str], settings: Settings, quick: bool, form: str, strict: bool) -> int:
     job = inputs.job_from(names, settings)
     with progress_bar("Planning") as progress:
-        found = advice.plan(job.model, job.scenario, job.beside, progress)
+        found = advice.plan(job.model, job.scenario, job.beside, progress, batches=not quick)
     if form == "markdown":
         write(advice.report(names, found.estimate, found, job.beside).encode())
     else:
         guesses = [note for note in found.estimate.notes if note.guess]
-        blocks = [*layout.of_verdict(names, found.estimate), *layout.of_plan(found)]
-        blocks += [Heading("These figures rest on"), Bullets(guesses)] if guesses else []
+        blocks = [*layout.of_verdict(names, found.estimate), Bullets(guesses), *layout.of_plan(found)]
         _show(form, document(found) | {"estimate": _estimate_document(found.estimate)}, blocks)
     return _exit_code(found.estimate, strict)
 

@@ -63,14 +63,15 @@ def estimate(
 def plan(
     models: Annotated[list[str], _MODELS],
     settings: Settings,
+    quick: Annotated[bool, typer.Option("--quick", metavar="", help="Skip the largest batch on each card.")] = False,
     as_json: Json = False,
     markdown: Markdown = False,
     strict: Strict = False,
 ) -> int:
-    """What to change: ranked remedies, the largest sizes that fit, and the smallest card."""
+    """What to change: every card, the largest sizes that fit, and ranked remedies."""
     from calc.cli import answers
 
-    return answers.plan(models, settings, answers.form(json=as_json, markdown=markdown), strict)
+    return answers.plan(models, settings, quick, answers.form(json=as_json, markdown=markdown), strict)
 
 
 @app.command()

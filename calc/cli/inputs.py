@@ -50,25 +50,16 @@ def job_from(names: Sequence[str], settings: Settings) -> Job:
 
 def model_from(typed: str) -> Model:
     """A file, or else layer widths or a name from the gallery."""
-    if os.path.lexists(typed):
+    if os.path.lexists(typed) or Path(typed).suffix.lower() == ".onnx":
         return graph.load(typed)
-    if re.fullmatch(r"\s*\d{1,12}(\s*[,x×\s-]\s*\d{1,12})+\s*", typed):
-        return graph.mlp([int(width) for width in re.findall(r"\d+", typed)])
-    if Path(typed).suffix.lower() == ".onnx" or Path(typed).name != typed:
-        return graph.load(typed)
-    gallery = graph.gallery()
-    spellings = {title: (_letters(title), _letters(path.name.partition(".")[0])) for title, path in gallery.items()}
-    matches = [title for title, known in spellings.items() if _letters(typed) in known] or [
-        title for title, known in spellings.items() if len(_letters(typed)) > 2 and known[0].startswith(_letters(typed))
-    ]
-    if len(matches) == 1:
-        return graph.load(gallery[matches[0]], matches[0])
-    if matches:
-        raise Error(f"{typed!r} could be {' or '.join(matches)}. Give the whole name.")
-    raise Error(
-        f"There is no file or gallery model {typed!r}.{did_you_mean(typed, gallery)} "
-        f"Give an ONNX file, layer widths like 784,100,10, or one of {', '.join(gallery)}."
-    )
+    if re.fullmatch(r"[\d\s,x×>-]+", typed):
+        return graph.mlp(typed)
+    try:
+        return graph.example(typed)
+    except Error as error:
+        if Path(typed).name != typed:
+            return graph.load(typed)
+        raise Error(f"There is no file {typed!r}. {error}") from None
 
 
 def field_from(typed: str) -> str:
@@ -166,7 +157,3 @@ def _shape(typed: str) -> tuple[str, str]:
     if not name:
         raise Error(f"--shape takes a tensor's name and its shape, like input=1x3x224x224, not {typed!r}.")
     return name, shape
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())

@@ -1,0 +1,86 @@
+"""Whether a kind of change applies to a job, and how far it can be taken: its settings, gentlest first."""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import isqrt
+from typing import Any
+
+from calc.advice.cards import has_bf16
+from calc.advice.sizes import Ladder
+from calc.devices import HOST
+from calc.result import Estimate
+
+Settings = Mapping[str, Any]
+
+
+def when(applies: Callable[[Any], object], **settings: Any) -> Callable[[Estimate], Sequence[Settings]]:
+    return lambda now: [settings] if applies(now.scenario) else []
+
+
+def _half_type(now: Estimate) -> str:
+    return "bf16" if has_bf16(now.card) or now.scenario.gpu == HOST else "fp16"
+
+
+def _in_fp32(now: Estimate) -> bool:
+    stored_in_fp32 = sum(row.bytes if row.dtype == "float32" else -row.bytes for row in now.weights) >= 0
+    return now.scenario.precision == "fp32" or (now.scenario.precision is None and stored_in_fp32)
+
+
+def mixed_precision(now: Estimate) -> Sequence[Settings]:
+    return [{"precision": f"amp-{_half_type(now)}"}] if now.scenario.training and _in_fp32(now) else []
+
+
+def half_weights(now: Estimate, training: bool) -> Sequence[Settings]:
+    """Training in plain fp16 underflows, so it is offered only where there is bf16."""
+    wide = _in_fp32(now) or (now.scenario.precision or "").startswith("amp-")
+    if not wide or now.scenario.training != training or (training and _half_type(now) != "bf16"):
+        return []
+    return [{"precision": _half_type(now) if framework(now) == "pytorch" else "fp16"}]
+
+
+def micro_batches(now: Estimate) -> Sequence[Settings]:
+    job = now.scenario
+    if not job.training or not job.batch:
+        return []
+    effective = job.batch * job.accumulate
+    divisors = {each for n in range(1, isqrt(effective) + 1) if effective % n == 0 for each in (n, effective // n)}
+    return [{"batch": n, "accumulate": effective // n} for n in sorted(divisors, reverse=True) if n < job.batch]
+
+
+def halvings(setting: str, applies: Callable[[Any], object], least: int = 1) -> Callable[[Estimate], list[Settings]]:
+    def options(now: Estimate) -> list[Settings]:
+        size = getattr(now.scenario, setting) if applies(now.scenario) else None
+        return [{setting: size >> n} for n in range(1, (size or 0).bit_length()) if size >> n >= least]
+
+    return options
+
+
+def smaller_images(now: Estimate) -> Sequence[Settings]:
+    """Multiples of 32 suit nearly every network that takes more than one size."""
+    if not now.scenario.image:
+        return []
+    ladder = Ladder("image", now.scenario.image, 32)
+    rungs = {ladder.rung_of(ladder.base) * eighths // 8 for eighths in (7, 6, 5, 4, 3, 2)}
+    return [{"image": ladder.size_at(rung)} for rung in sorted(rungs, reverse=True) if rung >= 3]
+
+
+def frozen_parts(now: Estimate) -> Sequence[Settings]:
+    layers = list(dict.fromkeys(row.layer for row in now.weights if row.trainable and row.layer))
+    order = {row.name: place for place, row in enumerate(now.activations)}
+    layers = sorted(filter(order.__contains__, layers), key=order.__getitem__)
+    if not now.scenario.training or now.scenario.lora or len(layers) < 4:
+        return []
+    return [{"freeze": layers[len(layers) * quarters // 4 - 1]} for quarters in (2, 3)]
+
+
+def more_gpus(strategy: str, training: bool) -> Callable[[Estimate], list[Settings]]:
+    def options(now: Estimate) -> list[Settings]:
+        job = now.scenario
+        if job.training != training:
+            return []
+        return [{"strategy": strategy, "gpus": count} for count in (2, 4, 8) if count > job.gpus]
+
+    return options
+
+
+def framework(now: Estimate) -> str:
+    return (now.scenario.allocator or "pytorch").partition("-")[0]
