@@ -9,12 +9,14 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetI
 
 from calc.graph.declarations import Declarations, declared_input
 from calc.graph.element_types import element_type
+from calc.graph.loops import counters
 from calc.graph.model import Node, TensorInfo, Weight
 from calc.graph.parameters import adopt_stand_ins, possibly_tied
 from calc.graph.program import Body, Operation, Pool, Program, Step
 from calc.graph.stored import Store, checked_shape, external_offset
 from calc.graph.structure import FunctionKey, check_count, check_depth, check_expansion, damaged, in_order
 
+_LONGEST_PREFIX = 300  # calls nest, and each name inside would repeat them all
 _NOTHING: Mapping[str, Any] = {}
 _ATTRIBUTES: Mapping[int, Callable[[AttributeProto], object]] = {
     AttributeProto.INT: lambda attribute: attribute.i,
@@ -91,6 +93,8 @@ class _Builder:
         bodies = list(main.nested())
         for body in bodies:
             for step in body.steps:
+                for name, info in counters(step) if step.bodies else ():
+                    body.add_weight(Weight(name, info.shape, info.dtype, source="constant"), info)
                 for name in step.node.outputs:
                     producers[name] = step
                 for name in step.node.inputs:
@@ -100,7 +104,9 @@ class _Builder:
             body.weights[name] = replace(body.weights[name], sample=sample, transposed_sample=transposed)
         listed = [declared_input(value) for value in graph.input if value.name not in main.weights]
         inputs = adopt_stand_ins(main, listed, consumers)
-        return Program(main, inputs, Declarations(self._declared), producers, dict(consumers))
+        weights = {name: weight for body in bodies for name, weight in body.weights.items()}
+        stored = {name: info for body in bodies for name, info in body.stored.items()}
+        return Program(main, inputs, Declarations(self._declared), producers, dict(consumers), weights, stored)
 
     def _body(self, graph: GraphProto, scope: _Scope) -> Body:
         body = Body()
@@ -203,7 +209,7 @@ class _Builder:
         scope = _Scope(
             opsets={**caller.opsets, **opset_versions(function.opset_import)},
             depth=caller.depth + 1,
-            prefix=f"{call.name}/",
+            prefix=f"{call.name[-_LONGEST_PREFIX:]}/",
             arguments={each.name: each for each in (*function.attribute_proto, *proto.attribute)},
             metadata=call.metadata,
         )

@@ -31,9 +31,9 @@ class CannotRun(Error):
 class Stuck(Exception):
     """A node can't run on the shapes that reach it."""
 
-    def __init__(self, node: Node, reason: str, shapes: Sequence[Shape], progress: int) -> None:
-        super().__init__(f"the node {node.name!r} ({node.op}) {reason}")
-        self.shapes = shapes
+    def __init__(self, reason: str, shapes: Sequence[Shape] = (), progress: int = 0) -> None:
+        super().__init__(reason)
+        self.shapes = shapes  # of the node's inputs
         self.progress = progress  # how many nodes ran before it
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calc.graph.element_types import NUMPY_TYPES, is_small
-from calc.graph.model import TensorInfo
+from calc.graph.model import Node, TensorInfo
 from calc.graph.rules import Call
 from calc.graph.rules.elementwise import reduced_axes
 from calc.graph.rules.indexing import slices
@@ -85,8 +85,9 @@ _FOLDS: Mapping[str, Fold] = {
 }
 
 
-def is_foldable(op: str) -> bool:
-    return op in _FOLDS or op == "Identity"
+def is_arithmetic(node: Node) -> bool:
+    """Whether it could be a step in working out a shape. A reduction is where a length leaves the data."""
+    return (node.op in _FOLDS or node.op == "Identity") and node.op not in _REDUCTIONS
 
 
 def with_values(call: Call, outputs: Sequence[TensorInfo]) -> Sequence[TensorInfo]:

@@ -31,7 +31,7 @@ def infer(call: Call) -> Sequence[TensorInfo]:
         raise Mismatch(f"has attributes or inputs that don't suit {shapes}") from None
     if not node.domain:
         outputs = with_values(call, outputs)
-    if call.bound or not all(tensor.exact for tensor in call.given):
+    if call.bound or not call.exact:
         return [replace(output, exact=False) for output in outputs]
     return outputs
 

@@ -9,4 +9,5 @@ MOST_ITEMS = 10_000  # in an ONNX sequence
 # Values are kept and computed only for tensors that could be part of the arithmetic on shapes.
 MOST_FOLDED_INTEGERS = 1024
 MOST_FOLDED_FLOATS = 64
+MOST_FOLDED_BYTES = 32 << 20  # in all, of the values that are longer than a shape
 LARGEST_READ_TENSOR = 16 * MOST_FOLDED_INTEGERS  # bytes; a stored integer takes ten at most

@@ -1,12 +1,13 @@
 """A file's graph in the form that is walked: functions inlined, names unique, nodes in order."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from onnx import NodeProto
 
 from calc.dtypes import DType
+from calc.graph.limits import HIGHEST_RANK, MOST_FOLDED_BYTES
 from calc.graph.model import Input, Node, TensorInfo, Weight
 
 
@@ -60,7 +61,17 @@ class Program:
     inputs: tuple[Input, ...]
     declared: Mapping[str, Declared]
     producers: Mapping[str, Step]
-    consumers: Mapping[str, list[Node]]
+    consumers: Mapping[str, Sequence[Node]]
+    weights: Mapping[str, Weight]  # of every body: a runtime loads those of a branch that is not taken too
+    stored: Mapping[str, TensorInfo]
+
+    def readers(self, name: str) -> Sequence[Node]:
+        return self.consumers.get(name, ())
+
+
+def link(owner: Node, suffix: str, op: str, inputs: tuple[str, ...], output: str, **attributes: int) -> Node:
+    """A node that joins a subgraph to the graph around it."""
+    return Node(f"{owner.name}/{suffix}", op, "", inputs, (output,), attributes, owner.metadata)
 
 
 class Pool:
@@ -68,9 +79,14 @@ class Pool:
 
     def __init__(self) -> None:
         self._known: dict[object, TensorInfo] = {}
+        self._room = MOST_FOLDED_BYTES
 
     def shared(self, info: TensorInfo) -> TensorInfo:
         if info.items is not None:
             return info
+        if info.value is not None and info.value.size > HIGHEST_RANK:  # longer than any shape
+            self._room -= info.value.nbytes
+            if self._room < 0:
+                info = replace(info, value=None)
         content = None if info.value is None else info.value.tobytes()
         return self._known.setdefault((info.shape, info.dtype, info.exact, info.largest, content), info)

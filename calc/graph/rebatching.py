@@ -6,47 +6,40 @@ reference carries the batch, and each baked-in target is scaled along the axis t
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from fractions import Fraction
+from dataclasses import replace
 from functools import lru_cache
-from itertools import accumulate
-from math import prod
-from operator import mul
+from typing import NamedTuple
 
 from calc.dtypes import Shape
 from calc.graph.failures import Guess
 from calc.graph.inference import check_possible, infer
 from calc.graph.model import TensorInfo
-from calc.graph.rederiving import Rederivation, changed_axes
+from calc.graph.rederiving import Rederivation, changed_axes, spans_of
 from calc.graph.rules import Call, Mismatch, Unknown
 from calc.graph.walk import Walk
 
 _BATCH_AXES = {"GRU": {4: 0, 5: 1, 6: 1}, "LSTM": {4: 0, 5: 1, 6: 1}, "RNN": {4: 0, 5: 1}}  # by input
 _INDEXED = frozenset({"GatherElements", "GatherND", "ScatterElements", "ScatterND"})  # baked indices raise no error
-_MOST_TRIALS = 40
 
-Fork = tuple[object, ...]  # a place that can be read in more than one way; repeated layers share it
+Place = tuple[object, ...]  # a node that can be read in several ways, by its operator and shapes: layers share it
+Reading = Mapping[Place, int]  # the way taken; 0, the default, is a Reshape's likeliest and leaves a constant alone
 
 
-@dataclass(frozen=True)
-class Reading:
-    """The way chosen at each fork. Zero, the default, is the likeliest for a Reshape and leaves an Expand alone."""
-
-    ways: Mapping[Fork, int] = field(default_factory=dict)
-
-    def having(self, ways: Mapping[Fork, int]) -> "Reading":
-        return Reading({**self.ways, **ways})
+class Fork(NamedTuple):
+    position: int  # in the walk
+    place: Place
+    ways: int
 
 
 class Rebatch(Rederivation):
-    adapted = _INDEXED | {"AveragePool", "Expand", "Reshape", "Resize", "Slice", "Squeeze", "Tile"}
+    adapted = _INDEXED | {"AveragePool", "Expand", "Reshape", "Resize", "Slice", "Tile"}
 
     def __init__(
         self, reference: Walk, baked: int, batch: int, reading: Reading, overrides: Mapping[str, Shape] | None = None
     ) -> None:
         super().__init__(reference, overrides)
         self._baked, self._batch, self._reading = baked, batch, reading
-        self.forks: list[tuple[int, Fork, int]] = []  # where in the walk, which, and how many ways it has
+        self.forks: list[Fork] = []
         self.faults: list[int] = []  # where in the walk the batch was lost
 
     def adapt(self, call: Call) -> Sequence[TensorInfo] | None:
@@ -63,11 +56,9 @@ class Rebatch(Rederivation):
         (axis,) = axes
         if op == "Reshape":
             return self._reshaped(call, was.shape, axis, result.shape)
-        if op == "Squeeze" and not call.numbers(1, "axes"):
-            return None
         if op == "Expand":
             axis += len(result.shape) - len(was.shape)
-        if op in ("Squeeze", "Tile") or result.shape[axis] != was.shape[axes[0]]:
+        if op == "Tile" or len(result.shape) <= axis or result.shape[axis] != was.shape[axes[0]]:
             return None
         return [self.result(call, self._scaled(result.shape, axis))]
 
@@ -95,14 +86,6 @@ class Rebatch(Rederivation):
         pairs = zip(outputs, map(self.reference.get, call.node.outputs), strict=True)
         return [self._per_sample(now) if was and was.shape == now.shape else now for now, was in pairs]
 
-    def misfits(self) -> int:
-        """How many tensors grew by more than the batch, as when two readings of it meet."""
-        ratio = Fraction(self._batch, self._baked)
-        pairs = {
-            (self.reference[name].shape, now.shape) for name, now in self.tensors.items() if name in self.reference
-        }
-        return sum(prod(now) > prod(was) * ratio for was, now in pairs)
-
     def _grew(self, name: str) -> bool:
         return name in self.reference and self.reference[name].shape != self.tensors[name].shape
 
@@ -112,10 +95,10 @@ class Rebatch(Rederivation):
     def _per_sample(self, was: TensorInfo) -> TensorInfo:
         return TensorInfo(self._scaled(was.shape, 0) if was.shape else (), was.dtype, exact=False)
 
-    def _way(self, fork: Fork, ways: int) -> int:
+    def _way(self, place: Place, ways: int) -> int:
         if ways > 1:
-            self.forks.append((len(self.nodes), fork, ways))
-        return min(self._reading.ways.get(fork, 0), ways - 1)
+            self.forks.append(Fork(len(self.nodes), place, ways))
+        return min(self._reading.get(place, 0), ways - 1)
 
     def _reshaped(self, call: Call, was: Shape, axis: int, result: Shape) -> Sequence[TensorInfo] | None:
         if self.follows_sizes(call, 1):
@@ -137,7 +120,7 @@ class Rebatch(Rederivation):
             return None
         if not (self._names_leading_extent(call) if call.node.op == "Expand" else was.shape[1:] == result.shape[1:]):
             return None
-        if not self._way(("Expand", call.node.op, was.shape, result.shape), 2):
+        if not self._way((call.node.op, was.shape, result.shape), 2):
             return None
         return [self.result(call, self._scaled(result.shape, 0), target=1 if call.node.op == "Expand" else None)]
 
@@ -148,7 +131,7 @@ class Rebatch(Rederivation):
             if step.node.op != "Where":
                 return False
             target = self.tensors[step.node.inputs[-1]]
-        readers = self.program.consumers.get(call.node.outputs[0], ())
+        readers = self.program.readers(call.node.outputs[0])
         if target.value is None or target.value.size < len(call[0].shape) or any(n.op == "Tile" for n in readers):
             return False
         return bool(target.value.flat[0] == self._baked)
@@ -184,61 +167,19 @@ class Rebatch(Rederivation):
 
 @lru_cache(maxsize=4096)
 def _places(was: Shape, axis: int, result: Shape, baked: int, inferred: int | None) -> tuple[int, ...]:
-    """The axes of a Reshape's result that could take the batch from `axis` of its input, the likeliest first.
-
-    An axis spans the running product of the extents before it up to that with its own. A reshape keeps the order of
-    the elements, so the batch lands on an axis whose span meets that of the one it came from.
-    """
-    edges = list(accumulate(result, mul, initial=1))
-    low, high = prod(was[:axis]), prod(was[: axis + 1])
-    places = [
-        at for at, extent in enumerate(result) if edges[at] <= high and edges[at + 1] >= low and not extent % baked
-    ]
-    ones_before = sum(extent == 1 and low <= prod(was[:at]) <= high for at, extent in enumerate(was) if at != axis)
+    """The axes of a Reshape's result that could take the batch from `axis` of its input, the likeliest first."""
+    sources, spans = spans_of(was), spans_of(result)
+    low, high = sources[axis]
+    places = [at for at, (start, end) in enumerate(spans) if start <= high and end >= low and not result[at] % baked]
+    # An axis of 1 is the batch's own, unless the input had that axis already.
+    ones_before = sum(low <= start == end <= high for at, (start, end) in enumerate(sources) if at != axis)
     has_own_axis = baked > 1 or low == high or sum(result[at] == 1 for at in places) > ones_before
 
-    def unlikeliness(at: int) -> tuple[bool, ...]:
+    def likelihood(at: int) -> tuple[bool, ...]:
+        start, end = spans[at]
         own = has_own_axis and result[at] == baked
-        overlaps = edges[at] < high and edges[at + 1] > low
-        features = at == len(result) - 1
-        return not own, own and at != axis, not overlaps, at != inferred, features, edges[at] != low
+        overlaps = start < high and end > low
+        holds_features = at == len(result) - 1
+        return own, own and at == axis, overlaps, at == inferred, not holds_features, start == low
 
-    return tuple(sorted(places, key=unlikeliness))
-
-
-def best_reading(reference: Walk, baked: int, shapes: Mapping[str, Shape], batch: int) -> Reading:
-    """Try other ways at the forks until the graph runs at `batch`, then let constants follow the batch too."""
-    trials = 0
-
-    def attempt(reading: Reading) -> tuple[tuple[int, ...], Rebatch]:
-        nonlocal trials
-        trials += 1
-        walk = Rebatch(reference, baked, batch, reading)
-        walk.start(shapes)
-        return (-walk.faults[0] if walk.faults else -len(walk.nodes) - 1, walk.misfits()), walk
-
-    reading = Reading()
-    flaws, walk = attempt(reading)
-    while walk.faults or flaws[1]:
-        limit = walk.faults[0] if walk.faults else len(walk.nodes)
-        forks = {fork: ways for at, fork, ways in reversed(walk.forks) if at <= limit}
-        others = (
-            {fork: way} for fork, ways in forks.items() for way in range(ways) if way != reading.ways.get(fork, 0)
-        )
-        for other in others:
-            if trials >= _MOST_TRIALS:
-                break
-            if (tried := attempt(reading.having(other)))[0] < flaws:
-                reading, (flaws, walk) = reading.having(other), tried
-                break
-        else:
-            break
-        if trials >= _MOST_TRIALS:
-            break
-    expands = dict.fromkeys((fork for _, fork, _ in walk.forks if fork[0] == "Expand"), 1)
-    if expands and attempt(reading.having(expands))[0] <= flaws:
-        return reading.having(expands)
-    for fork in list(expands)[: _MOST_TRIALS // 2]:
-        if attempt(reading.having({fork: 1}))[0] <= flaws:
-            reading = reading.having({fork: 1})
-    return reading
+    return tuple(sorted(places, key=likelihood, reverse=True))

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
+from operator import mul
 
 import numpy as np
 
@@ -45,18 +47,27 @@ class Rederivation(Walk):
         """`target` is the input that spells the shape out."""
         if target is not None and call.optional(target):
             self._targets.setdefault(call.node.inputs[target], []).append(shape)
-        exact = self.reference[call.node.outputs[0]].exact and all(tensor.exact for tensor in call.given)
+        exact = self.reference[call.node.outputs[0]].exact and call.exact
         tensor = TensorInfo(shape, call[0].dtype, exact)
         check_possible(tensor)
         return tensor
 
-    def restate_targets(self) -> None:
-        """Give each baked-in target its re-derived value, unless nodes that differ share it."""
+    def start(self, shapes: Mapping[str, Shape]) -> None:
+        """Afterwards each baked-in target has its re-derived value, unless nodes that differ share it."""
+        super().start(shapes)
         for name, shapes in self._targets.items():
             stated = self.tensors.get(name)
-            agreed = len(set(shapes)) == 1 and len(shapes) == len(self.program.consumers[name])
+            agreed = len(set(shapes)) == 1 and len(shapes) == len(self.program.readers(name))
             if agreed and stated and stated.shape == (len(shapes[0]),) and stated.dtype == INT64:
                 self.tensors[name] = replace(stated, value=np.array(shapes[0], np.int64))
+
+
+def spans_of(shape: Shape) -> list[tuple[int, int]]:
+    """For each axis, the product of the extents before it, and that with its own.
+
+    A reshape keeps the order of the elements, so axes of its input and output are related where their spans meet.
+    """
+    return list(pairwise(accumulate(shape, mul, initial=1)))
 
 
 def changed_axes(was: Shape, now: Shape) -> list[int]:

@@ -1,33 +1,23 @@
 """The sentences that say which sizes were chosen, what was guessed, and what to try instead."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Collection, Iterator, Sequence
 
-from calc.dtypes import Shape
-from calc.graph.axes import Axes, Role
+from calc.graph.axes import Axes, Extents, Role
+from calc.graph.controls import Shapes, listed
 from calc.graph.failures import Guess
-from calc.graph.model import Input, Sizes
-from calc.graph.searching import Extents
 from calc.graph.walk import Walk
 from calc.notes import Note
 from calc.units import format_shape
 
 _MOST_GUESSES = 8
-_MOST_INPUTS = 4
-_LACKS = {"batch": "batch axis", "image": "image input", "sequence": "sequence axis", "context": "KV cache that grows"}
 
 
 def describe(extents: Extents) -> str:
     return ", ".join(text for _, text in _settings(extents))
 
 
-def describe_shapes(shapes: Mapping[str, Shape]) -> str:
-    listed = [f"{name} {format_shape(shape)}" for name, shape in shapes.items()]
-    return ", ".join(listed[:_MOST_INPUTS]) + ", ..." * (len(listed) > _MOST_INPUTS) or "its own sizes"
-
-
-def declared(each: Input) -> str:
-    return "×".join(map(str, each.axes)) or "scalar"
+def describe_shapes(shapes: Shapes) -> str:
+    return listed([f"{name} = {format_shape(shape)}" for name, shape in shapes]) or "its own sizes"
 
 
 def _settings(extents: Extents) -> Iterator[tuple[str, str]]:
@@ -42,17 +32,18 @@ def _settings(extents: Extents) -> Iterator[tuple[str, str]]:
             yield "shapes", f"{meaning} = {extent:,}"
 
 
-def on_sizes(axes: Axes, extents: Extents, chosen: Extents, displaced: Collection[str]) -> Iterator[Note]:
-    """`chosen` are the extents that nobody asked for, and `displaced` those asked for in two ways."""
-    for setting, text in _settings({each: extent for each, extent in chosen.items() if axes.baked(each) is None}):
+def on_sizes(axes: Axes, extents: Extents, implied: Extents, asked: Extents) -> Iterator[Note]:
+    """`implied` are the extents that come from the shapes of inputs, and `asked` those from the controls."""
+    baked = {each: extent for each in extents if (extent := axes.baked.get(each)) is not None}
+    chosen = {each: extents[each] for each in extents if each not in {*baked, *implied, *asked}}
+    for setting, text in _settings(chosen):
         yield Note(f"The file leaves a size open, so {text} was chosen.", guess=setting == "shapes", setting=setting)
-    baked = {each: extent for each in extents if (extent := axes.baked(each)) is not None}
-    for (setting, was), (_, now) in zip(
-        _settings(baked), _settings({each: extents[each] for each in baked}), strict=True
-    ):
+    in_use = {each: extents[each] for each in baked}
+    for (setting, was), (_, now) in zip(_settings(baked), _settings(in_use), strict=True):
         if was != now:
             yield Note(f"The file was exported at {was}. Its shapes were re-derived for {now}.", setting=setting)
-    for setting, text in _settings({each: extents[each] for each in displaced}):
+    displaced = {each: extent for each, extent in asked.items() if implied.get(each, extent) != extent}
+    for setting, text in _settings(displaced):
         yield Note(f"The shapes that were given are used at {text}.", setting=setting)
 
 
@@ -84,18 +75,9 @@ def _open_outputs(walk: Walk, guess: Guess) -> list[str]:
     return [name for name in guess.node.outputs if name and not walk.tensors[name].exact]
 
 
-def no_such_control(control: str, inputs: Sequence[Input], sizes: Sizes) -> str:
-    listed = ", ".join(f"{each.name} ({declared(each)})" for each in inputs[:_MOST_INPUTS]) or "none"
-    others = [name for name, value in asdict(sizes).items() if value is not None]
-    return (
-        f"The model has no {_LACKS[control]}, so {control} doesn't apply. Its inputs are: {listed}. "
-        f"Leave {control} out, and set {' or '.join([*others, 'shapes'])}."
-    )
-
-
 def nearest(working: Sequence[Extents], axes: Axes) -> str:
     subject = "sizes that work are" if len(working) > 1 else "size that works is"
     text = f"The nearest {subject} {' and '.join(map(describe, working))}."
-    if any(axes.baked(meaning) is not None for meaning in working[0]):
+    if any(axes.baked.get(meaning) is not None for meaning in working[0]):
         text += " For others, export the model at that size, or with those axes left free."
     return text

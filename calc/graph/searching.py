@@ -1,22 +1,18 @@
 """Look for sizes at which a model runs: its defaults, and the nearest to sizes that were refused."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
-from calc.graph.axes import Role
+from calc.graph.axes import Extents, Role
+from calc.graph.controls import USUAL_SAMPLES
 from calc.graph.failures import Stuck
 
-Extents = Mapping[str, int]  # by the meaning of an axis
 Attempt = Callable[[Extents], Stuck | None]
 
-USUAL_IMAGE = 224
-USUAL_TOKENS = 128
-USUAL_SAMPLES = 16_000  # a second of speech
-
 _OTHER_IMAGES = (
-    *((side, side) for side in (256, 512, 384, 640, 320, 1024, 299, 128, 112, 96, 64, 32, 28)),
-    (48, 320),  # a line of text
-    (32, 320),
+    *((side, side) for side in (256, 512, 384, 640, 320, 1024, 299)),
+    *((height, 320) for height in (48, 32)),  # a line of text
+    *((side, side) for side in (128, 112, 96, 64, 32, 28)),
 )
 _OTHER_LENGTHS = (512, 256, 77, 64, 32, 16, 1, 1024, USUAL_SAMPLES)
 _MOST_ATTEMPTS = 60
@@ -73,12 +69,12 @@ def nearest_working(asked: Extents, default: Extents, meanings: Sequence[str], a
     usual = {**asked, **{each: default[each] for each in meanings}}
     if found or usual == asked or attempt(usual):
         return found
-    return [_edge(usual, asked, meanings, attempt)]
+    return [_edge(usual, asked, meanings[0], attempt) if len(meanings) == 1 else usual]
 
 
-def _edge(works: Extents, fails: Extents, meanings: Sequence[str], attempt: Attempt) -> Extents:
+def _edge(works: Extents, fails: Extents, meaning: str, attempt: Attempt) -> Extents:
     """Bisect for a limit, such as the length of a table of positions."""
-    while any(abs(works[each] - fails[each]) > 1 for each in meanings):
-        middle = {**works, **{each: (works[each] + fails[each]) // 2 for each in meanings}}
+    while abs(works[meaning] - fails[meaning]) > 1:
+        middle = {**works, meaning: (works[meaning] + fails[meaning]) // 2}
         works, fails = (works, middle) if attempt(middle) else (middle, fails)
     return works

@@ -10,6 +10,8 @@ from calc.graph.program import Step
 
 FunctionKey = tuple[str, str, str]  # domain, name, overload
 
+_BYTES_PER_NODE = 2048
+
 
 def damaged(fault: str) -> Error:
     return Error(f"{fault} The file is damaged: export or download it again.")
@@ -29,6 +31,8 @@ def check_expansion(nodes: Iterable[NodeProto], functions: Mapping[FunctionKey, 
             if key in functions and key not in sizes:
                 sizes[key] = count(functions[key].node, (*calling, key))
             subgraphs = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+            if calling:  # every call repeats the node's names and attributes, so a bulky one counts as several
+                total += node.ByteSize() // _BYTES_PER_NODE
             total += 1 + sizes.get(key, 0) + sum(count(graph.node, (*calling, ("", "", "."))) for graph in subgraphs)
         return total
 

@@ -1,21 +1,24 @@
 """One pass over a program, which gives every tensor a shape."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from calc.dtypes import Shape
 from calc.errors import Error
-from calc.graph import control_flow
+from calc.graph.branches import run_if
 from calc.graph.failures import Guess, Stuck
 from calc.graph.guessing import Guesser
 from calc.graph.inference import check_possible, infer
-from calc.graph.model import Node, TensorInfo, Weight
+from calc.graph.loops import run_loop, run_scan
+from calc.graph.model import Node, TensorInfo
 from calc.graph.program import Body, Pool, Program, Step
 from calc.graph.rules import Call, Mismatch, Unknown
 from calc.units import format_shape
+
+# operator: (the first opset with today's meaning, how it is laid out)
+_CONTROL_FLOW = {"If": (1, run_if), "Loop": (1, run_loop), "Scan": (9, run_scan)}
 
 
 class Walk:
@@ -25,16 +28,17 @@ class Walk:
 
     def __init__(self, program: Program, overrides: Mapping[str, Shape] | None = None) -> None:
         self.program = program
-        self.tensors: dict[str, TensorInfo] = {}
+        self.tensors = dict(program.stored)
         self.nodes: list[Node] = []
-        self.weights: list[Mapping[str, Weight]] = []  # of each body that ran
         self.branches: list[bool] = []
         self.guesses: list[Guess] = []
-        self.records: tuple[list[Any], ...] = (self.nodes, self.weights, self.branches, self.guesses)
+        self.records: tuple[list[Any], ...] = (self.nodes, self.branches, self.guesses)
+        self.guesser = Guesser(program, self.tensors)
         self._overrides = overrides or {}
         self._pool = Pool()
-        self._guesser = Guesser(program, self.tensors)
+        # Layers repeat, so most nodes have been seen before: by their operation and their inputs' identities.
         self._seen: dict[tuple[object, ...], Sequence[TensorInfo]] = {}
+        self._kept: list[object] = []  # an identity is unique only while its object lives
 
     def start(self, shapes: Mapping[str, Shape]) -> None:
         """Raises Stuck."""
@@ -43,34 +47,31 @@ class Walk:
         with np.errstate(all="ignore"):
             self.run(self.program.main)
 
-    def run(self, body: Body) -> None:
+    def run(self, body: Body) -> list[TensorInfo]:
         tensors, seen, adapted, nodes = self.tensors, self._seen, self.adapted, self.nodes
-        tensors.update(body.stored)
-        self.weights.append(body.weights)
         for step in body.steps:
             node, operation, bodies = step
-            if bodies and control_flow.run(self, step):
+            if bodies and self._run_control_flow(step):
                 continue
             inputs = list(map(tensors.get, node.inputs))
             key = (operation, *map(id, inputs))
             if node.op in adapted or (outputs := seen.get(key)) is None:
-                outputs = self._derive(step, inputs, key)
+                outputs = self._derive(Call(node, operation, inputs), key)
             nodes.append(node)
             if len(outputs) == 1 and not self._overrides and (name := node.outputs[0]):
                 tensors[name] = outputs[0]
             else:
                 self.assign(node, outputs)
+        return [tensors[name] for name in body.outputs]
 
     def assign(self, node: Node, outputs: Sequence[TensorInfo]) -> None:
         for name, output in zip(node.outputs, outputs, strict=True):
-            if name in self._overrides:
-                output = self._overridden(node, name, output)
             if name:
-                self.tensors[name] = output
+                self.tensors[name] = self._overridden(node, name, output) if name in self._overrides else output
 
     def stuck(self, node: Node, reason: object) -> Stuck:
         shapes = [self.tensors[name].shape for name in node.inputs if name]
-        return Stuck(node, str(reason), shapes, len(self.nodes))
+        return Stuck(f"the node {node.name!r} ({node.op}) {reason}", shapes, len(self.nodes))
 
     def adapt(self, call: Call) -> Sequence[TensorInfo] | None:
         """The outputs of an operator in `adapted`, or None where its own rule holds."""
@@ -81,29 +82,39 @@ class Walk:
         raise self.stuck(call.node, mismatch)
 
     def guess(self, call: Call, trouble: Exception) -> Sequence[TensorInfo]:
-        if all(tensor.exact for tensor in call.given) or not isinstance(trouble, Mismatch):
-            self.guesses.append(Guess(call.node, str(trouble)))
-        return self._guesser.outputs(call, trouble)
+        if not isinstance(trouble, Mismatch):  # a mismatch only follows from an earlier guess
+            self.guesses.append(Guess(call.node, self.guesser.reason(call, trouble)))
+        return self.guesser.outputs(call, trouble)
 
-    def _derive(self, step: Step, inputs: list[TensorInfo | None], key: tuple[object, ...]) -> Sequence[TensorInfo]:
-        call = Call(step.node, step.operation, inputs)
-        outputs: Sequence[TensorInfo] | None
+    def _run_control_flow(self, step: Step) -> bool:
+        """False for other operators with subgraphs, such as BeamSearch, whose outputs are then guessed."""
+        since, lay_out = _CONTROL_FLOW.get(step.node.op, (0, None))
+        if lay_out is None or step.node.domain or step.operation.opset < since:
+            return False
         try:
-            if step.node.op in self.adapted and (outputs := self.adapt(call)) is not None:
-                return self._shared(outputs)
-            if (outputs := self._seen.get(key)) is not None:
-                return outputs
+            lay_out(self, step)
+        except (Mismatch, Unknown) as trouble:
+            raise self.stuck(step.node, trouble) from None
+        except (ArithmeticError, LookupError, TypeError, ValueError):
+            raise self.stuck(step.node, "has a subgraph that doesn't match its inputs and outputs") from None
+        return True
+
+    def _derive(self, call: Call, key: tuple[object, ...]) -> Sequence[TensorInfo]:
+        try:
+            if call.node.op in self.adapted and (adapted := self.adapt(call)) is not None:
+                return self._shared(adapted)
+            if key in self._seen:
+                return self._seen[key]
             outputs = self._shared(infer(call))
         except Unknown as unknown:
             return self._shared(self.guess(call, unknown))
         except Mismatch as mismatch:
-            exact = all(tensor.exact for tensor in call.given)
-            return self._shared(self.recover(call, mismatch) if exact else self.guess(call, mismatch))
+            return self._shared(self.recover(call, mismatch) if call.exact else self.guess(call, mismatch))
         if call.bound:
             self.guesses.append(Guess(call.node, "has a size that depends on the data", bound=True))
         else:
             self._seen[key] = outputs
-            self._seen[(*key, "kept")] = call.given  # an id stays unique only while its object lives
+            self._kept.append(call.inputs)
         return outputs
 
     def _shared(self, outputs: Sequence[TensorInfo]) -> list[TensorInfo]:
@@ -111,14 +122,12 @@ class Walk:
 
     def _overridden(self, node: Node, name: str, derived: TensorInfo) -> TensorInfo:
         shape = self._overrides[name]
-        if derived.exact:
-            if shape != derived.shape:
-                raise Error(
-                    f"The tensor {name!r} is {format_shape(derived.shape)} at these sizes, so it can't be set to "
-                    f"{format_shape(shape)}. Set the shapes of the inputs instead."
-                )
-            return derived
-        given = replace(derived, shape=shape, exact=True, value=None, largest=None, items=None)
+        if derived.exact and shape != derived.shape:
+            raise Error(
+                f"The tensor {name!r} is {format_shape(derived.shape)} at these sizes, so it can't be set to "
+                f"{format_shape(shape)}. Set the shapes of the inputs instead."
+            )
+        given = derived if derived.exact else TensorInfo(shape, derived.dtype)
         try:
             check_possible(given)
         except Mismatch as mismatch:

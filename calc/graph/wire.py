@@ -1,12 +1,14 @@
 """Parse an ONNX file without touching its weights, by leaving them out at the protobuf wire level."""
 
 from collections.abc import Mapping
+from itertools import count
 from mmap import mmap
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, StringStringEntryProto, TensorProto
 
 from calc.graph.limits import DEEPEST_NESTING, LARGEST_READ_TENSOR
+from calc.graph.structure import check_count
 
 Buffer = bytes | memoryview | mmap
 
@@ -26,6 +28,7 @@ _PATHS: Mapping[str, Mapping[int, str]] = {
 }
 _PAYLOADS = frozenset({4, 5, 6, 7, 9, 10, 11})  # a tensor's *_data fields
 _LAID_OUT_FLAT = frozenset({4, 9, 10})  # float_data, raw_data and double_data
+_FIELDS_PER_NODE = 4  # in a graph: itself, its weights and the declaration of its output
 _VARINT, _DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
@@ -49,7 +52,11 @@ def _stripped(buffer: Buffer, start: int, end: int, message: str, depth: int) ->
     paths = _PATHS[message]
     parts: list[bytes | memoryview] = []
     kept_from = position = start
-    while position < end:
+    for fields in count():
+        if position >= end:
+            break
+        if not fields & 0xFFFF:
+            check_count(fields // _FIELDS_PER_NODE)
         field_start = position
         tag, position = _varint(buffer, position)
         number, wire_type = tag >> 3, tag & 7

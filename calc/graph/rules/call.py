@@ -45,6 +45,10 @@ class Call:
     def given(self) -> list[TensorInfo]:
         return [tensor for tensor in self.inputs if tensor is not None]
 
+    @property
+    def exact(self) -> bool:
+        return all(tensor.exact for tensor in self.given)
+
     def numbers(self, position: int, attribute: str = "") -> list[Any] | None:
         """A list that older opsets give as an attribute and newer ones as an input. None where it is left out."""
         if attribute in self.attributes:

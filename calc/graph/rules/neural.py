@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from calc.dtypes import FLOAT32, INT32, INT64, Shape
 from calc.graph.model import TensorInfo
 from calc.graph.rules.call import Call, Mismatch, broadcast, cannot, rule
+from calc.graph.rules.libraries import from_libraries
 from calc.units import format_shape
 
 
@@ -104,14 +105,12 @@ def _product(left: Shape, right: Shape) -> Shape:
 
 
 @rule("Gemm", "com.microsoft.FusedGemm")
-def gemm(call: Call) -> TensorInfo:
+def gemm(call: Call) -> TensorInfo | list[TensorInfo]:
     left = call[0].shape[:: -1 if call.attributes.get("transA") else 1]
     right = call[1].shape[:: -1 if call.attributes.get("transB") else 1]
-    if call.operation.opset < 7 and len(left) > 2 and not call.node.domain:
-        left = (left[0], right[0])  # Caffe2 flattened it
-    if len(left) != 2 or len(right) != 2:
-        raise cannot("multiply", left, "by", right)
-    return call.like(_product(left, right))
+    if len(left) == len(right) == 2:
+        return call.like(_product(left, right))
+    return from_libraries(call)  # only recent opsets allow other ranks
 
 
 @rule("com.microsoft.GatherBlockQuantized")

@@ -24,10 +24,10 @@ def _check_length(length: int) -> None:
         raise Unknown(f"makes a list of over {MOST_ITEMS:,} tensors")
 
 
-def _items(call: Call) -> list[TensorInfo]:
+def _items(call: Call) -> tuple[TensorInfo, ...]:
     if (items := call[0].items) is None:
         raise Unknown("reads a list of unknown length")
-    return list(items)
+    return items
 
 
 @rule("SequenceEmpty")
@@ -42,14 +42,14 @@ def construct(call: Call) -> TensorInfo:
 
 @rule("SequenceInsert")
 def insert(call: Call) -> TensorInfo:
-    items = _items(call)
+    items = list(_items(call))
     items.insert((call.integers(2) or [len(items)])[0], call[1])
     return sequence_of(items, call[1].dtype)
 
 
 @rule("SequenceErase")
 def erase(call: Call) -> TensorInfo:
-    items = _items(call)
+    items = list(_items(call))
     del items[(call.integers(1) or [-1])[0]]
     return sequence_of(items, call[0].dtype)
 
@@ -84,7 +84,7 @@ def split(call: Call) -> TensorInfo:
 
 @rule("ConcatFromSequence")
 def concat(call: Call) -> TensorInfo:
-    items, axis = _items(call), call.attributes["axis"]
+    items, axis = list(_items(call)), call.attributes["axis"]
     if call.attributes.get("new_axis"):
         axis = axis_in(len(items[0].shape) + 1, axis)
         items = [TensorInfo((*item.shape[:axis], 1, *item.shape[axis:]), item.dtype) for item in items]
