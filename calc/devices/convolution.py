@@ -28,5 +28,10 @@ class Convolution(NamedTuple):
 
     @property
     def likely_scratch_bytes(self) -> int:
-        """The scale of the workspace on a card that nobody has measured: a copy of each tensor in another layout."""
-        return sum(self.tensor_bytes) if self.groups == 1 and prod(self.weight[2:]) > 1 else 0
+        """The scale of the workspace on a card that nobody has measured.
+
+        The fast engines for a dense spatial kernel work on transformed copies of the tensors. A 1×1 kernel is a plain
+        matrix product, and groups or an image's few channels leave those engines too little to work on.
+        """
+        spatial = self.groups == 1 and self.weight[1] > 4 and prod(self.weight[2:]) > 1
+        return sum(self.tensor_bytes) if spatial else 0
