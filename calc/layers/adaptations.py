@@ -28,7 +28,7 @@ def add_lora(network: Network, rank: int) -> None:
         if weight.name not in adapters:
             shapes = {"lora_A": (rank, weight.shape[1 - axis]), "lora_B": (weight.shape[axis], rank)}
             down, up = (
-                network.store(f"{layer.module or layer.name}.{part}.weight", shape, weight.dtype, trainable=True)
+                network.store(f"{layer.module or layer.name}.{part}.weight", shape, weight.dtype)
                 for part, shape in shapes.items()
             )
             adapters[weight.name] = down, up
@@ -40,7 +40,7 @@ def add_lora(network: Network, rank: int) -> None:
 def quantise(network: Network, width: str) -> None:
     """As bitsandbytes does: every Linear but the output layer."""
     for layer in _inner_linears(network, "Quantisation shrinks"):
-        network.stored[layer.inputs[1]] = replace(network.stored[layer.inputs[1]], trainable=False, quantised=width)
+        network.stored[layer.inputs[1]] = replace(network.stored[layer.inputs[1]], frozen=True, quantised=width)
     text = f"Linear weights but the last are {width}, laid out as bitsandbytes does. No measurement backs this."
     network.notes.append(Note(text, guess=True))
 
@@ -76,7 +76,7 @@ def _position(network: Network, name: str, setting: str) -> int:
 
 def _freeze(network: Network, layers: list[Layer]) -> None:
     for name in {name for layer in layers for name in layer.inputs} & network.stored.keys():
-        network.stored[name] = replace(network.stored[name], trainable=False)
+        network.stored[name] = replace(network.stored[name], frozen=True)
 
 
 def _inner_linears(network: Network, what: str) -> list[Layer]:

@@ -65,9 +65,9 @@ def _batchnorm_after(network: Network, layer: Layer) -> Layer:
         layer.inputs = layer.inputs[:2]
     prefix = scope[-1] if scope else name
     state = [
-        network.store(f"{prefix}.{part}", bias.shape, bias.dtype, trainable=part in ("weight", "bias"))
+        network.store(f"{prefix}.{part}", bias.shape, bias.dtype, parameter=part in ("weight", "bias"))
         for part in ("weight", "bias", "running_mean", "running_var")
     ]
-    counter = network.store(f"{prefix}.num_batches_tracked", (), INT64, trainable=False)
+    counter = network.store(f"{prefix}.num_batches_tracked", (), INT64, parameter=False)
     output = network.variant(layer.output, "normalised")
     return Layer(name, "BatchNormalization", (layer.output, *state, counter), (output,), scope)

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from itertools import pairwise
 from math import isqrt
 
 from calc.layers.lifetimes import Invocation, invocations
@@ -45,7 +46,7 @@ def _segments(network: Network) -> list[Invocation]:
     cuts = narrow_places(network)
     stride = max(1, isqrt(len(cuts)))
     starts = [0, *cuts[stride - 1 :: stride]]
-    return [Invocation(f"segment {n}", *span) for n, span in enumerate(zip(starts, starts[1:], strict=False), 1)]
+    return [Invocation(f"segment {n}", *span) for n, span in enumerate(pairwise(starts), 1)]
 
 
 def narrow_places(network: Network) -> list[int]:

@@ -39,7 +39,7 @@ def lower(graph: SizedGraph) -> Network:
             on_host.update(node.outputs)
         if layer.kind == "Identity" and (twin := stored.get(node.inputs[0])) and twin.trainable:
             # The older exporter writes parameters with equal values once.
-            stored[layer.output] = Stored(layer.output, twin.shape, twin.dtype, trainable=True)
+            stored[layer.output] = Stored(layer.output, twin.shape, twin.dtype, parameter=True)
         elif _changes_nothing(layer, graph):
             same_as[layer.output] = layer.inputs[0]
         else:
@@ -51,12 +51,10 @@ def lower(graph: SizedGraph) -> Network:
 def _stored(weight: Weight, graph: SizedGraph) -> Stored:
     """PyTorch writes parameters as initializers and its code's constants as nodes; other exporters mix the two."""
     several = prod(weight.shape) > 1
-    if graph.model.producer == "pytorch":
-        parameter = weight.initializer and (several or "." in weight.name)
-    else:
-        parameter = several
-    trainable = parameter and weight.dtype.floating and not _BUFFER_NAME.search(weight.name)
-    return Stored(weight.name, weight.shape, weight.dtype, trainable)
+    from_pytorch = graph.model.producer == "pytorch"
+    learnt = weight.source != "constant" and (several or "." in weight.name) if from_pytorch else several
+    parameter = learnt and weight.dtype.floating and not _BUFFER_NAME.search(weight.name)
+    return Stored(weight.name, weight.shape, weight.dtype, parameter)
 
 
 def _layer(node: Node, graph: SizedGraph, on_host: set[str]) -> Layer:
@@ -99,4 +97,4 @@ def _mark_buffers(layers: list[Layer], stored: dict[str, Stored]) -> None:
         named = (name for name in layer.inputs if f"b_{name.replace('.', '_')}" in layer.origin.arguments)
         for name in (*statistics, *named):
             if each := stored.get(name):
-                stored[name] = Stored(name, each.shape, each.dtype, trainable=False)
+                stored[name] = Stored(name, each.shape, each.dtype, parameter=False)

@@ -48,8 +48,13 @@ class Stored:
     name: str
     shape: Shape
     dtype: DType
-    trainable: bool
+    parameter: bool
+    frozen: bool = False
     quantised: str | None = None  # one of Scenario's `quantize`
+
+    @property
+    def trainable(self) -> bool:
+        return self.parameter and not self.frozen
 
 
 @dataclass(eq=False)
@@ -118,11 +123,11 @@ class Network:
         self._stand_ins[name] = self.in_file(tensor)
         return name
 
-    def store(self, name: str, shape: Shape, dtype: DType, *, trainable: bool) -> str:
+    def store(self, name: str, shape: Shape, dtype: DType, *, parameter: bool = True) -> str:
         """Add a tensor that the export dropped, under a name that is free."""
         while name in self.stored or name in self.graph.tensors:
             name += "_"
-        self.stored[name] = Stored(name, shape, dtype, trainable)
+        self.stored[name] = Stored(name, shape, dtype, parameter)
         return name
 
     def rewrite(self, replacements: Mapping[Layer, Sequence[Layer]], renames: Mapping[str, str] | None = None) -> None:

@@ -28,7 +28,7 @@ def tie_embeddings(network: Network, tied: bool | None) -> None:
         head.inputs, head.attributes = (head.inputs[0], table, *head.inputs[2:]), {"outputs_axis": 0}
     elif head.inputs[1] == table:
         shared = network.stored[table]
-        own = network.store(f"{head.module or head.name}.weight", shared.shape, shared.dtype, trainable=True)
+        own = network.store(f"{head.module or head.name}.weight", shared.shape, shared.dtype)
         head.inputs = (head.inputs[0], own, *head.inputs[2:])
     network.rewrite({})
     if guess and tied:

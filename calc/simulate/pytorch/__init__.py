@@ -6,8 +6,8 @@ from calc.devices import Card, Convolution
 from calc.graph.model import SizedGraph
 from calc.layers import recover
 from calc.scenario import Scenario
-from calc.simulate.pytorch.job import Job
 from calc.simulate.pytorch.module import Module
+from calc.simulate.pytorch.parallel import JOBS
 from calc.simulate.pytorch.runtime import Hardware, Runtime
 from calc.simulate.simulation import Simulation
 
@@ -18,7 +18,7 @@ def simulate(
     network = recover(graph, scenario)
     runtime = Runtime(Hardware.of(card), workspace)
     module = Module(network, graph, runtime)
-    job = Job(module, scenario)
+    job = JOBS[scenario.strategy](module, scenario)
     devices = job.run()
     notes = (*network.notes, *runtime.notes)
     return Simulation(

@@ -44,7 +44,6 @@ class Accumulator:
 
     def __init__(self, parameter: Tensor) -> None:
         self.grad: Tensor | None = None
-        self.hook: Callable[[Accumulator], None] | None = None
         self._strides = parameter.strides
         parameter.edge = Edge(Function(parameter.runtime, self._accumulate, (), 1), 0, parameter)
 
@@ -53,8 +52,6 @@ class Accumulator:
             # A gradient that is laid out like its parameter is taken over, any other is copied.
             self.grad = grad if grad.has_strides(self._strides) else grad.new(grad.shape)
             self.grad.storage.relabel(Part.GRADIENTS)
-        if self.hook:
-            self.hook(self)
         return ()
 
 
@@ -98,8 +95,14 @@ def needs_grad(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.edge is not None and tensor.storage.runtime.grad_enabled
 
 
+def when_backward_returns_here(runtime: Runtime, hook: Callable[[], None]) -> None:
+    """Call it after the gradients of everything recorded later, and before those of anything recorded so far."""
+    if runtime.grad_enabled:
+        runtime.backward_hooks.append((runtime.recorded, hook))
+
+
 def run_backward(loss: Tensor) -> None:
-    runtime = loss.runtime
+    runtime, hooks = loss.runtime, loss.runtime.backward_hooks
     assert loss.edge
     seed = loss.like()  # the caller holds it until the pass ends
     ready: list[tuple[int, Function]] = []
@@ -109,15 +112,18 @@ def run_backward(loss: Tensor) -> None:
     while ready:
         function = heapq.heappop(ready)[1]
         runtime.gpu = function.gpu
+        while hooks and hooks[-1][0] >= function.order:
+            hooks.pop()[1]()
         if function.inputs and function.layer != runtime.moment.layer:
             runtime.moment = Moment(runtime.moment.step, Phase.BACKWARD, function.layer)
         gradients = _call(function)
         function.saved, function.recompute, function.order = (), None, 0
         for edge in function.inputs:
             if gradients[0] and edge:
-                runtime.gpu = edge.function.gpu
                 _deliver(gradients[0], edge, ready)
             del gradients[0]
+    while hooks:
+        hooks.pop()[1]()
     runtime.thread, runtime.gpu, runtime.grad_enabled = before
 
 

@@ -45,13 +45,14 @@ class Job:
         for step in range(1, self.unlike_steps + 1):
             starts = [len(events) for events in self.runtime.devices]
             self.runtime.moment = Moment(step, Phase.FORWARD)
-            self.train() if self.scenario.training else self.infer()
+            (self.train if self.scenario.training else self.infer)()
         return [_with_repeats(events, start) for events, start in zip(self.runtime.devices, starts, strict=True)]
 
     def prepare(self) -> None:
         self.load()
         if self.scenario.checkpointing:
             self.checkpoint()
+        self.distribute()
         self.inputs = self.new_inputs()
         if self.scenario.training:
             self.optimizer = Optimizer(self.scenario.optimizer or DEFAULT_OPTIMIZER, self.optimised())
@@ -72,11 +73,17 @@ class Job:
         text = f"Checkpointing covers {len(blocks)} blocks, from {blocks[0].module} to {blocks[-1].module}."
         self.runtime.note(text, guess=False)
 
+    def distribute(self) -> None:
+        """Wrap the loaded model for several GPUs."""
+
     def new_inputs(self) -> Values:
         return self.module.new_inputs(self.module.graph)
 
-    def optimised(self) -> Sequence[Tensor]:
+    def trainable(self) -> list[Tensor]:
         return [self.module.state[name] for name in self.module.accumulators]
+
+    def optimised(self) -> Sequence[Tensor]:
+        return self.trainable()
 
     def averaged(self) -> Sequence[Tensor]:
         return list(self.module.state.values())
@@ -93,7 +100,7 @@ class Job:
         for _ in range(min(self.scenario.accumulate, _MICRO_STEPS)):
             self.micro_step()
         self.enter(Phase.OPTIMIZER)
-        self.update()
+        self.optimizer.step(self.optimised())
         if self.scenario.validation_batch:
             self.validate()
         self.zero_grad()  # the next step's, here so that each step frees what it allocates
@@ -106,7 +113,7 @@ class Job:
         loss = self.loss(outputs)
         self.leave_autocast()
         self.enter(Phase.BACKWARD)
-        self.backward(loss)
+        run_backward(loss)
 
     def loss(self, outputs: Values) -> Tensor:
         learnt = [each for name, each in outputs.items() if each.edge and name not in self.module.graph.cache_outputs]
@@ -117,12 +124,6 @@ class Job:
         text = f"The loss is {_LOSS_NAMES[kind]}, {'as asked' if self.scenario.loss else 'going by the outputs'}."
         self.runtime.note(text, guess=not self.scenario.loss, setting="loss")
         return total_loss(kind, learnt)
-
-    def backward(self, loss: Tensor) -> None:
-        run_backward(loss)
-
-    def update(self) -> None:
-        self.optimizer.step([self.module.state[name] for name, each in self.module.accumulators.items() if each.grad])
 
     def validate(self) -> None:
         """Under no_grad, with the last gradients and training batch still on the card."""

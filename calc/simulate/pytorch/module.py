@@ -69,13 +69,20 @@ class Module:
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Values:
         values = {**self.state, **inputs}
-        position = 0
-        for start, (stop, wrapper) in sorted(self.wrappers.items()):
-            self.run_layers(values, position, start)
-            wrapper(values, start, stop)
-            position = stop
-        self.run_layers(values, position, len(self.network.layers))
+        self.run(values, 0, len(self.network.layers))
+        return self.outputs(values)
+
+    def outputs(self, values: Values) -> Values:
         return {name: values[name] for name in self.network.outputs}
+
+    def run(self, values: Values, start: int, stop: int) -> None:
+        """Run a stretch of layers, and the blocks among them through their wrappers."""
+        for first, (last, wrapper) in sorted(self.wrappers.items()):
+            if start <= first < stop:
+                self.run_layers(values, start, first)
+                wrapper(values, first, last)
+                start = last
+        self.run_layers(values, start, stop)
 
     def run_layers(self, values: Values, start: int, stop: int) -> None:
         runtime, network = self.runtime, self.network
@@ -103,12 +110,11 @@ class Module:
     def weight_rows(self) -> list[WeightRow]:
         rows = []
         for name, tensor in self.state.items():
-            first, stored = self.network.consumers(name)[0], self.network.stored[name]
+            stored, users = self.network.stored[name], self.network.consumers(name)
+            module, layer = (users[0].module, users[0].name) if users else ("", "")
             size = tensor.bytes + (self._scales[name].bytes if name in self._scales else 0)
             dtype = tensor.dtype.name
-            rows.append(
-                WeightRow(name, first.module, first.name, tensor.shape, dtype, tensor.elements, size, stored.trainable)
-            )
+            rows.append(WeightRow(name, module, layer, tensor.shape, dtype, tensor.elements, size, stored.trainable))
         return rows
 
     def _describe(self, call: Call, values: Values) -> LayerRun:

@@ -57,6 +57,11 @@ _RECIPES = {
 }
 
 
+def copies_held(name: str | None) -> int:
+    """Roughly how many times over training holds a parameter: itself, its gradient and its state."""
+    return 2 + {"sgd": 0, "adafactor": 0, "adam": 2, "adamw": 2, "adamw-fused": 2}.get(name or "adamw", 1)
+
+
 class Optimizer:
     def __init__(self, name: str, parameters: Sequence[Tensor]) -> None:
         self._recipe, self._state = _RECIPES[name], dict[Tensor, list[Tensor]]()
@@ -66,7 +71,6 @@ class Optimizer:
             parameters[0].runtime.note("8-bit Adam's state is laid out as in bitsandbytes. No measurement backs this.")
 
     def step(self, parameters: Sequence[Tensor]) -> None:
-        """For the parameters that got a gradient, all on one GPU."""
         self._create_state(parameters)
         temporaries: list[Tensor] = []
         for group in [[each] for each in parameters] if self._recipe.one_by_one else [parameters]:

@@ -44,7 +44,7 @@ class Runtime:
     float_type: DType = FLOAT32  # the model's
 
     devices: list[list[Event]] = field(default_factory=lambda: [[]])
-    gpu: int = 0
+    gpu: int = 0  # the one that kernels run on
     stream: int = 0
     moment: Moment = Moment(0, Phase.LOAD)  # noqa: RUF009 (immutable)
     part: Part = Part.WEIGHTS  # of what is allocated now
@@ -56,27 +56,28 @@ class Runtime:
     thread: str = "main"
     recorded: int = 0  # autograd functions so far
     on_record: Callable[["Function"], None] | None = None
+    backward_hooks: list[tuple[int, Callable[[], None]]] = field(default_factory=list)
 
     saved_by: dict[Buffer | None, str] = field(default_factory=dict)  # the first layer that keeps each for backward
     convolutions: dict[Convolution, int] = field(default_factory=dict)
     notes: dict[Note, None] = field(default_factory=dict)
     _cublas_handles: set[tuple[int, str]] = field(default_factory=set)
 
-    def allocate(self, size: int, part: Part, *, optional: bool = False) -> Buffer:
+    def allocate(self, size: int, part: Part, gpu: int, optional: bool = False) -> Buffer:
         buffer = Buffer(size, part, self.stream, optional)
-        self.devices[self.gpu].append(Event(buffer, True, self.moment))
+        self.devices[gpu].append(Event(buffer, True, self.moment))
         return buffer
 
     def scratch(self, *sizes: int, optional: bool = False) -> None:
         """Memory that one kernel takes and gives back."""
-        buffers = [self.allocate(size, Part.TEMPORARIES, optional=optional) for size in sizes if size]
+        buffers = [self.allocate(size, Part.TEMPORARIES, self.gpu, optional) for size in sizes if size]
         self.devices[self.gpu].extend(Event(buffer, False, self.moment) for buffer in reversed(buffers))
 
     def use_cublas(self) -> None:
         """Each thread takes a workspace at its first matrix product, and keeps it."""
         if (self.gpu, self.thread) not in self._cublas_handles and self.hardware.is_gpu:
             self._cublas_handles.add((self.gpu, self.thread))
-            self.allocate(self.hardware.cublas_workspace, Part.TEMPORARIES)
+            self.allocate(self.hardware.cublas_workspace, Part.TEMPORARIES, self.gpu)
 
     def use_cudnn(self, call: Convolution) -> None:
         if call not in self.convolutions:

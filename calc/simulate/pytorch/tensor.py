@@ -14,15 +14,19 @@ if TYPE_CHECKING:
 
 
 class Storage:
-    __slots__ = ("buffer", "events", "runtime", "size")
+    __slots__ = ("buffer", "gpu", "runtime", "size")
 
-    def __init__(self, runtime: Runtime, size: int, part: Part) -> None:
-        self.runtime, self.events, self.size = runtime, runtime.devices[runtime.gpu], size
-        self.buffer = runtime.allocate(size, part) if size else None
+    def __init__(self, runtime: Runtime, size: int, gpu: int) -> None:
+        self.runtime, self.size, self.gpu = runtime, size, gpu
+        self.buffer = runtime.allocate(size, runtime.part, gpu) if size else None
+
+    def reacquire(self, part: Part) -> None:
+        if self.size and not self.buffer:
+            self.buffer = self.runtime.allocate(self.size, part, self.gpu)
 
     def release(self) -> None:
         if self.buffer:
-            self.events.append(Event(self.buffer, False, self.runtime.moment))
+            self.runtime.devices[self.gpu].append(Event(self.buffer, False, self.runtime.moment))
             self.buffer = None
 
     __del__ = release
@@ -78,12 +82,12 @@ class Tensor:
         return self.strides == strides or layout.equivalent(self.shape, self.strides, strides)
 
     def new(self, shape: Shape, dtype: DType | None = None, strides: Shape | None = None) -> "Tensor":
-        return empty(self.storage.runtime, shape, dtype or self.dtype, strides)
+        return empty(self.storage.runtime, shape, dtype or self.dtype, strides, self.storage.gpu)
 
     def like(self, dtype: DType | None = None) -> "Tensor":
         """A new tensor with the same order of axes in memory."""
         strides = self.strides if self.is_dense else layout.elementwise(((self.shape, self.strides),))[1]
-        return empty(self.storage.runtime, self.shape, dtype or self.dtype, strides)
+        return self.new(self.shape, dtype, strides)
 
     def formatted(self, shape: Shape, channels_last: bool, dtype: DType | None = None) -> "Tensor":
         return self.new(shape, dtype, layout.channels_last(shape) if channels_last else None)
@@ -112,15 +116,15 @@ class Tensor:
         return self if dtype == self.dtype else self.like(dtype)
 
 
-def empty(runtime: Runtime, shape: Shape, dtype: DType, strides: Shape | None = None) -> Tensor:
-    storage = Storage(runtime, (prod(shape) * dtype.bits + 7) // 8, runtime.part)
+def empty(runtime: Runtime, shape: Shape, dtype: DType, strides: Shape | None = None, gpu: int | None = None) -> Tensor:
+    storage = Storage(runtime, (prod(shape) * dtype.bits + 7) // 8, runtime.gpu if gpu is None else gpu)
     return Tensor(storage, shape, strides or layout.contiguous(shape), dtype)
 
 
 def pointwise(*operands: Tensor, dtype: DType | None = None) -> Tensor:
     """The result of an elementwise kernel."""
     shape, strides = layout.elementwise(tuple([(each.shape, each.strides) for each in operands]))
-    return empty(operands[0].storage.runtime, shape, dtype or result_type(*operands), strides)
+    return operands[0].new(shape, dtype or result_type(*operands), strides)
 
 
 def result_type(*operands: Tensor) -> DType:

@@ -1,0 +1,23 @@
+"""Tensors travel between GPUs packed into flat buffers."""
+
+from collections.abc import Iterable, Iterator
+
+from calc.simulate.pytorch.tensor import Tensor
+
+
+def closed_when_full(tensors: Iterable[Tensor], first: int, later: int) -> Iterator[list[Tensor]]:
+    """A bucket closes once it has reached its limit in bytes. No tensor is divided."""
+    bucket: list[Tensor] = []
+    size, limit = 0, first
+    for tensor in tensors:
+        bucket.append(tensor)
+        size += tensor.bytes
+        if size >= limit:
+            yield bucket
+            bucket, size, limit = [], 0, later
+    if bucket:
+        yield bucket
+
+
+def flat(bucket: list[Tensor]) -> Tensor:
+    return bucket[0].new((sum(tensor.elements for tensor in bucket),))

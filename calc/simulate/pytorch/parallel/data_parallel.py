@@ -1,0 +1,71 @@
+"""nn.DataParallel: one process, whose first GPU does all that is not a forward or a backward pass."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from calc.allocators.events import Event, Part
+from calc.simulate.pytorch.autograd import Edge, Gradients, record, record_several
+from calc.simulate.pytorch.job import Job
+from calc.simulate.pytorch.module import Module, Values
+from calc.simulate.pytorch.parallel.buckets import closed_when_full, flat
+from calc.simulate.pytorch.runtime import Runtime
+from calc.simulate.pytorch.tensor import Tensor
+from calc.units import MIB
+
+_BUCKET_BYTES = 10 * MIB  # torch/nn/parallel/comm.py
+
+
+class DataParallel(Job):
+    unlike_steps = 2
+
+    def run(self) -> list[list[Event]]:
+        self.runtime.note(
+            "The first GPU is the fullest: it alone holds every GPU's inputs and outputs"
+            + (", the loss, the summed gradients and the optimizer." if self.scenario.training else "."),
+            guess=False,
+        )
+        module = Module(self.module.network, self.module.graph, Runtime(self.runtime.hardware, self.runtime.workspace))
+        alone = replace(self.scenario, strategy=None, gpus=1, ema=False, validation_batch=None, accumulate=1)
+        return [*super().run(), *_Replica(module, alone).run()]
+
+    def new_inputs(self) -> Values:
+        return self.module.new_inputs(self.module.graph, copies=self.scenario.gpus)
+
+    def forward(self, inputs: Values) -> Values:
+        self.runtime.part = Part.TEMPORARIES
+        for bucket in closed_when_full(self.module.state.values(), _BUCKET_BYTES, _BUCKET_BYTES):
+            if len(bucket) > 1:
+                flat(bucket)
+        # The first GPU's replica and its slice of the batch are views.
+        own = {name: x.view(self.module.graph.tensors[name].shape, x.strides) for name, x in inputs.items()}
+        if parameters := self.trainable():
+            replicas = record_several([each.detach() for each in parameters], parameters, _summed)
+            own |= dict(zip(self.module.accumulators, replicas, strict=True))
+        # Its thread ends with the pass, and the first backward pass inherits that thread's cuBLAS handle.
+        self.runtime.thread = "autograd" if self.runtime.moment.step == 1 else "main"
+        return {name: self._gathered(output) for name, output in super().forward(own).items()}
+
+    def _gathered(self, x: Tensor) -> Tensor:
+        whole = x.new((self.scenario.gpus * (x.shape or (1,))[0], *x.shape[1:]))
+        return record(whole, [x], lambda grad, edges: [grad.view(edges[0].shape, grad.strides[: len(edges[0].shape)])])
+
+
+def _summed(grads: Tensor | Gradients, edges: Sequence[Edge]) -> Gradients:
+    """Each bucket is packed, then summed into a new buffer that the gradients become views of."""
+    arrived = [grads] if isinstance(grads, Tensor) else list(grads)
+    totals = {}
+    for bucket in closed_when_full(filter(None, arrived), _BUCKET_BYTES, _BUCKET_BYTES):
+        packed = flat(bucket) if len(bucket) > 1 else bucket[0]
+        totals |= dict.fromkeys(bucket, packed.like())
+    return [grad and totals[grad].view(edge.shape, edge.strides) for grad, edge in zip(arrived, edges, strict=True)]
+
+
+class _Replica(Job):
+    """Any other GPU: a copy of the weights, and its own slice's two passes."""
+
+    def optimised(self) -> Sequence[Tensor]:
+        return ()
+
+    def loss(self, outputs: Values) -> Tensor:
+        learnt = [output for output in outputs.values() if output.edge]
+        return record(learnt[0].new(()), learnt)  # its slice of the outputs' gradient arrives from the first GPU

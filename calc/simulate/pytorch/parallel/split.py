@@ -1,0 +1,95 @@
+"""Consecutive layers on consecutive GPUs, as `device_map="balanced"` places them. The GPUs take turns."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+from calc.allocators.events import Moment, Part
+from calc.errors import Error
+from calc.layers.blocks import repeated_blocks
+from calc.simulate.pytorch.autograd import record
+from calc.simulate.pytorch.job import Job
+from calc.simulate.pytorch.module import Module, Values
+from calc.simulate.pytorch.optimizers import copies_held
+from calc.simulate.pytorch.runtime import Runtime
+from calc.simulate.pytorch.tensor import Tensor, empty
+
+
+class SplitByLayers(Job):
+    def load(self) -> None:
+        network = self.module.network
+        self._stages = list(pairwise(_balanced(self._costs(), self._boundaries(), self.scenario.gpus)))
+        self.runtime.devices += [[] for _ in self._stages[1:]]
+        for gpu, (start, stop) in enumerate(self._stages):
+            self.runtime.gpu = gpu
+            for name in (name for layer in network.layers[start:stop] for name in layer.inputs):
+                if name in network.stored and name not in self.module.state:
+                    self.module.load(name)
+        self.runtime.gpu = 0
+        for name in network.stored.keys() & network.outputs - self.module.state.keys():
+            self.module.load(name)
+        firsts = ", ".join(network.layers[start].name for start, _ in self._stages[1:])
+        self.runtime.note(f"The model is split before {firsts}, so that the GPUs hold about as much.", guess=False)
+
+    def forward(self, inputs: Values) -> Values:
+        values = {**self.module.state, **inputs}
+        for gpu, (start, stop) in enumerate(self._stages):
+            layers = self.module.network.layers[start:stop]
+            self.runtime.gpu, self.runtime.part = gpu, Part.ACTIVATIONS
+            self.runtime.moment = Moment(*self.runtime.moment[:2], layers[0].name)
+            for name in (name for layer in layers for name in layer.inputs):
+                if name in values and values[name].storage.gpu != gpu:
+                    values[name] = _moved_here(values[name])
+            self.module.run(values, start, stop)
+        self.runtime.gpu = 0
+        return self.module.outputs(values)
+
+    def _boundaries(self) -> list[int]:
+        """Where a stage may start: at a layer with weights, but never inside a block."""
+        network = self.module.network
+        blocks = repeated_blocks(network)
+        inside = {index for block in blocks for index in range(block.start + 1, block.stop)}
+        weighted = {index for index, layer in enumerate(network.layers) if network.stored.keys() & layer.inputs}
+        places = sorted((weighted - inside | {block.start for block in blocks}) - {0})
+        if len(places) < self.scenario.gpus - 1:
+            most = len(places) + 1
+            raise Error(f"This model can be split into {most} parts at most. Use fewer GPUs, or another strategy.")
+        return places
+
+    def _costs(self) -> list[int]:
+        """What each layer holds for the whole step, from a run on one GPU."""
+        module = Module(self.module.network, self.module.graph, Runtime(self.runtime.hardware, self.runtime.workspace))
+        Job(module, replace(self.scenario, strategy=None, gpus=1)).run()
+        costs = {run.name: run.saved_bytes for run in module.layer_runs()}
+        copies = copies_held(self.scenario.optimizer) if self.scenario.training else 1
+        for row in module.weight_rows():
+            if row.layer:
+                costs[row.layer] += row.bytes * (copies if row.trainable else 1)
+        return list(costs.values())
+
+
+def _moved_here(x: Tensor) -> Tensor:
+    source = x.storage.gpu
+    copy = empty(x.runtime, x.shape, x.dtype)
+    return record(copy, [x], lambda grad, _: [empty(grad.runtime, grad.shape, grad.dtype, gpu=source)])
+
+
+def _balanced(costs: Sequence[int], places: list[int], parts: int) -> list[int]:
+    """The bounds of the stages whose costliest is cheapest."""
+    totals = [0, *accumulate(costs)]
+
+    def bounds(most: int) -> list[int]:
+        """Each stage as long as `most` allows, leaving a place for every later one."""
+        chosen, index = [0], -1
+        for later in range(parts - 2, -1, -1):
+            index += 1
+            while index + 1 < len(places) - later and totals[places[index + 1]] - totals[chosen[-1]] <= most:
+                index += 1
+            chosen.append(places[index])
+        return [*chosen, len(costs)]
+
+    def suffices(most: int) -> bool:
+        return all(totals[stop] - totals[start] <= most for start, stop in pairwise(bounds(most)))
+
+    return bounds(bisect_left(range(min(totals[-1], 2**62) + 1), True, key=suffices))
