@@ -5,7 +5,9 @@ from functools import partial
 from math import prod
 
 from calc.simulate.onnxruntime.patterns import SCALAR, Pattern, is_scalar, match
-from calc.simulate.onnxruntime.program import Op, Program
+from calc.simulate.onnxruntime.program import MOST_ROUNDS, Op, Program
+from calc.simulate.onnxruntime.splits import join_slices
+from calc.simulate.onnxruntime.transposes import order_of, push_transposes
 
 
 def _halved(gate: Pattern) -> list[Pattern]:
@@ -20,7 +22,6 @@ def _halved(gate: Pattern) -> list[Pattern]:
 _CENTRED: Pattern = ("Sub", "x", ("ReduceMean", "x"))
 _CUBIC: tuple[Pattern, ...] = (
     ("Mul", ("Add", "x", ("Mul", ("Pow", "x", SCALAR), SCALAR)), SCALAR),
-    ("Mul", ("Add", "x", ("Mul", ("Mul", "x", ("Mul", "x", "x")), SCALAR)), SCALAR),
     ("Mul", ("Mul", "x", SCALAR), ("Add", ("Mul", ("Mul", "x", SCALAR), "x"), SCALAR)),
 )
 
@@ -41,8 +42,8 @@ EXPRESSIONS: dict[str, list[Pattern]] = {
 }
 
 
-def _expression(kind: str, program: Program, op: Op) -> None:
-    for pattern in EXPRESSIONS[kind]:
+def _expression(kind: str, program: Program, op: Op, since_opset: int = 0) -> None:
+    for pattern in EXPRESSIONS[kind] if program.opset >= since_opset else ():
         if found := match(program, op, pattern):
             parameters = [found[word] for word in ("SCALE", "BIAS") if word in found]
             if all(len(program.known[name]) == 1 for name in parameters):
@@ -62,8 +63,11 @@ def _into_convolution(program: Program, op: Op) -> None:
         or constant in (per_channel, (1, *per_channel))
         or (op.kind, constant) == ("Mul", ())
     ):
-        if op.kind != "Mul" and not any(conv.inputs[2:]):
-            program.set_inputs(conv, [*conv.inputs[:2], op.inputs[2 if op.kind == "BatchNormalization" else 1]])
+        x, kernel, *bias = filter(None, conv.inputs)
+        if op.kind != "Mul" and not bias:
+            bias = [op.inputs[2 if op.kind == "BatchNormalization" else 1]]
+        kernel = kernel if op.kind == "Add" else program.rewritten(kernel)
+        program.set_inputs(conv, [x, kernel, *map(program.rewritten, bias)])
         program.absorb(conv, op)
 
 
@@ -82,6 +86,12 @@ def _pad_into_window(program: Program, op: Op) -> None:
 def _relu_into_clip(program: Program, op: Op) -> None:
     if relu := program.sole_producer(op.inputs[0], "Relu"):
         _skip(program, op, relu)
+
+
+def _not_into_where(program: Program, op: Op) -> None:
+    negation = program.producer.get(op.inputs[0])
+    if negation and negation.kind == "Not" and all(each.kind == "Where" for each in program.consumers[op.inputs[0]]):
+        _skip(program, op, negation)
 
 
 def _skip(program: Program, op: Op, before: Op) -> None:
@@ -103,26 +113,11 @@ def _gemm(program: Program, add: Op) -> None:
         program.fuse(add, "Gemm", [x, weight, bias])
     elif program.is_static(x) and len(program.known[bias]) == 1:
         rows = prod(program.tensors[x].shape[:-1])
-        flat = program.add_tensor(x, f"for {add.node.name}", (rows, program.known[x][-1]))
-        product = program.add_tensor(add.outputs[0], "flat", (rows, *columns))
+        flat = program.add_tensor(x, (rows, program.known[x][-1]))
+        product = program.add_tensor(add.outputs[0], (rows, *columns))
         program.add("Reshape", [x], [flat], add.node, {})
         program.add("Gemm", [flat, weight, bias], [product], add.node, {})
         program.fuse(add, "Reshape", [product])
-
-
-def _permutation(program: Program, transpose: Op) -> list[int]:
-    return list(transpose.attributes.get("perm", range(len(program.known[transpose.inputs[0]]))[::-1]))
-
-
-def _merge_transposes(program: Program, op: Op) -> None:
-    first = program.producer.get(op.inputs[0])
-    if first and first.kind == "Transpose":
-        order = [_permutation(program, first)[axis] for axis in _permutation(program, op)]
-        op.attributes = {"perm": tuple(order)}
-        _skip(program, op, first)
-        if order == sorted(order) and op.outputs[0] not in program.outputs:
-            program.redirect(op.outputs[0], op.inputs[0])
-            program.prune(op.outputs)
 
 
 def _transpose_into_matmul(program: Program, op: Op) -> None:
@@ -130,7 +125,7 @@ def _transpose_into_matmul(program: Program, op: Op) -> None:
 
     def source(name: str) -> str:
         transpose = program.producer.get(name)
-        if not transpose or transpose.kind != "Transpose" or len(order := _permutation(program, transpose)) < 2:
+        if not transpose or transpose.kind != "Transpose" or len(order := list(order_of(program, transpose))) < 2:
             return name
         last = len(order) - 1
         readable = [[*range(last - 1), last, last - 1]]
@@ -203,28 +198,47 @@ def _bias_into_softmax(program: Program, op: Op) -> None:
                     return
 
 
-# The kinds of operator in which each one ends, and the fusion
-FUSIONS: list[tuple[str, Callable[[Program, Op], None]]] = [
-    ("Clip", _relu_into_clip),
-    ("BatchNormalization Add Mul", _into_convolution),
-    ("Conv MaxPool AveragePool", _pad_into_window),
-    ("Add", _gemm),
-    ("Mul", partial(_expression, "Gelu")),
-    ("Add", partial(_expression, "LayerNormalization")),
-    ("Transpose", _merge_transposes),
-    ("Mul", partial(_expression, "SimplifiedLayerNormalization")),
-    ("MatMul", _transpose_into_matmul),
-    ("Gelu FastGelu", _bias_into_gelu),
-    ("LayerNormalization", _skip_into_layer_norm),
-    ("Mul", partial(_expression, "FastGelu")),
-    ("Mul", partial(_expression, "QuickGelu")),
-    ("Softmax", _bias_into_softmax),
-    ("MatMul FusedMatMul", _scale_into_matmul),
-    ("FastGelu", _bias_into_gelu),
-]
+def _at(kinds: str, fusion: Callable[[Program, Op], None]) -> Callable[[Program], None]:
+    """A pass that tries a fusion at each operator in which it could end."""
+
+    def run(program: Program) -> None:
+        for op in program.each(*kinds.split()):
+            fusion(program, op)
+
+    return run
+
+
+BASIC = (
+    _at("Where", _not_into_where),
+    _at("Clip", _relu_into_clip),
+    _at("BatchNormalization Add Mul", _into_convolution),
+    _at("Conv MaxPool AveragePool", _pad_into_window),
+    _at("Add", _gemm),
+    _at("Mul", partial(_expression, "Gelu", since_opset=20)),  # this level writes standard operators only
+    _at("Add", partial(_expression, "LayerNormalization", since_opset=17)),
+    push_transposes,
+)
+EXTENDED = (
+    _at("Mul", partial(_expression, "Gelu")),
+    _at("Add", partial(_expression, "LayerNormalization")),
+    _at("Mul", partial(_expression, "SimplifiedLayerNormalization")),
+    join_slices,
+    _at("MatMul FusedMatMul", _transpose_into_matmul),
+    _at("Gelu FastGelu", _bias_into_gelu),
+    _at("LayerNormalization", _skip_into_layer_norm),
+    _at("Mul", partial(_expression, "FastGelu")),
+    _at("Mul", partial(_expression, "QuickGelu")),
+    _at("Softmax", _bias_into_softmax),
+    _at("MatMul FusedMatMul", _scale_into_matmul),
+)
 
 
 def fuse(program: Program) -> None:
-    for kinds, fusion in FUSIONS:
-        for op in program.each(*kinds.split()):
-            fusion(program, op)
+    """Each level's passes are repeated until they change nothing, since one fusion makes way for another."""
+    for level in (BASIC, EXTENDED):
+        for _ in range(MOST_ROUNDS):
+            before = list(program.ops)
+            for each in level:
+                each(program)
+            if list(program.ops) == before:
+                break

@@ -159,11 +159,9 @@ def _changed(x: Known, positions: Iterable[int], change: Callable[[Axis], Axis])
 
 @rule("Split")
 def _split(program: Program, op: Op, shape: Shape) -> list[Axis] | None:
-    sizes = program.argument(op, "split", 1)
-    if sizes is None:
+    if program.argument(op, "split", 1) is None:
         return None
-    axes = [op.attributes.get("axis", 0)]
-    return _changed(_first(program, op), axes, lambda axis: STATIC if sizes else _derived([axis]))
+    return _changed(_first(program, op), [op.attributes.get("axis", 0)], lambda axis: _derived([axis]))
 
 
 @rule("Slice")

@@ -58,6 +58,6 @@ def add_copies(program: Program) -> None:
             ]
             if any(across):
                 if copy is None:
-                    copy = program.add_tensor(name, "copy")
+                    copy = program.add_tensor(name, program.known[name])
                     program.add("MemcpyFromHost" if on_host else "MemcpyToHost", [name], [copy], source.node, {})
                 program.set_inputs(op, [copy if moved else each for each, moved in zip(op.inputs, across, strict=True)])

@@ -34,7 +34,6 @@ class Plan:
 
 def make_plan(graph: SizedGraph, nodes: Sequence[Node], outputs: Sequence[str]) -> Plan:
     program = Program(graph, nodes, outputs)
-    program.prune([name for node in nodes for name in node.outputs] if len(nodes) < len(graph.nodes) else ())
     simplify(program, graph.declared)
     fuse(program)
     place(program)

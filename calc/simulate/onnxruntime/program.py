@@ -11,6 +11,7 @@ from calc.graph.model import Node, SizedGraph, TensorInfo
 # An axis as ONNX Runtime knows it before it sees the inputs: a number, a name, or not at all.
 Axis = int | str | None
 Known = tuple[Axis, ...]
+MOST_ROUNDS = 10  # of a level of passes: the session option max_num_graph_transformation_steps
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +28,7 @@ class Op:
 
 class Program:
     def __init__(self, graph: SizedGraph, nodes: Sequence[Node], outputs: Sequence[str]) -> None:
+        self.opset = graph.model.opset
         self.inputs = graph.inputs
         self.outputs = frozenset(outputs)
         self.tensors = dict(graph.tensors)  # only what is static in them may decide anything
@@ -49,18 +51,24 @@ class Program:
         self.producer.update(dict.fromkeys(op.outputs, op))
         return op
 
-    def add_tensor(self, original: str, purpose: str, known: Known | None = None) -> str:
+    def add_tensor(self, original: str, known: Known) -> str:
         """A new tensor of the same size as one that exists."""
-        name = f"{original}\0{purpose}"
+        name = f"{original}\0{len(self.copy_of)}"
         self.copy_of[name] = self.copy_of.get(original, original)
         self.tensors[name] = self.tensors[original]
-        self.known[name] = self.known[original] if known is None else known
+        self.known[name] = known
         return name
 
     def add_constant(self, name: str, info: TensorInfo) -> None:
         self.constants[name] = None
         self.tensors[name] = info
         self.known[name] = info.shape
+
+    def rewritten(self, constant: str, known: Known | None = None) -> str:
+        """A new constant of the same size, which no longer lies where the file has it."""
+        name = self.add_tensor(constant, known or self.known[constant])
+        self.constants[name] = None
+        return name
 
     def remove(self, op: Op) -> None:
         del self.ops[op]
@@ -88,10 +96,11 @@ class Program:
 
     def absorb(self, op: Op, follower: Op) -> None:
         """Let an operator do the work of its only consumer too."""
+        position = next(position for position, name in enumerate(op.outputs) if name in follower.inputs)
         self.remove(follower)
-        del self.producer[op.outputs[0]]
-        op.outputs[0] = follower.outputs[0]
-        self.producer[op.outputs[0]] = op
+        del self.producer[op.outputs[position]]
+        op.outputs[position] = follower.outputs[0]
+        self.producer[follower.outputs[0]] = op
 
     def set_inputs(self, op: Op, inputs: Sequence[str]) -> None:
         for name in op.inputs:
@@ -122,7 +131,7 @@ class Program:
 
     def argument(self, op: Op, attribute: str, position: int) -> Sequence[Any] | None:
         """What older opsets give as an attribute and newer ones as an input: empty if absent, None if not constant."""
-        if position < len(op.inputs) and op.inputs[position]:
+        if attribute not in op.attributes and position < len(op.inputs) and op.inputs[position]:
             return self.values(op.inputs[position])
         return tuple(op.attributes.get(attribute, ()))
 

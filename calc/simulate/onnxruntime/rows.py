@@ -19,7 +19,7 @@ def weight_rows(plan: Plan, info: Callable[[str], TensorInfo]) -> list[WeightRow
                 tensor = info(name)
                 if tensor.shape:
                     rows[name] = WeightRow(
-                        name=name,
+                        name=plan.copy_of.get(name, name),
                         module=module_of(op.node),
                         layer=op.node.name,
                         shape=tensor.shape,

@@ -46,6 +46,13 @@ def _softmax(op: Op, inputs: Tensors, outputs: Tensors) -> list[int]:
     return [] if op.attributes.get("axis", -1) in (-1, len(x.shape) - 1) else [x.bytes, x.bytes]
 
 
+@rule("Resize Upsample")
+def _resize(op: Op, inputs: Tensors, outputs: Tensors) -> list[int]:
+    """A table says where each row and column comes from."""
+    mode, shape = op.attributes.get("mode", "nearest"), outputs[0].shape
+    return [8 * sum(shape) if mode == "nearest" else (24 if mode == "cubic" else 12) * sum(shape[-2:])]
+
+
 @rule("Einsum")
 def _einsum(op: Op, inputs: Tensors, outputs: Tensors) -> list[int]:
     """Each operand is copied into the order of a matrix product, and the product into the order asked."""

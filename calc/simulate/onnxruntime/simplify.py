@@ -9,42 +9,44 @@ from calc.dtypes import INT64
 from calc.graph.model import TensorInfo
 from calc.simulate.onnxruntime import known_shapes
 from calc.simulate.onnxruntime.kernels import RANDOM
-from calc.simulate.onnxruntime.program import Known, Op, Program
+from calc.simulate.onnxruntime.program import MOST_ROUNDS, Known, Op, Program
 
 MOST_SHARED_ELEMENTS = 8  # equal constants up to this size become one (core/optimizer/constant_sharing.h)
 NEVER_FOLDED = RANDOM | {"DequantizeLinear", "If", "Loop", "Scan"}
 NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
+Seen = dict[Hashable, list[str]]  # an expression or a value, and the first tensors that had it
+
 
 def simplify(program: Program, declared: Mapping[str, Known]) -> None:
     for name in program.inputs:
         program.known[name] = known_shapes.settle(program.tensors[name].shape, None, declared.get(name))
-    seen: dict[Hashable, list[str]] = {}
+    shared: Seen = {}
     for name in list(program.constants):
         program.known[name] = program.tensors[name].shape
-        _share(program, name, seen)
+        _share(program, name, shared)
+    for _ in range(MOST_ROUNDS):
+        _walk(program, declared, shared)
+        if not sum(_fix_target_shape(program, op) for op in program.each("Reshape")):
+            break
+
+
+def _walk(program: Program, declared: Mapping[str, Known], shared: Seen) -> None:
+    computed: Seen = {}
     for op in program.in_order():
-        if op not in program.ops:
-            continue
-        if op.kind == "Reshape":
-            _fix_target_shape(program, op)
         for name in op.outputs:
             program.known[name] = known_shapes.infer(program, op, name, declared.get(name))
         if _is_constant(program, op):
-            _fold(program, op, seen)
+            _fold(program, op, shared)
         elif program.outputs.isdisjoint(op.outputs):
-            same = op.inputs[:1] if _does_nothing(program, op) else seen.setdefault(_expression(op), op.outputs)
-            if same is not op.outputs and (same[0] in program.producer or same == op.inputs[:1]):
+            same = op.inputs[:1] if _does_nothing(program, op) else computed.setdefault(_expression(op), op.outputs)
+            if same is not op.outputs:
                 for old, new in zip(op.outputs, same, strict=False):
                     program.redirect(old, new)
                 program.remove(op)
-        elif _does_nothing(program, op) and (source := program.sole_producer(op.inputs[0], *_kind_of(program, op))):
-            program.absorb(source, op)
-
-
-def _kind_of(program: Program, op: Op) -> list[str]:
-    source = program.producer.get(op.inputs[0])
-    return [source.kind] if source and source.outputs[0] == op.inputs[0] else []
+        elif _does_nothing(program, op) and program.used_once(op.inputs[0]) and op.inputs[0] in program.producer:
+            program.absorb(program.producer[op.inputs[0]], op)
+    program.prune(list(program.producer))
 
 
 def _expression(op: Op) -> Hashable:
@@ -53,7 +55,7 @@ def _expression(op: Op) -> Hashable:
     return op.kind, tuple(op.inputs), len(op.outputs), repr(op.attributes)
 
 
-def _share(program: Program, name: str, seen: dict[Hashable, list[str]]) -> None:
+def _share(program: Program, name: str, seen: Seen) -> None:
     info = program.tensors[name]
     if info.value is not None and info.value.size <= MOST_SHARED_ELEMENTS and name not in program.outputs:
         [first] = seen.setdefault((info.shape, info.dtype, info.value.tobytes()), [name])
@@ -67,10 +69,9 @@ def _is_constant(program: Program, op: Op) -> bool:
     return op.kind not in NEVER_FOLDED and all(name in program.constants for name in op.inputs if name)
 
 
-def _fold(program: Program, op: Op, seen: dict[Hashable, list[str]]) -> None:
+def _fold(program: Program, op: Op, seen: Seen) -> None:
     needed = op.inputs
     program.remove(op)
-    program.prune(needed)
     same = needed[:1] if op.kind == "Identity" else seen.setdefault((op.kind, *needed, repr(op.attributes)), op.outputs)
     for position, name in enumerate(op.outputs):
         program.add_constant(name, program.tensors[name])
@@ -99,11 +100,11 @@ def _does_nothing(program: Program, op: Op) -> bool:
     return False
 
 
-def _fix_target_shape(program: Program, reshape: Op) -> None:
+def _fix_target_shape(program: Program, reshape: Op) -> bool:
     """A computed shape becomes a constant where each entry is one, copies its axis, or is the only other (-1)."""
     concat = program.sole_producer(reshape.inputs[-1], "Concat")
     if not concat or len(reshape.inputs) < 2 or reshape.attributes.get("allowzero"):
-        return
+        return False
     target: list[int] = []
     for part in concat.inputs:
         if (values := program.values(part)) is not None:
@@ -113,12 +114,14 @@ def _fix_target_shape(program: Program, reshape: Op) -> None:
         elif prod(program.tensors[part].shape) == 1 and program.is_static(part):
             target.append(-1)
         else:
-            return
-    if target.count(-1) <= 1:
-        needed = concat.inputs
-        program.remove(concat)
-        program.prune(needed)
-        program.add_constant(concat.outputs[0], TensorInfo((len(target),), INT64, value=numpy.array(target)))
+            return False
+    if target.count(-1) > 1:
+        return False
+    needed = concat.inputs
+    program.remove(concat)
+    program.prune(needed)
+    program.add_constant(concat.outputs[0], TensorInfo((len(target),), INT64, value=numpy.array(target)))
+    return True
 
 
 def _copies_axis(program: Program, part: str, data: str, position: int) -> bool:
