@@ -1,0 +1,91 @@
+"""What the views ask of the calculator, with progress while it works and the last few answers kept."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from time import monotonic
+from typing import Any, TypeVar
+
+import streamlit as st
+
+from calc import advice
+from calc.errors import Error
+from calc.result import Estimate
+from calc.ui.job import Job
+
+T = TypeVar("T")
+
+_QUICK_SECONDS = 0.3  # a bar for less would only flicker
+
+
+@dataclass(frozen=True)
+class _Bar:
+    """A progress bar. All compare equal, so that one can be passed through a cache."""
+
+    label: str = field(compare=False)
+    slot: Any = field(compare=False)
+    started: float = field(compare=False, default_factory=monotonic)
+
+    def __call__(self, done: int, total: int) -> None:
+        # Drawing is also where Streamlit abandons a run whose settings have changed.
+        if monotonic() - self.started > _QUICK_SECONDS:
+            self.slot.progress(min(1.0, done / max(1, total)), self.label)
+
+
+@contextmanager
+def _progress(label: str) -> Iterator[_Bar]:
+    slot = st.empty()
+    try:
+        yield _Bar(label, slot)
+    finally:
+        slot.empty()
+
+
+def _with_progress(label: str, kept: int, search: Callable[..., T]) -> Callable[..., T]:
+    @lru_cache(kept)
+    def cached(job: Job, bar: _Bar, **arguments: Hashable) -> T:
+        return search(job.model, job.scenario, beside=job.beside, progress=bar, **arguments)
+
+    def answer(job: Job, **arguments: Hashable) -> T:
+        with _progress(label) as bar:
+            return cached(job, bar, **arguments)
+
+    return answer
+
+
+# A sweep holds a whole estimate for each point, so fewer are kept.
+sweep = _with_progress("Simulating each size…", 2, advice.sweep)
+remedies = _with_progress("Simulating each change…", 16, advice.remedies)
+cards = _with_progress("Simulating each card…", 16, advice.compare_cards)
+
+
+def estimate(job: Job) -> Estimate:
+    with st.spinner("Simulating…", show_time=True):
+        return _estimate(job)
+
+
+def limit(job: Job, setting: str) -> advice.Limit:
+    with st.spinner("Searching…", show_time=True):
+        return _limit(job, setting)
+
+
+def places(job: Job) -> list[str]:
+    """Where the model can be frozen or cut, in the order that they end: modules, or layers that are in none."""
+    names: dict[str, None] = {}
+    with suppress(Error):
+        whole = replace(job, scenario=replace(job.scenario, cut=None), beside=())
+        for row in reversed(estimate(whole).activations):
+            path = row.module.split(".")
+            names |= dict.fromkeys(".".join(path[: depth + 1]) or row.name for depth in range(len(path)))
+    return list(reversed(names))
+
+
+@lru_cache(6)
+def _estimate(job: Job) -> Estimate:
+    return advice.estimate_beside(job.model, job.scenario, job.beside)
+
+
+@lru_cache(32)
+def _limit(job: Job, setting: str) -> advice.Limit:
+    return advice.limit(job.model, job.scenario, setting, job.beside)

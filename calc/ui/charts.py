@@ -1,0 +1,123 @@
+"""What the charts share: the parts' colours, an axis of memory, a card's line, and the bar of a peak's parts."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import altair as alt
+import pandas as pd
+import streamlit as st
+
+from calc.advice import PART_NAMES
+from calc.devices import HOST
+from calc.result import Estimate
+from calc.text import printable
+from calc.ui.display import Unit
+from calc.units import format_bytes
+
+# From the bottom of a stack to its top. Each reads on a light and on a dark page.
+PART_COLOURS = {
+    "context": "#7d8594",
+    "weights": "#3f73cf",
+    "optimizer": "#9a77d6",
+    "gradients": "#3fb6cc",
+    "kv_cache": "#dc6fae",
+    "activations": "#f2a33c",
+    "temporaries": "#52ad74",
+    "slack": "#9aa1ad66",
+}
+CAPACITY, ACCENT, QUIET = "#e5484d", "#3f73cf", "#868d9a"
+HEADROOM = 1.08  # of an axis, beyond its largest value
+
+LABEL: Mapping[str, Any] = {"fontSize": 13, "fontWeight": 600}
+
+_TO_THE_RIGHT = {"align": "left", "dx": 6}
+_BAR_TOP, _BAR_BOTTOM = 20, 58  # pixels
+
+Rows = Iterable[Mapping[str, Any]]
+
+
+def show(layers: Sequence[Any], height: int, alt_text: str) -> None:
+    chart = alt.layer(*layers).configure(padding={"top": 2, "bottom": 4}, mark={"tooltip": None})
+    st.altair_chart(chart, width="stretch", height=height, alt=alt_text)
+
+
+def of(rows: Rows) -> alt.Chart:
+    return alt.Chart(pd.DataFrame(rows))
+
+
+def memory_axis(unit: Unit, most: float, **axis: Any) -> dict[str, Any]:
+    """An X's or a Y's arguments, for amounts in `unit` up to `most` bytes."""
+    labels = f"datum.value ? format(datum.value, ',~g') + ' {unit.name}' : '0'"
+    return {
+        "type": "quantitative",
+        "title": None,
+        "scale": {"domain": [0, most * HEADROOM / unit.size], "nice": False},
+        "axis": {"labelExpr": labels, "tickCount": 5, **axis},
+    }
+
+
+def by_part() -> alt.Color:
+    return alt.Color("key:N", scale={"domain": list(PART_COLOURS), "range": list(PART_COLOURS.values())}, legend=None)
+
+
+def part_name(part: str, estimate: Estimate) -> str:
+    return "Python and libraries" if (part, estimate.scenario.gpu) == ("context", HOST) else PART_NAMES[part]
+
+
+def capacity_label(estimate: Estimate) -> str:
+    owner = "Budget" if estimate.scenario.budget or not estimate.card else printable(estimate.card.name)
+    return f"{owner}: {format_bytes(estimate.capacity_bytes or 0)}{' free' * bool(estimate.scenario.occupied)}"
+
+
+def levels(lines: Mapping[str, int], unit: Unit, colour: str, right: bool = False) -> list[alt.Chart]:
+    """Dashed lines across a chart, each with its label."""
+    base = of({"amount": unit.of(size), "label": label} for label, size in lines.items()).encode(y="amount:Q")
+    place: dict[str, Any] = {"x": "width", "align": "right", "dx": -2} if right else {"x": 0, **_TO_THE_RIGHT}
+    return [
+        base.mark_rule(color=colour, strokeDash=[5, 4], strokeWidth=1.5),
+        base.mark_text(color=colour, dy=-8, **LABEL, **place).encode(text="label:N"),
+    ]
+
+
+def breakdown(estimate: Estimate, beside: Sequence[Estimate] = ()) -> None:
+    """The peak's parts end to end, its range, and the card's capacity. The scale suits those `beside` it too."""
+    most = max(max(each.high_bytes, each.capacity_bytes or 0, 1) for each in (estimate, *beside))
+    unit, sizes = Unit.suiting(most), _parts(estimate)
+    parts = of(
+        {"key": part, "Part": part_name(part, estimate), "Memory": format_bytes(size), "amount": unit.of(size)}
+        for part, size in sizes.items()
+    ).transform_stack(stack="amount", groupby=[], as_=["from", "to"])
+    axis = memory_axis(unit, most, grid=False)
+    band: dict[str, Any] = {"y": alt.value(_BAR_TOP), "y2": alt.value(_BAR_BOTTOM)}
+    tooltip = ["Part:N", "Memory:N"]
+    layers = [parts.mark_rect().encode(x=alt.X("from", **axis), x2="to:Q", color=by_part(), tooltip=tooltip, **band)]
+    if estimate.capacity_bytes is not None:
+        card = of([{"from": 0, "to": unit.of(estimate.capacity_bytes), "label": capacity_label(estimate)}])
+        side: dict[str, Any] = {"align": "right", "dx": -6} if estimate.capacity_bytes > most / 2 else _TO_THE_RIGHT
+        layers = [
+            card.mark_rect(color=QUIET, opacity=0.1).encode(x=alt.X("from", **axis), x2="to:Q", **band),
+            *layers,
+            card.mark_rule(color=CAPACITY, strokeWidth=2).encode(x="to:Q", y=alt.value(0), y2=band["y2"]),
+            card.mark_text(color=CAPACITY, y=9, **LABEL, **side).encode(x="to:Q", text="label:N"),
+        ]
+    if estimate.high_bytes > estimate.process_bytes:
+        likely = f"{format_bytes(estimate.low_bytes)} to {format_bytes(estimate.high_bytes)}"
+        span = of([{"from": unit.of(estimate.process_bytes), "to": unit.of(estimate.high_bytes), "Likely": likely}])
+        whisker = span.encode(y=alt.value((_BAR_TOP + _BAR_BOTTOM) / 2), tooltip="Likely:N")
+        layers.append(whisker.mark_rule(color=QUIET, strokeWidth=1.5).encode(x="from:Q", x2="to:Q"))
+        layers.append(whisker.mark_tick(color=QUIET, thickness=1.5, size=14, opacity=1).encode(x="to:Q"))
+    show(layers, 96, "The parts of the peak, against the card's capacity")
+
+
+def legend(estimate: Estimate) -> None:
+    """As text, which wraps on a narrow page where a chart's own legend is cut off."""
+    entries = (
+        f'<span><i style="background: {PART_COLOURS[part]}"></i>{part_name(part, estimate)} '
+        f"<b>{format_bytes(size)}</b></span>"
+        for part, size in _parts(estimate).items()
+    )
+    st.html(f'<div class="legend">{" ".join(entries)}</div>')
+
+
+def _parts(estimate: Estimate) -> dict[str, int]:
+    return {part: size for part in PART_COLOURS if (size := estimate.parts.get(part))}

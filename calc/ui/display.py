@@ -1,0 +1,136 @@
+"""Sentences and tables on the page. A name from a user's file stays text in all of them."""
+
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import pandas as pd
+import streamlit as st
+
+from calc.errors import Error
+from calc.notes import Note
+from calc.text import printable
+from calc.units import GIB, KIB, MIB
+
+FAULT = "This is a fault in vramplan, not in what you gave it."
+
+_LONGEST_SENTENCE = 2000
+_ROW_PIXELS = 30
+_HARMLESS = re.compile(r"""(?!.*(www\.|--))(?![-+]$)[\w.,;()'"%×–’…/+?=-]+:?""", re.IGNORECASE)
+
+
+class Tone(NamedTuple):
+    alert: str  # the Streamlit command that draws it
+    colour: str
+    icon: str
+
+
+TONES: Mapping[str | None, Tone] = {
+    "fits": Tone("success", "green", ":material/check_circle:"),
+    "tight": Tone("warning", "orange", ":material/warning:"),
+    "does not fit": Tone("error", "red", ":material/cancel:"),
+    None: Tone("info", "gray", ":material/info:"),
+}
+
+
+class Unit(NamedTuple):
+    name: str
+    size: int
+
+    @classmethod
+    def suiting(cls, largest: int) -> "Unit":
+        return cls("GiB", GIB) if largest >= GIB else cls("MiB", MIB) if largest >= MIB else cls("KiB", KIB)
+
+    def of(self, size: int | None) -> float | None:
+        return None if size is None else size / self.size
+
+
+def plain(text: str) -> str:
+    """Markdown that shows as this text.
+
+    Streamlit finds links, emoji and arrows even behind backslashes, so a word that might be one is set as code.
+    """
+    text = printable(text[:_LONGEST_SENTENCE]) + "…" * (len(text) > _LONGEST_SENTENCE)
+    words = " ".join(word.replace("_", r"\_") if _HARMLESS.fullmatch(word) else _code(word) for word in text.split())
+    return re.sub(r"^(\d+)([.)])(?=\s|$)", r"\1\\\2", words)  # or it would start a list
+
+
+def _code(word: str) -> str:
+    fence = "`" * (1 + max(map(len, re.findall("`+", word)), default=0))
+    return f"{fence} {word} {fence}"
+
+
+def alert(sentence: str, verdict: str | None = None) -> None:
+    tone = TONES[verdict]
+    getattr(st, tone.alert)(plain(sentence), icon=tone.icon)
+
+
+def badge(verdict: str | None) -> str:
+    return f":{TONES[verdict].colour}-badge[{TONES[verdict].icon} {verdict}]" if verdict else ""
+
+
+def marked(note: Note) -> str:
+    return ":orange-badge[guess] " * note.guess + plain(note.text)
+
+
+def notes(every_note: Iterable[Note]) -> None:
+    if bullets := "\n".join(f"- {marked(note)}" for note in every_note):
+        st.markdown(bullets)
+
+
+def heading(title: str, explanation: str | None = None) -> None:
+    with st.container(gap=None):
+        st.subheader(title, anchor=False)
+        if explanation:
+            st.caption(explanation)
+
+
+def table(
+    columns: Mapping[str, Sequence[Any]], looks: Mapping[str, Any], alt: str, most_rows: int = 12, **more: Any
+) -> None:
+    """A grid that sorts on a click. Its cells are never read as Markdown."""
+    frame: Any = pd.DataFrame(columns)
+    height = _ROW_PIXELS * min(max(len(frame), 1), most_rows) + 36
+    if "Verdict" in columns:
+        frame = frame.style.map(_verdict_colour, subset="Verdict")
+    st.dataframe(
+        frame, height=height, hide_index=True, column_config=looks, row_height=_ROW_PIXELS, placeholder="", alt=alt,
+        **more,
+    )  # fmt: skip
+
+
+def amounts(unit: Unit, help: str | None = None, decimals: int = 2) -> Any:
+    """The looks of a column of sizes. They are numbers in one unit, so that they sort."""
+    return st.column_config.NumberColumn(format=f"%,.{decimals}f {unit.name}", help=help, alignment="right")
+
+
+def counts(help: str | None = None) -> Any:
+    return st.column_config.NumberColumn(format="%,d", help=help, alignment="right")
+
+
+def _verdict_colour(verdict: str) -> str:
+    colours = {"fits": "#22a35a", "tight": "#d98207", "does not fit": "#e5484d"}  # legible on light and on dark
+    return f"color: {colours[verdict]}" if verdict in colours else ""
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Whatever goes wrong inside becomes a sentence, and the rest of the page is still drawn."""
+    try:
+        yield
+    except Error as error:
+        st.error(plain(str(error)), icon=":material/error:")
+    except Exception as fault:
+        logging.getLogger("vramplan").exception("The page failed.")
+        sentence = f"{FAULT} Your settings are kept, and the terminal has the details. {type(fault).__name__}: {fault}"
+        st.error(plain(sentence), icon=":material/bug_report:")
+
+
+def download(label: str, content: Callable[[], str], file_name: str, **looks: Any) -> None:
+    """The content is made only when it is asked for."""
+    mime = {"md": "text/markdown", "csv": "text/csv", "json": "application/json"}[file_name.rpartition(".")[2]]
+    st.download_button(
+        label, content, file_name, mime, file_name, on_click="ignore", icon=":material/download:", **looks
+    )

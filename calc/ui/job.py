@@ -1,0 +1,145 @@
+"""From the page's settings to the job that they ask about."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from functools import lru_cache
+from typing import Any
+
+from calc import advice, graph
+from calc.devices import find_card, stored
+from calc.devices.store import Stored
+from calc.errors import Error
+from calc.graph import Model
+from calc.scenario import Scenario
+from calc.simulate.onnxruntime import only_runs_here
+from calc.ui import controls, models
+from calc.ui.controls import Control
+from calc.ui.state import Settings, as_text
+
+USUAL_CARD = "t4"
+USUAL_BATCH = 64
+BESIDE = "beside"
+
+
+@dataclass(frozen=True)
+class Job:
+    """It keys the caches, so it holds all that an answer depends on."""
+
+    model: Model
+    scenario: Scenario
+    beside: tuple[tuple[Model, Scenario], ...] = ()
+    words: tuple[str, ...] = field(default=(), compare=False)  # the models, as the command line names them
+    profiles: Stored = field(default_factory=stored)
+
+    @property
+    def title(self) -> str:
+        return " and ".join(model.name for model in (self.model, *(other for other, _ in self.beside)))
+
+
+class Draft:
+    """One model's settings, read one by one. Those that don't apply to it or to the mode are passed over, not lost."""
+
+    def __init__(self, settings: Settings, key: str, beside: bool = False) -> None:
+        self.prefix = f"{key}." if beside else ""
+        self.values: dict[str, Any] = {}  # by Scenario's field
+        self.problems: dict[str, Error] = {}  # by setting
+        self.model: Model | None = None
+        try:
+            self.model = models.find(key, settings)
+            sizes = advice.adjustable_sizes(self.model)
+        except Error as error:
+            self.model, sizes = None, ()
+            self.problems[key if key == models.WIDTHS else BESIDE if beside else "model"] = error
+        self._settings = {name.removeprefix(self.prefix): text for name, text in settings.items()
+                          if name.startswith(self.prefix)}  # fmt: skip
+        self._offered = controls.OF_A_MODEL_BESIDE if beside else controls.CONTROLS
+        self.facts = {*sizes, *(() if "context" in sizes else ("no cache",))}
+        self._read()
+        self.values = ({"mode": "infer"} if beside else self._usual()) | self.values
+        self.facts |= {self.values["mode"], *(("several gpus",) if self.values.get("gpus", 1) > 1 else ())}
+        self._read()
+
+    def scenario(self) -> Scenario:
+        for problem in self.problems.values():
+            raise problem
+        return Scenario(**self.values)
+
+    def applicable(self, among: Collection[Control]) -> list[Control]:
+        return list(controls.applicable(among, self.facts))
+
+    def shown(self, name: str) -> Any:
+        """The value in force: for a size that nobody set, the one that was chosen."""
+        if name in self.values or self.model is None or name not in advice.adjustable_sizes(self.model):
+            return self.values.get(name, getattr(Scenario(), name))
+        if "shapes" in self.values:
+            with suppress(Error):
+                return getattr(graph.at_sizes(self.model, self.scenario()).sizes, name)
+        return getattr(graph.sizes(self.model), name)
+
+    def _read(self) -> None:
+        for control in self.applicable(self._offered):
+            if control.name not in self._settings:
+                continue
+            try:
+                value = control.read(self._settings[control.name])
+                if control.kind == "card" and value:
+                    value = find_card(value).id
+            except Error as error:
+                self.problems[self.prefix + control.name] = error
+                continue
+            if not control.options or as_text(value) in control.options:
+                self.values[control.name] = value
+
+    def _usual(self) -> dict[str, Any]:
+        usual = {"mode": "train", "gpu": USUAL_CARD}
+        if self.model is None:
+            return usual
+        # A batch would overrule the first axis of a shape that is given outright.
+        return usual | _suiting(self.model, with_batch="shapes" not in self.values)
+
+
+@lru_cache(16)
+def _suiting(model: Model, with_batch: bool) -> dict[str, Any]:
+    """The page starts from training at a usual batch, but not for a file that was plainly made to be served."""
+    with suppress(Error):
+        own = graph.at_sizes(model, Scenario())
+        if own.cache_inputs or only_runs_here(own):
+            return {"mode": "infer"}
+        if with_batch and own.sizes.batch == 1:
+            graph.at_sizes(model, Scenario(batch=USUAL_BATCH))
+            return {"batch": USUAL_BATCH}
+    return {}
+
+
+def drafts(settings: Settings) -> Iterator[tuple[str, Draft]]:
+    """The chosen model's, then those of the others in its process, each with its key."""
+    yield models.chosen(settings), Draft(settings, models.chosen(settings))
+    for key in keys_beside(settings):
+        yield key, Draft(settings, key, beside=True)
+
+
+def keys_beside(settings: Settings) -> list[str]:
+    return list(dict.fromkeys(settings.get(BESIDE, "").split()))[: models.MOST_UPLOADS]
+
+
+def job_from(settings: Settings) -> Job:
+    pairs, words = [], []
+    for key, draft in drafts(settings):
+        scenario = draft.scenario()
+        assert draft.model
+        pairs.append((draft.model, scenario))
+        words.append(models.command_word(key, draft.model))
+    return Job(*pairs[0], tuple(pairs[1:]), tuple(words))
+
+
+def changes_between(old: Scenario, new: Scenario) -> Settings:
+    names = (each.name for each in fields(Scenario))
+    return {name: as_text(getattr(new, name)) for name in names if getattr(new, name) != getattr(old, name)}
+
+
+def about_the_job(settings: Settings) -> Settings:
+    """Without those that only say how to look at it."""
+    names = {"model", models.WIDTHS, BESIDE, *(control.name for control in controls.CONTROLS)}
+    names |= {f"{key}.{control.name}" for key in keys_beside(settings) for control in controls.OF_A_MODEL_BESIDE}
+    return {name: text for name, text in settings.items() if name in names}

@@ -1,0 +1,120 @@
+"""The page's frame: the controls, the verdict, and the one view that is open."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import streamlit as st
+
+from calc import advice
+from calc.devices import find_card, local_cards
+from calc.errors import Error
+from calc.result import Estimate
+from calc.ui import answers, controls, display, sidebar, state, widgets
+from calc.ui.display import plain
+from calc.ui.job import BESIDE, Job, about_the_job, drafts, job_from
+from calc.ui.views import calibration, cards, compare, diagnose, layers, overview, remedies, scaling
+
+_HERE = Path(__file__).parent
+_SIDEBAR_PIXELS = 320
+_MOST_TRIALS = 8
+
+
+class View(NamedTuple):
+    title: str
+    show: Callable[..., None]
+    needs_job: bool = True  # otherwise it is given None where the settings make none
+
+
+VIEWS: Mapping[str, View] = {
+    "overview": View("Overview", overview.show),
+    "layers": View("Layers", layers.show),
+    "remedies": View("Remedies", remedies.show),
+    "scaling": View("Scaling", scaling.show),
+    "cards": View("Cards", cards.show),
+    "compare": View("Compare", compare.show),
+    "diagnose": View("Diagnose", diagnose.show, needs_job=False),
+    "calibration": View("Calibration", calibration.show, needs_job=False),
+}
+
+
+def show() -> None:
+    st.set_page_config("vramplan", _HERE / "icon.svg", "wide", _SIDEBAR_PIXELS)
+    st.html(_HERE / "style.css")
+    state.read_url()
+    _start_on_own_card()
+    with st.sidebar, display.explained():
+        sidebar.essentials()
+    job = None
+    with st.container(gap="xsmall"), display.explained():
+        job = _verdict()
+    name, tab = widgets.tabs("view", {name: view.title for name, view in VIEWS.items()})
+    with st.sidebar, display.explained():
+        sidebar.folds()
+    with tab, display.explained():
+        if job or not VIEWS[name].needs_job:
+            VIEWS[name].show(job)
+
+
+def _start_on_own_card() -> None:
+    if not st.session_state.get("started") and not state.settings():
+        for card in local_cards()[:1]:
+            with suppress(Error):
+                state.update({"gpu": find_card(card.name).id})
+    st.session_state["started"] = True
+
+
+def _verdict() -> Job | None:
+    """The job, if the settings make one that runs."""
+    if refusal := st.session_state.get("refusal"):
+        st.error(plain(refusal), icon=":material/upload_file:", title="That file was not loaded")
+    try:
+        job = job_from(state.settings())
+        estimate = answers.estimate(job)
+    except Error as error:
+        st.error(plain(str(error)), icon=":material/error:")
+        with st.container(horizontal=True):
+            for label, changes in list(islice(_ways_out(), 3)):
+                widgets.action(label, changes, icon=":material/undo:")
+        return None
+    with st.container(horizontal=True, vertical_alignment="center", key="subject"):
+        st.markdown(f"**{plain(job.title)}** · {plain(advice.describe(estimate.scenario))}", width="stretch")
+        with st.popover("Report and command", type="tertiary", icon=":material/share:"):
+            _share(job, estimate)
+    with st.container(key="verdict"):
+        display.alert(advice.verdict_sentence(estimate), estimate.verdict)
+    return job
+
+
+def _ways_out() -> Iterator[tuple[str, state.Settings]]:
+    """Buttons that lead from settings that make no job to ones that do, the latest change first."""
+    settings = state.settings()
+    labels = {control.name: control.label for control in controls.CONTROLS} | {BESIDE: "Other models"}
+    unreadable = [name for _, draft in drafts(settings) for name in draft.problems]
+    if unreadable:
+        yield ("Reset it" if len(unreadable) == 1 else "Reset what can't be read"), dict.fromkeys(unreadable, "")
+        return
+    suspects = [name for name in reversed(list(about_the_job(settings))) if name not in ("model", "widths", "mode")]
+    trials = [(f"Reset “{labels[name.rpartition('.')[2]]}”", {name: ""}) for name in suspects[:_MOST_TRIALS]]
+    found = False
+    for label, changes in (*trials, ("Switch to inference", {"mode": "infer"})):
+        with suppress(Error):
+            answers.estimate(job_from(state.changed(settings, changes)))
+            found = True
+            yield label, changes
+    if suspects and not found:
+        yield "Reset the settings", dict.fromkeys(suspects, "")
+
+
+def _share(job: Job, estimate: Estimate) -> None:
+    def report(with_plan: bool) -> str:
+        plan = advice.plan(job.model, job.scenario, job.beside) if with_plan else None
+        return advice.report(job.words, estimate, plan, job.beside)
+
+    st.markdown("The page's address holds every setting. This command gives the same answer:")
+    st.code(advice.command(job.words, job.scenario, beside=job.beside), language="bash", wrap_lines=True)
+    with st.container(horizontal=True):
+        display.download("Report", lambda: report(with_plan=False), "vramplan-report.md")
+        display.download("Report with remedies", lambda: report(with_plan=True), "vramplan-plan.md")

@@ -1,0 +1,171 @@
+"""The controls: the model, the job and the card in view, and everything else folded away."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import streamlit as st
+
+from calc import graph
+from calc.advice.cards import by_size
+from calc.devices import HOST, Card, cards
+from calc.errors import Error
+from calc.scenario import LARGEST_EXTENT
+from calc.text import printable
+from calc.ui import answers, controls, models, state, widgets
+from calc.ui.controls import Control
+from calc.ui.job import BESIDE, Draft, about_the_job, drafts, job_from, keys_beside
+from calc.units import GIB, format_shape
+
+_MOST_INPUTS = 6
+_EXPORTS = {
+    "PyTorch": """\
+torch.onnx.export(
+    model.eval(), (example_input,), "model.onnx",
+    dynamic_shapes=({0: "batch"},),
+)""",
+    "Keras": """\
+model(example_input)
+model.export("model.onnx", format="onnx")""",
+}
+
+
+def essentials() -> None:
+    st.title("vramplan", anchor=False)
+    with st.container(gap=None, key="uploading"):
+        st.file_uploader("Upload an ONNX file", key="upload", on_change=_take_upload)
+        with st.popover("No ONNX file?", type="tertiary"):
+            _export_help()
+    key, draft = next(drafts(state.settings()))
+    _model_picker(key, draft)
+    widgets.segments("mode", "Mode", controls.MODE.options, draft.values["mode"], width="stretch",
+                     label_visibility="collapsed")  # fmt: skip
+    _in_pairs(draft, controls.SIZES)
+    _in_pairs(draft, (controls.PRECISION, controls.OPTIMIZER))
+    for column, control in zip(st.columns((3, 2), gap="xsmall"), (controls.CARD, controls.BUDGET), strict=True):
+        with column:
+            draw(control, draft)
+
+
+def folds() -> None:
+    (_, draft), *others = drafts(state.settings())
+    for title, members in controls.FOLDS.items():
+        if offered := draft.applicable(members):
+            with st.expander(title, key=f"fold {title}"):
+                for control in offered:
+                    draw(control, draft)
+    with st.expander("Other models in the process", key="fold beside"):
+        _beside(others)
+    reset = {name: "" for name in about_the_job(state.settings()) if name not in ("model", models.WIDTHS)}
+    widgets.action("Reset the settings", reset, type="tertiary", icon=":material/restart_alt:", disabled=not reset)
+
+
+def draw(control: Control, draft: Draft, **looks: Any) -> None:
+    name, label, shown = draft.prefix + control.name, control.label, draft.shown(control.name)
+    looks = {"help": control.help, **looks}
+    match control.kind:
+        case "count":
+            least, optional = int(control.name != "context"), bool(control.placeholder)
+            widgets.count(name, label, shown, least, LARGEST_EXTENT, optional, placeholder=control.placeholder, **looks)
+        case "text":
+            default = format_shape(shown) if isinstance(shown, tuple) else ""
+            widgets.text(name, label, default, placeholder=control.placeholder, **looks)
+        case "choice":
+            widgets.choice(name, label, control.options, state.as_text(shown), **looks)
+        case "switch":
+            widgets.switch(name, label, **looks)
+        case "card":
+            options = {card.id: card_label(card) for card in by_size(cards())}
+            options |= {HOST: "CPU: this machine's memory", controls.NO_CARD: "No card"}
+            widgets.choice(name, label, options, shown or controls.NO_CARD, **looks)
+        case "layer":
+            options = {"": control.placeholder or ""} | {each: printable(each) for each in _places(shown)}
+            widgets.choice(name, label, options, shown or "", **looks)
+        case "shapes":
+            widgets.lines(name, label, placeholder="input=1x3x224x224", height=68, **looks)
+            _inputs(draft)
+
+
+def card_label(card: Card) -> str:
+    size = "" if card.name.endswith("GB") else f" · {card.total_bytes / GIB:.0f} GiB"
+    return printable(card.name) + size + (f" · calibrated {card.calibrated}" if card.calibrated else "")
+
+
+def _take_upload() -> None:
+    st.session_state.pop("refusal", None)
+    if file := st.session_state["upload"]:
+        try:
+            models.upload(file.name, file.getvalue())
+        except Error as error:
+            st.session_state["refusal"] = str(error)
+
+
+def _choose_model(key: str) -> None:
+    st.session_state.pop("refusal", None)
+    models.choose(key)
+
+
+def _model_picker(key: str, draft: Draft) -> None:
+    titles = models.titles()
+    if key not in titles:  # a link may spell a model's name in its own way, or name one that isn't here
+        titles = {key: f"{draft.model.name} (from the link)" if draft.model else "(not here)"} | titles
+    widgets.choice("model", "Model", titles, key, save=_choose_model)
+    if key == models.WIDTHS:
+        _widths()
+
+
+def _widths() -> None:
+    help = "Inputs, hidden layers, outputs: fully connected, with a ReLU between each two."
+    widgets.text(models.WIDTHS, "Layer widths", models.USUAL_WIDTHS, help=help)
+
+
+def _export_help() -> None:
+    st.markdown(
+        "Export your model, and upload the `.onnx` file. Its weights aren't read, so leave out any `.data` file."
+    )
+    for framework, code in _EXPORTS.items():
+        st.caption(framework)
+        st.code(code)
+    st.markdown("Or choose a similar model from the list, or **Type layer widths…** at its end.")
+
+
+def _in_pairs(draft: Draft, among: Sequence[Control]) -> None:
+    offered = draft.applicable(among)
+    for pair in (offered[start : start + 2] for start in range(0, len(offered), 2)):
+        for column, control in zip(st.columns(len(pair), gap="xsmall"), pair, strict=True):
+            with column:
+                draw(control, draft)
+
+
+def _places(current: str | None) -> list[str]:
+    names = []
+    with suppress(Error):
+        names = answers.places(job_from(state.changed(state.settings(), {"cut": "", "freeze": ""})))
+    return [current, *names] if current and current not in names else names
+
+
+def _inputs(draft: Draft) -> None:
+    if draft.model is None:
+        return
+    chosen = {}
+    with suppress(Error):
+        tensors = graph.tensors(draft.model, draft.scenario())
+        chosen = {each.name: format_shape(tensors[each.name].shape) for each in draft.model.inputs}
+    listed = [
+        f"{printable(each.name)}={chosen.get(each.name) or '×'.join(map(str, each.axes))}"
+        for each in draft.model.inputs
+    ]
+    more = f"\n… and {len(listed) - _MOST_INPUTS:,} more" * (len(listed) > _MOST_INPUTS)
+    st.caption("The inputs now")
+    st.code("\n".join(listed[:_MOST_INPUTS]) + more, language=None, wrap_lines=True)
+
+
+def _beside(others: Sequence[tuple[str, Draft]]) -> None:
+    titles = {key: title for key, title in models.titles().items() if key != models.WIDTHS}
+    help = "They take turns with the chosen model, as in a pipeline. Files that you uploaded earlier are listed too."
+    widgets.several(BESIDE, "Also loaded", titles, keys_beside(state.settings()), help=help, placeholder="None",
+                    max_selections=models.MOST_UPLOADS)  # fmt: skip
+    for key, draft in others:
+        if key in titles:
+            st.text(titles[key])
+            _in_pairs(draft, controls.OF_A_MODEL_BESIDE)

@@ -1,0 +1,111 @@
+"""The chart of memory over one step."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import altair as alt
+
+from calc.allocators.history import Point
+from calc.result import Estimate
+from calc.text import printable
+from calc.ui import charts
+from calc.ui.display import Unit
+from calc.units import format_bytes
+
+MOST_POINTS = 400
+_FAR = 6  # times the job's memory: beyond it a card's line would flatten the picture
+_SHORTEST_PHASE = 0.07  # of the width, so that the loss and the optimizer's step can be seen
+_ALONG = alt.X("at:Q", axis=None, scale={"domain": [0, 1], "nice": False})
+
+
+class _Span(NamedTuple):
+    point: Point
+    start: float  # from 0 to 1
+    end: float
+
+
+def show(estimate: Estimate) -> None:
+    spans = _spans(estimate.timeline)
+    if not spans:
+        return
+    process, capacity = max(1, estimate.process_bytes), estimate.capacity_bytes
+    most = max(process, capacity) if capacity and capacity <= _FAR * process else process
+    unit, context = Unit.suiting(most), estimate.parts["context"]
+    parts = [part for part in charts.PART_COLOURS if any(span.point.parts.get(part) for span in spans)]
+    rows = [
+        {
+            "at": start,
+            "end": end,
+            "top": unit.of(context + _allocated(point)),
+            "Phase": str(point.moment.phase),
+            "Layer": printable(point.moment.layer),
+            "Allocated": format_bytes(_allocated(point)),
+            "context": unit.of(context),
+            **{part: unit.of(point.parts[part]) for part in parts},
+        }
+        for point, start, end in spans
+    ]
+    steps = charts.of([*rows, rows[-1] | {"at": 1}]).encode(x=_ALONG)
+    stack = steps.transform_fold(["context", *parts], as_=["key", "amount"])
+    stack = stack.transform_calculate(place=f"indexof({list(charts.PART_COLOURS)}, datum.key)")
+    y = alt.Y("amount", **charts.memory_axis(unit, most))
+    layers = [
+        stack.mark_area(interpolate="step-after", opacity=1).encode(y=y, color=charts.by_part(), order="place:Q"),
+        *_phases(spans),
+        *charts.levels({f"Process: {format_bytes(process)}": process}, unit, charts.QUIET),
+        *_capacity(estimate, most, unit),
+        *_peak(max(rows, key=itemgetter("top"))),
+        steps.mark_rect(opacity=0).encode(x2="end:Q", tooltip=["Phase:N", "Layer:N", "Allocated:N"]),
+    ]
+    charts.show(layers, 280, "Memory over one step, stacked by kind")
+
+
+def _allocated(point: Point) -> int:
+    return sum(point.parts.values())
+
+
+def _spans(points: Sequence[Point]) -> list[_Span]:
+    """Of a crowd of points the fullest stands for all."""
+    crowd = -(-len(points) // MOST_POINTS)
+    weighed = []
+    for _, run in groupby(points, key=lambda point: point.moment.phase):
+        phase = list(run)
+        kept = [max(phase[start : start + crowd], key=_allocated) for start in range(0, len(phase), crowd)]
+        weighed += [(point, max(len(phase), _SHORTEST_PHASE * len(points)) / len(kept)) for point in kept]
+    whole, position, spans = sum(width for _, width in weighed), 0.0, []
+    for point, width in weighed:
+        spans.append(_Span(point, position / whole, (position := position + width) / whole))
+    return spans
+
+
+def _phases(spans: Sequence[_Span]) -> list[alt.Chart]:
+    runs = [(str(phase), list(run)) for phase, run in groupby(spans, key=lambda span: span.point.moment.phase)]
+    starts = charts.of({"at": run[0].start} for _, run in runs)
+    names = charts.of({"at": (run[0].start + run[-1].end) / 2, "phase": phase} for phase, run in runs)
+    return [
+        starts.mark_rule(color=charts.QUIET, opacity=0.3).encode(x=_ALONG),
+        names.mark_text(y="height", dy=12, color=charts.QUIET, fontSize=12).encode(x=_ALONG, text="phase:N"),
+    ]
+
+
+def _capacity(estimate: Estimate, most: int, unit: Unit) -> list[alt.Chart]:
+    if estimate.capacity_bytes is None:
+        return []
+    label = charts.capacity_label(estimate)
+    if estimate.capacity_bytes <= most:
+        return charts.levels({label: estimate.capacity_bytes}, unit, charts.CAPACITY, right=True)
+    return charts.levels({f"{label}, far above ↑": most}, unit, charts.CAPACITY, right=True)[1:]
+
+
+def _peak(row: Mapping[str, Any]) -> list[alt.Chart]:
+    middle = (row["at"] + row["end"]) / 2
+    label = f"Peak: {row['Layer'] or row['Phase']}"
+    marker = charts.of([{"at": middle, "top": row["top"], "label": label}]).encode(x=_ALONG)
+    align: Any = "left" if middle < 0.3 else "right" if middle > 0.7 else "center"
+    return [
+        marker.mark_rule(color=charts.QUIET).encode(y="top:Q", y2=alt.value(-2)),
+        marker.mark_point(color=charts.QUIET, filled=True, size=50, opacity=1).encode(y="top:Q"),
+        marker.mark_text(color=charts.QUIET, align=align, y=-10, limit=270, **charts.LABEL).encode(text="label:N"),
+    ]

@@ -1,0 +1,100 @@
+"""This machine's cards, and how well each stored calibration predicts what was measured."""
+
+import altair as alt
+import streamlit as st
+
+from calc.devices import calibration_command, local_cards, profile_folder, stored
+from calc.devices.profile import Profile
+from calc.text import printable
+from calc.ui import answers, charts, display, widgets
+from calc.ui.display import Unit, plain
+from calc.ui.job import Job
+from calc.units import GIB, format_bytes
+
+_PREDICTIONS = {"Before: shipped default": charts.PART_COLOURS["activations"], "After: calibrated": charts.ACCENT}
+
+
+def show(job: Job | None) -> None:
+    store, estimate = stored(), job and answers.estimate(job)
+    for problem in store.problems:
+        st.warning(plain(problem.text), icon=":material/warning:")
+    if store.profiles:
+        titles = {str(place): _title(profile, place) for place, profile in enumerate(store.profiles, 1)}
+        _profile(store.profiles[int(widgets.choice("profile", "Calibration", titles)) - 1])
+    in_use = f" The answer above uses this correction: {plain(estimate.correction)}." if estimate else ""
+    display.heading(
+        "Calibrate another card" if store.profiles else "No card is calibrated yet",
+        f"A calibration measures a card's context and workspaces, and narrows the range.{in_use}",
+    )
+    st.markdown("Run this where the card is. It needs PyTorch and takes about five minutes.")
+    st.code(calibration_command(estimate.card if estimate else None), language="bash")
+    st.caption(
+        "For a card in another machine, use `calibrate export` there and `calibrate import` here. "
+        f"Profiles are kept in {plain(str(profile_folder()))}."
+    )
+    _local_cards()
+
+
+def _title(profile: Profile, place: int) -> str:
+    return f"{place}. {printable(profile.device.name)} · {profile.allocator} · {profile.measured.date()}"
+
+
+def _profile(profile: Profile) -> None:
+    if not profile.used:
+        display.alert("This fit is no better than the shipped default, so it is not used.", "tight")
+    with st.container(horizontal=True, key="figures"):
+        st.metric("Error before", f"{profile.error_before:.1%}", delta_description="median, shipped default")
+        st.metric("Error after", f"{profile.error_after:.1%}", delta_description="median, each model left out")
+        for mode, terms in profile.modes.items():
+            name = {"train": "training", "infer": "inference"}.get(mode, plain(mode))
+            st.metric(
+                f"Context, {name}", format_bytes(terms.context_bytes), delta_description=f"factor {terms.factor:.3f}"
+            )
+    display.heading("Predicted against measured", "A dot on the line is exact. One below it would promise too much.")
+    _scatter(profile)
+    software = ", ".join(f"{name} {version}" for name, version in profile.software.items() if version)
+    st.caption(plain(f"{len(profile.runs)} runs of reference models, with {software}."))
+
+
+def _scatter(profile: Profile) -> None:
+    most = max(max(run.process_bytes, run.before_bytes, run.after_bytes) for run in profile.runs)
+    unit = Unit.suiting(most)
+    x = alt.X("measured", **charts.memory_axis(unit, most) | {"title": "Measured"})
+    y = alt.Y("predicted", **charts.memory_axis(unit, most) | {"title": "Predicted"})
+    runs = charts.of(
+        {
+            "Run": printable(f"{run.model}, {run.mode}, {run.precision}, batch {run.batch}"),
+            "Prediction": prediction,
+            "Measured": format_bytes(run.process_bytes),
+            "Predicted": format_bytes(size),
+            "measured": unit.of(run.process_bytes),
+            "predicted": unit.of(size),
+        }
+        for run in profile.runs
+        for prediction, size in zip(_PREDICTIONS, (run.before_bytes, run.after_bytes), strict=True)
+    )
+    scale = {"domain": list(_PREDICTIONS), "range": list(_PREDICTIONS.values())}
+    colour = alt.Color("Prediction:N", scale=scale, legend={"orient": "top", "title": None, "labelLimit": 0})
+    diagonal = charts.of({"measured": end, "predicted": end} for end in (0, unit.of(most)))
+    layers = [
+        diagonal.mark_line(color=charts.QUIET, strokeWidth=1).encode(x=x, y=y),
+        runs.mark_point(filled=True, size=70, opacity=0.85).encode(
+            x=x, y=y, color=colour, tooltip=["Run:N", "Prediction:N", "Measured:N", "Predicted:N"]
+        ),
+    ]
+    charts.show(layers, 360, "Predicted against measured memory, before and after calibration")
+
+
+def _local_cards() -> None:
+    found, unit = local_cards(), Unit("GiB", GIB)
+    display.heading(
+        "Cards in this machine", None if found else "None was found: there is no NVIDIA driver, or no card."
+    )
+    if found:
+        columns = {
+            "Card": [printable(card.name) for card in found],
+            "Memory": [unit.of(card.total_bytes) for card in found],
+            "In use": [unit.of(card.used_bytes) for card in found],
+            "Free": [unit.of(card.free_bytes) for card in found],
+        }
+        display.table(columns, dict.fromkeys(("Memory", "In use", "Free"), display.amounts(unit)), "The local cards")

@@ -1,0 +1,81 @@
+"""Two scenarios side by side: one that is pinned, and the one in the sidebar."""
+
+from urllib.parse import parse_qsl, urlencode
+
+import streamlit as st
+
+from calc import advice
+from calc.errors import Error
+from calc.result import Estimate
+from calc.ui import answers, charts, display, models, state, widgets
+from calc.ui.display import plain
+from calc.ui.job import Job, about_the_job, job_from
+from calc.units import format_bytes
+
+_PINNED = "pinned"
+_FIGURES = {"allocated_bytes": "Allocated", "reserved_bytes": "Reserved", "process_bytes": "Process"}
+
+
+def pinning(settings: state.Settings) -> state.Settings:
+    return {_PINNED: urlencode({"model": models.chosen(settings), **about_the_job(settings)})}
+
+
+def show(job: Job) -> None:
+    now = state.settings()
+    if _PINNED not in now:
+        state.update(pinning(now))
+    pinned = about_the_job(dict(parse_qsl(state.settings()[_PINNED])))
+    try:
+        other = job_from(pinned)
+        first, second = answers.estimate(other), answers.estimate(job)
+    except Error as error:
+        display.alert(f"The pinned scenario can't be estimated. {error}")
+        widgets.action("Pin this one instead", pinning(now), icon=":material/keep:")
+        return
+    changes = advice.difference(first, second)
+    if other == job:
+        display.heading("This scenario is pinned", "Change any setting, or the model, to see the two side by side.")
+    else:
+        display.heading(_headline(changes["process_bytes"]), "The pinned scenario stays as you change the other.")
+    left, right = st.columns(2, border=True)
+    with left:
+        _side("Pinned", other, first, second)
+        widgets.action("Go back to this one", {**dict.fromkeys(about_the_job(now), ""), **pinned},
+                       icon=":material/undo:", disabled=other == job)  # fmt: skip
+    with right:
+        _side("Now", job, second, first)
+        widgets.action("Pin this one", pinning(now), icon=":material/keep:", disabled=other == job)
+    _table(first, second, changes)
+
+
+def _headline(change: int) -> str:
+    if not change:
+        return "Both need the same"
+    return f"It now needs {format_bytes(abs(change))} {'more' if change > 0 else 'less'}"
+
+
+def _side(title: str, job: Job, estimate: Estimate, other: Estimate) -> None:
+    st.markdown(f"**{title}: {format_bytes(estimate.process_bytes)}** &nbsp;{display.badge(estimate.verdict)}")
+    charts.breakdown(estimate, beside=[other])
+    st.caption(plain(f"{job.title}: {advice.describe(estimate.scenario)}"))
+
+
+def _table(first: Estimate, second: Estimate, changes: dict[str, int]) -> None:
+    rows = [
+        (f":color[■]{{foreground='{colour[:7]}'}} {charts.part_name(part, second)}", *sizes, changes[part])
+        for part, colour in charts.PART_COLOURS.items()
+        if any(sizes := (first.parts.get(part, 0), second.parts.get(part, 0)))
+    ]
+    rows += [(f"**{name}**", getattr(first, key), getattr(second, key), changes[key]) for key, name in _FIGURES.items()]
+    lines = [
+        f"| {name} | {format_bytes(before)} | {format_bytes(after)} | {_signed(change)} |"
+        for name, before, after, change in rows
+    ]
+    with st.container(key="differences"):
+        st.markdown(
+            "\n".join(["| At the peak | Pinned | Now | Change |", "|---|--:|--:|--:|", *lines]), width="stretch"
+        )
+
+
+def _signed(change: int) -> str:
+    return f":red[+{format_bytes(change)}]" if change > 0 else f":green[–{format_bytes(-change)}]" if change else ""

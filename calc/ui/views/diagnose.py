@@ -1,0 +1,158 @@
+"""Answers from what the user has seen: an error message, PyTorch's figures, readings, or a data set's size."""
+
+import altair as alt
+import streamlit as st
+
+from calc import advice
+from calc.advice.cards import by_size
+from calc.cli.inputs import count_from
+from calc.devices import cards
+from calc.notes import Note
+from calc.ui import charts, display, state, widgets
+from calc.ui.display import Unit, plain
+from calc.ui.job import Job
+from calc.ui.sidebar import card_label
+from calc.ui.views import cards as cards_view
+from calc.ui.views import scaling
+from calc.units import format_bytes
+
+_MOST_READINGS = 8
+_EXAMPLE_SIZES = {"image": ("270x480", "2160x3840"), "batch": ("8", "64"), "sequence": ("512", "8192")}
+
+
+def show(job: Job | None) -> None:
+    tools = {
+        "error": ("An error message", _error),
+        "figures": ("PyTorch's figures", _figures),
+        "readings": ("My own readings", _readings),
+        "dataset": ("A large data set", _dataset),
+    }
+    tool = widgets.segments("tool", "What do you have?", {name: title for name, (title, _) in tools.items()})
+    tools[tool][1](job)
+
+
+def _error(job: Job | None) -> None:
+    # A log is long and may be private, so it stays out of the URL.
+    pasted = st.text_area(
+        "Paste the error",
+        key="pasted",
+        height=130,
+        placeholder="CUDA out of memory. Tried to allocate …\n\nFrom PyTorch, TensorFlow or ONNX Runtime, or “Killed”.",
+        persist_state="session",
+    )
+    with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
+        st.button("Explain", type="primary")  # a click leaves the text area, which sends its text
+        checked = job is not None and widgets.switch("check", f"Check it against {plain(job.model.name)}", True)
+    if not pasted.strip():
+        return
+    with st.spinner("Reading…", show_time=True):
+        found = advice.explain(pasted, job.model, job.scenario) if job and checked else advice.explain(pasted)
+    st.subheader(plain(found.headline), anchor=False)
+    with st.container(horizontal=True):
+        for name, size in found.figures.items():
+            st.metric(advice.FIGURE_NAMES[name], format_bytes(size), width=190)
+    display.notes(found.notes)
+    display.heading("What to do")
+    display.notes(map(Note, found.advice))
+
+
+def _figures(job: Job | None) -> None:
+    with st.container(horizontal=True, key="fields"):
+        allocated = widgets.text("allocated", "Allocated", placeholder="like 1.9 GB", help="`max_memory_allocated()`")
+        reserved = widgets.text("reserved", "Reserved, or cached", placeholder="like 2.5 GB",
+                                help="`max_memory_reserved()`")  # fmt: skip
+        sources = {"": "Some card"} | {card.id: card_label(card) for card in by_size(cards())}
+        source = widgets.choice("measured_on", "Measured on", sources)
+        budget = widgets.text("enough", "Is this much enough?", placeholder="like 4 GB")
+    if not (allocated and reserved):
+        st.caption("Give the two peaks that PyTorch reported, to see what they mean and which cards are enough.")
+        return
+    carried = advice.carry_over(allocated, reserved, source or None, budget or None)
+    display.alert(carried.sentence, carried.rows[0].verdict if budget else None)
+    display.notes(carried.notes)
+    cards_view.table(carried)
+
+
+def _readings(job: Job | None) -> None:
+    with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
+        setting = widgets.choice(
+            "varied", "What you varied", {each: each.capitalize() for each in _EXAMPLE_SIZES}, width=170
+        )
+        small, large = _EXAMPLE_SIZES[setting]
+        target = widgets.text("target", "The size to ask about", placeholder=f"like {large}", width=170)
+        usable = job is not None and setting in advice.adjustable_sizes(job.model)
+        shaped = job is not None and usable and widgets.switch("shaped", f"They are of {plain(job.model.name)}")
+    readings = _typed_readings(small)
+    if not (readings and target):
+        st.caption("Give what nvidia-smi showed, in any framework, at one size or better two, and a size to ask about.")
+        return
+    with st.spinner("Drawing the curve…", show_time=True):
+        curve = advice.anchor(readings, setting, *((job.model, job.scenario) if job and shaped else ()))
+        answer, points = curve.at(target), curve.towards(target)
+    display.alert(answer.sentence)
+    _curve(curve, answer, points)
+    st.caption("The dots are your readings, less what the card held before. The ring is the size that you asked about.")
+    display.notes(answer.notes)
+
+
+def _typed_readings(example: str) -> list[advice.Reading]:
+    """There is always an empty row for one more."""
+    fields = {"size": ("Size", example), "peak": ("Peak", "4.5 GB"), "before": ("Held before the start", "1.3 GB")}
+    rows = range(1, _MOST_READINGS + 1)
+    last = max((row for row in rows for name in fields if f"{name}{row}" in state.settings()), default=0)
+    readings = []
+    with st.container(gap="xsmall"):
+        for row in rows[: max(2, last + 1)]:
+            with st.container(horizontal=True, wrap=False):
+                size, peak, before = (
+                    widgets.text(
+                        f"{name}{row}",
+                        label if row == 1 else f"{label}, reading {row}",
+                        placeholder=f"like {like}" if row == 1 else None,
+                        label_visibility="visible" if row == 1 else "collapsed",
+                    )
+                    for name, (label, like) in fields.items()
+                )
+            if size and peak:
+                readings.append(advice.Reading(size, peak, before or 0))
+    return readings
+
+
+def _curve(curve: advice.Curve, answer: advice.Extrapolation, points: list[advice.Extrapolation]) -> None:
+    most = max(1, *(point.high_bytes for point in points), *(held for _, held in curve.readings))
+    unit, x = Unit.suiting(most), scaling.size_axis(curve.setting)
+    y = alt.Y("amount", **charts.memory_axis(unit, most))
+
+    def dots(pairs: list[tuple[advice.Size, int]]) -> alt.Chart:
+        return charts.of(
+            {"size": advice.amount_of(size), "amount": unit.of(held), "At": advice.format_size(size),
+             "Memory": format_bytes(held)}
+            for size, held in pairs
+        ).encode(x=x, y=y, tooltip=["At:N", "Memory:N"])  # fmt: skip
+
+    band = charts.of(
+        {"size": advice.amount_of(point.size), "low": unit.of(point.low_bytes), "high": unit.of(point.high_bytes)}
+        for point in points
+    )
+    layers = [
+        dots([(point.size, point.process_bytes) for point in points]).mark_line(color=charts.ACCENT),
+        band.mark_area(color=charts.ACCENT, opacity=0.13).encode(x=x, y="low:Q", y2="high:Q"),
+        dots(list(curve.readings)).mark_point(color=charts.ACCENT, filled=True, size=80, opacity=1),
+        dots([(answer.size, answer.process_bytes)]).mark_point(color=charts.ACCENT, size=260),
+    ]
+    if known := scaling.landmarks(most, []):
+        layers += charts.levels(known, unit, charts.QUIET)
+    charts.show(layers, 320, "Your readings, and the curve through them")
+
+
+def _dataset(job: Job | None) -> None:
+    samples = widgets.text("samples", "Samples in the data set", placeholder="like 3 million", width=220)
+    if job is None or not samples:
+        st.caption("“Killed” or exit code 137 means that the host's memory ran out. See what the data set takes there.")
+        return
+    found = advice.dataset_memory(job.model, job.scenario, count_from(samples))
+    display.alert(found.sentence)
+    with st.container(horizontal=True):
+        st.metric("One sample", format_bytes(found.sample_bytes), width=190)
+        st.metric("The data set, on the host", format_bytes(found.host_bytes), width=190)
+    display.notes(found.notes)

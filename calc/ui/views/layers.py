@@ -1,0 +1,131 @@
+"""The activations and the weights, layer by layer or by module."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+import altair as alt
+import streamlit as st
+
+from calc.tables import Table, activation_table, deepest, weight_table
+from calc.text import printable
+from calc.ui import answers, charts, display, widgets
+from calc.ui.display import Unit
+from calc.ui.job import Job
+from calc.units import KIB, MIB, format_bytes, format_shape
+
+_CHARTED = 8
+_DEEPEST = 8
+_SMALL = 100 * KIB  # a column with half of its sizes below this would be mostly zeros in MiB
+_LAST_LETTERS = "truncate(datum.value, 34, 'left')"  # long names differ at their ends
+_COLUMNS: Mapping[str, tuple[str, str | None]] = {  # column: (heading, help), in the order shown
+    "name": ("Name", None),
+    "module": ("Module", None),
+    "layers": ("Layers", None),
+    "tensors": ("Tensors", None),
+    "kind": ("Kind", None),
+    "shape": ("Shape", "~ marks a guess: the size depends on the data, or on an unknown operator."),
+    "dtype": ("Type", None),
+    "parameters": ("Parameters", None),
+    "bytes": ("Size", None),
+    "output_bytes": ("Output", "Newly allocated: nothing for a view, or for a result written in place."),
+    "saved_bytes": ("Kept", "Kept for the backward pass."),
+    "live_bytes": ("Live", "All that is allocated while the layer runs, weights included."),
+    "trainable": ("Trained", None),
+}
+_WEIGHED = {"bytes": "size", "output_bytes": "output", "saved_bytes": "memory kept for the backward pass"}
+
+
+def show(job: Job) -> None:
+    estimate = answers.estimate(job)
+    depths = {str(depth): f"Module, level {depth}" for depth in range(1, min(deepest(estimate), _DEEPEST) + 1)}
+    left, right = st.columns((3, 2))
+    with left:
+        wanted = widgets.text("search", "Search", placeholder="Name, module or kind", icon=":material/search:")
+    with right:
+        depth = int(widgets.choice("depth", "Group by", {"": "No grouping", **depths}) or 0) or None
+    tables = {
+        "activations": _matching(activation_table(estimate, depth), wanted),
+        "weights": _matching(weight_table(estimate, depth), wanted),
+    }
+    for name, table in tables.items():
+        _section(name, table)
+    with st.container(horizontal=True):
+        for name, table in tables.items():
+            with st.container(width=440):
+                _heaviest(name, table)
+
+
+def grid(table: Table, alt_text: str, most_rows: int = 12) -> None:
+    """A row's name tells its module, so that column is left to the downloads, as is one that holds only zeros."""
+    hidden = {"module"} if "name" in table.columns else set()
+    hidden |= {"dtype"} if "kind" in table.columns else set()
+    hidden |= {name for name in ("saved_bytes", "trainable") if not any(row.get(name) for row in table.rows)}
+    cells, looks = {}, {}
+    for name, (heading, help) in _COLUMNS.items():
+        if name in table.columns and name not in hidden:
+            cells[heading], looks[heading] = _column(table, name, help)
+    display.table(cells, looks, alt_text, most_rows)
+
+
+def _section(name: str, table: Table) -> None:
+    with st.container(gap="xsmall"):
+        with st.container(horizontal=True, vertical_alignment="center"):
+            parameters = sum(row.get("parameters", 0) for row in table.rows)
+            extent = f"{len(table.rows):,} rows" + f", {parameters:,} parameters" * bool(parameters)
+            st.subheader(f"{name.capitalize()} &nbsp;:gray[:small[{extent}]]", anchor=False)
+            display.download("CSV", table.to_csv, f"{name}.csv", type="tertiary")
+            display.download("JSON", lambda: json.dumps(table.to_json(), indent=1), f"{name}.json", type="tertiary")
+        if table.rows:
+            grid(table, f"The {name}", most_rows=8)
+        else:
+            st.caption("Nothing matches.")
+
+
+def _matching(table: Table, wanted: str) -> Table:
+    words, columns = wanted.casefold().split(), [name for name in ("name", "module", "kind") if name in table.columns]
+    if not words:
+        return table
+    texts = (" ".join(row[name] for name in columns).casefold() for row in table.rows)
+    return replace(
+        table, rows=[row for row, text in zip(table.rows, texts, strict=True) if all(word in text for word in words)]
+    )
+
+
+def _column(table: Table, name: str, help: str | None) -> tuple[list[Any], Any]:
+    """Its cells and its looks."""
+    values = [row[name] for row in table.rows]
+    if name.endswith("bytes"):
+        unit = Unit("MiB", MIB) if median([each for each in values if each] or [0]) > _SMALL else Unit("KiB", KIB)
+        return [unit.of(each) for each in values], display.amounts(unit, help)
+    if name in ("parameters", "layers", "tensors"):
+        return values, display.counts(help)
+    if name in ("shape", "module"):
+        texts = map(format_shape if name == "shape" else printable, values)
+        values = ["~" * (not row.get("exact", True)) + text for row, text in zip(table.rows, texts, strict=True)]
+    elif name != "trainable":
+        values = list(map(printable, values))
+    return values, st.column_config.Column(help=help)
+
+
+def _heaviest(part: str, table: Table) -> None:
+    rows = [row for row in table.heaviest(_CHARTED).rows if row[table.weighed_by]]
+    if not rows:
+        return
+    display.heading(f"Heaviest {part}", f"By {_WEIGHED[table.weighed_by]}.")
+    most = rows[0][table.weighed_by]
+    unit = Unit.suiting(most)
+    base = charts.of(
+        {"Name": printable(row.get("name") or row["module"]), "Memory": format_bytes(size), "amount": unit.of(size)}
+        for row in rows
+        for size in [row[table.weighed_by]]
+    ).encode(
+        x=alt.X("amount", **charts.memory_axis(unit, most * 1.25) | {"axis": None}),
+        y=alt.Y("Name:N", sort=None, title=None, axis={"labelLimit": 220, "labelExpr": _LAST_LETTERS}),
+        tooltip=["Name:N", "Memory:N"],
+    )
+    bars = base.mark_bar(color=charts.PART_COLOURS[part])
+    labels = base.mark_text(align="left", dx=4, color=charts.QUIET, fontSize=12).encode(text="Memory:N")
+    charts.show([bars, labels], 24 * len(rows) + 24, f"The heaviest {part}")

@@ -1,0 +1,78 @@
+"""Where the memory goes, and what was assumed."""
+
+import streamlit as st
+
+from calc import advice
+from calc.devices import HOST
+from calc.notes import Note
+from calc.result import Estimate
+from calc.tables import activation_table, weight_table
+from calc.ui import answers, charts, controls, display, sidebar, state, timeline, widgets
+from calc.ui.job import Job, drafts
+from calc.ui.views import layers
+from calc.units import format_bytes
+
+_HEAVIEST = 5
+_MOST_GPUS = 16
+
+
+def show(job: Job) -> None:
+    estimate = answers.estimate(job)
+    with st.container(gap="xsmall"):
+        charts.breakdown(estimate)
+        charts.legend(estimate)
+    _figures(estimate)
+    with st.container():
+        _each_gpu(estimate)
+    display.heading("Memory over one step", display.plain(advice.peak_sentence(estimate)))
+    timeline.show(estimate)
+    _assumptions(estimate)
+    display.heading("Heaviest activations")
+    layers.grid(activation_table(estimate).heaviest(_HEAVIEST), "The heaviest activations")
+    display.heading("Heaviest weights")
+    layers.grid(weight_table(estimate).heaviest(_HEAVIEST), "The heaviest weights")
+    widgets.action("See every layer", {"view": "layers"}, icon=":material/table_rows:")
+
+
+def _figures(estimate: Estimate) -> None:
+    shown_by = "The peak resident memory" if estimate.scenario.gpu == HOST else "What nvidia-smi shows"
+    likely = f"likely {format_bytes(estimate.low_bytes)} to {format_bytes(estimate.high_bytes)}"
+    figures = [
+        ("Allocated", estimate.allocated_bytes, "live tensors", "torch.cuda.max_memory_allocated()"),
+        ("Reserved", estimate.reserved_bytes, "with the allocator's cache", "torch.cuda.max_memory_reserved()"),
+        ("Process", estimate.process_bytes, likely, f"{shown_by}. The whisker on the bar is the top of its range."),
+    ]
+    with st.container(horizontal=True, vertical_alignment="center", key="figures"):
+        for label, size, meaning, help in figures:
+            st.metric(label, format_bytes(size), help=display.plain(help), delta_description=meaning)
+        if estimate.verdict in ("tight", "does not fit"):
+            widgets.action("Make it fit", {"view": "remedies"}, type="primary", icon=":material/build:")
+        elif (headroom := advice.headroom_bytes(estimate)) is not None:
+            st.metric("To spare", format_bytes(headroom), delta_description="left on the card")
+
+
+def _each_gpu(estimate: Estimate) -> None:
+    gpus, listed = estimate.scenario.gpus, estimate.gpu_bytes
+    if gpus == 1:
+        return
+    display.heading("Each GPU", "Cards don't pool their memory: each must hold its own share, so the fullest decides.")
+    with st.container(horizontal=True):
+        for gpu, size in enumerate(listed[:_MOST_GPUS]):
+            rest = f" to {gpus - 1}, each" if gpu == len(listed) - 1 < gpus - 1 else ""
+            st.metric(f"GPU {gpu}{rest}", format_bytes(size), width=150)
+
+
+def _assumptions(estimate: Estimate) -> None:
+    """Each that can be overruled has its control beside it."""
+    display.heading("What was assumed", "An export hides some of what PyTorch does. Overrule what you know better.")
+    _, draft = next(drafts(state.settings()))
+    overrulable = {control.name: control for control in draft.applicable(controls.ASSUMPTIONS)}
+    others = []
+    for note in estimate.notes:
+        if control := overrulable.pop(note.setting or "", None):
+            with st.container(horizontal=True, vertical_alignment="center"):
+                st.markdown(f"- {display.marked(note)}", width="stretch")
+                sidebar.draw(control, draft, key=f"overrule {control.name}", label_visibility="collapsed", width=190)
+        else:
+            others.append(note)
+    display.notes([*others, Note(f"Correction for the card: {estimate.correction}.")])

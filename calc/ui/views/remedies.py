@@ -1,0 +1,82 @@
+"""What to change: each remedy applies with one click."""
+
+import streamlit as st
+
+from calc import advice
+from calc.advice.limits import MARGIN
+from calc.ui import answers, display, state, widgets
+from calc.ui.display import plain
+from calc.ui.job import Job, about_the_job, changes_between
+from calc.ui.views import compare
+from calc.units import format_bytes
+
+
+def show(job: Job) -> None:
+    with st.container():
+        _last_applied()
+        _limits(job)
+    found = answers.remedies(job)
+    display.heading("What to change", plain(found.sentence))
+    with st.container(gap="xsmall"):
+        for place, remedy in enumerate(found.ranked):
+            _remedy(job, remedy, place)
+
+
+def _remedy(job: Job, remedy: advice.Remedy, place: int) -> None:
+    with st.container(border=True, gap="xsmall"):
+        with st.container(horizontal=True, vertical_alignment="center"):
+            saving = f"Saves **{format_bytes(remedy.saved_bytes)}**, down to {format_bytes(remedy.process_bytes)}."
+            title = f"**{plain(remedy.title)}** &nbsp;{display.badge(remedy.verdict)}"
+            st.markdown(f"{title}  \n{saving} :gray[{plain(remedy.cost)}]", width="stretch")
+            st.button(
+                "Apply",
+                f"apply {place}",
+                on_click=_apply,
+                args=(remedy.title, changes_between(job.scenario, remedy.scenario)),
+                type="primary" if place == 0 and remedy.fits else "secondary",
+            )
+        st.code(remedy.code, wrap_lines=True)
+
+
+def _limits(job: Job) -> None:
+    if answers.estimate(job).capacity_bytes is None:
+        st.caption("Choose a card or a budget to see the largest sizes that fit.")
+        return
+    with st.container(horizontal=True, gap="xsmall"):
+        for setting in advice.adjustable_sizes(job.model):
+            with (
+                st.container(border=True, horizontal=True, vertical_alignment="center", width=300),
+                display.explained(),
+            ):
+                _limit(answers.limit(job, setting))
+
+
+def _limit(limit: advice.Limit) -> None:
+    help = "The model's own limit." if limit.bound_by == "model" else "With the other settings as they are."
+    st.metric(limit.title, advice.format_size(limit.largest) if limit.largest else "None fits", help=help)
+    if limit.recommended:
+        size = advice.format_size(limit.recommended)
+        st.button(
+            f"Use {size}",
+            f"use {limit.setting}",
+            f"Recommended: it leaves {MARGIN:.0%} free, and fits at the top of its range.",
+            on_click=_apply,
+            args=(f"Use {limit.setting} {size}", {limit.setting: state.as_text(limit.recommended)}),
+        )
+
+
+def _apply(title: str, changes: state.Settings) -> None:
+    before = about_the_job(state.settings())
+    state.update(changes)
+    st.session_state["applied"] = title, before, about_the_job(state.settings())
+
+
+def _last_applied() -> None:
+    """Shown until the job changes in some other way."""
+    title, before, after = st.session_state.get("applied", ("", None, None))
+    if after != about_the_job(state.settings()):
+        return
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.markdown(f":material/check: Applied: **{plain(title)}**", width="content")
+        widgets.action("Undo", dict.fromkeys(after, "") | before, icon=":material/undo:")
+        widgets.action("Compare with before", {**compare.pinning(before), "view": "compare"})

@@ -1,0 +1,120 @@
+"""Memory against one size, with the cards' capacities."""
+
+from collections.abc import Mapping
+
+import altair as alt
+import streamlit as st
+
+from calc import advice
+from calc.advice.cards import by_size
+from calc.devices import cards
+from calc.notes import Note
+from calc.result import Estimate
+from calc.text import printable
+from calc.ui import answers, charts, display, widgets
+from calc.ui.display import Unit
+from calc.ui.job import Job
+from calc.units import format_bytes
+
+AXIS_TITLES = {"batch": "Batch", "image": "Pixels", "sequence": "Sequence, in tokens", "context": "Context, in tokens"}
+
+_LANDMARKS = ("rtx-4090", "a100-40gb", "a100-80gb", "t4", "rtx-4060", "h200", "rtx-3060", "l40s", "gtx-1060", "b200")
+_APART = 0.1  # of the axis: lines any nearer would cover each other's labels
+_CLOSE_UP = 24  # batches
+_WHY_STEPS = Note(
+    "The allocator takes memory from the driver in whole segments, and reuses a freed block only for a tensor that "
+    "fits in it. So the process grows in steps, and can even fall, while its tensors grow evenly."
+)
+
+
+def show(job: Job) -> None:
+    sizes = advice.adjustable_sizes(job.model)
+    if not sizes:
+        display.alert("This model has no batch, image or sequence size to vary. Its shapes can be set in the sidebar.")
+        return
+    estimate = answers.estimate(job)
+    with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
+        setting = widgets.segments("over", "Memory against", {size: size.capitalize() for size in sizes})
+        close = setting == "batch" and widgets.switch("close", "Close up, one sample at a time")
+    own = getattr(estimate.scenario, setting)
+    first = max(1, (own or 1) - _CLOSE_UP // 2)
+    sweep = answers.sweep(job, setting=setting, values=tuple(range(first, first + _CLOSE_UP)) if close else None)
+    _chart(sweep, estimate, own, close)
+    st.caption(
+        "The thick line is the whole process, the band its likely range, and the thin line the live tensors. "
+        "The ring is your setting."
+    )
+    problems = [Note(f"{point.label}: {point.problem}") for point in sweep.points if point.problem]
+    display.notes([*(sweep.notes or [_WHY_STEPS] * close), *problems[:1]])
+    _table(sweep)
+
+
+def size_axis(setting: str, zero: bool = True) -> alt.X:
+    labels = {"format": "~s"} if setting == "image" else {"format": ",d", "tickMinStep": 1}
+    scale = {"zero": zero, "nice": False, "padding": 0 if zero else 10}
+    return alt.X("size:Q", title=AXIS_TITLES[setting], axis={"grid": False, "tickCount": 8, **labels}, scale=scale)
+
+
+def landmarks(most: int, taken: list[int]) -> Mapping[str, int]:
+    """Well-known cards under `most` bytes, clear of each other and of the levels that are taken."""
+    known, chosen = {card.id: card for card in cards()}, []
+    for card in (known[name] for name in _LANDMARKS if name in known):
+        levels = [0, *taken, *(each.usable_bytes for each in chosen)]
+        if card.usable_bytes <= most and all(abs(card.usable_bytes - level) > _APART * most for level in levels):
+            chosen.append(card)
+    return {f"{printable(card.name)}: {format_bytes(card.usable_bytes)}": card.usable_bytes for card in by_size(chosen)}
+
+
+def _chart(sweep: advice.Sweep, now: Estimate, own: advice.Size | None, close: bool) -> None:
+    points = [(point, point.estimate) for point in sweep.points if point.estimate]
+    capacity = now.capacity_bytes
+    most = max(each.process_bytes if close else max(each.high_bytes, capacity or 1) for _, each in points)
+    least = min(each.allocated_bytes for _, each in points) if close else 0
+    unit = Unit.suiting(most)
+    rows = [
+        {
+            "size": advice.amount_of(point.value),
+            "amount": unit.of(each.process_bytes),
+            "low": unit.of(each.low_bytes),
+            "high": unit.of(each.high_bytes),
+            "tensors": unit.of(each.allocated_bytes),
+            "At": point.label,
+            "Process": format_bytes(each.process_bytes),
+            "Verdict": each.verdict or "",
+        }
+        for point, each in points
+    ]
+    axis = charts.memory_axis(unit, most)
+    axis["scale"]["domain"][0] = unit.of(least)
+    base = charts.of(rows).encode(x=size_axis(sweep.setting, zero=not close))
+    line = base.encode(y=alt.Y("amount", **axis), tooltip=["At:N", "Process:N", "Verdict:N"])
+    layers = [
+        line.mark_line(color=charts.ACCENT, strokeWidth=2.5),
+        base.mark_area(color=charts.ACCENT, opacity=0.13, clip=True).encode(y="low:Q", y2="high:Q"),
+        base.mark_line(color=charts.ACCENT, strokeWidth=1, opacity=0.7).encode(y="tensors:Q"),
+        line.mark_point(color=charts.ACCENT, filled=True, size=45, opacity=1),
+    ]
+    if own is not None:
+        layers.append(
+            line.mark_point(color=charts.ACCENT, size=260).transform_filter(f"datum.size == {advice.amount_of(own)}")
+        )
+    if others := {label: size for label, size in landmarks(most, [capacity or 0]).items() if size >= least}:
+        layers += charts.levels(others, unit, charts.QUIET)
+    if capacity is not None and least <= capacity <= most:
+        layers += charts.levels({charts.capacity_label(now): capacity}, unit, charts.CAPACITY)
+    charts.show(layers, 380, f"Memory against {sweep.setting}")
+
+
+def _table(sweep: advice.Sweep) -> None:
+    estimates = [point.estimate for point in sweep.points]
+    unit = Unit.suiting(max(each.process_bytes for each in estimates if each))
+    figures = {"Allocated": "allocated", "Reserved": "reserved", "Process": "process", "At most": "high"}
+    columns = {
+        sweep.setting.capitalize(): [point.label for point in sweep.points],
+        **{
+            heading: [each and unit.of(getattr(each, f"{figure}_bytes")) for each in estimates]
+            for heading, figure in figures.items()
+        },
+        "Verdict": [(each.verdict or "") if each else "can't run" for each in estimates],
+    }
+    display.table(columns, dict.fromkeys(figures, display.amounts(unit)), "The same figures as a table")

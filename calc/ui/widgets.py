@@ -1,0 +1,76 @@
+"""Streamlit's widgets, each tied to one of the page's settings."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import streamlit as st
+
+from calc.ui import state
+
+
+def choice(name: str, label: str, options: Mapping[str, str], shown: str | None = None, **looks: Any) -> str:
+    """`options` holds each text's label. One that isn't among them shows as the first."""
+    picked = _among(options, name, shown)
+    st.selectbox(label, list(options), format_func=options.__getitem__, **_tied(name, picked, looks))
+    return picked
+
+
+def segments(name: str, label: str, options: Mapping[str, str], shown: str | None = None, **looks: Any) -> str:
+    picked = _among(options, name, shown)
+    tied = _tied(name, picked, looks)
+    st.segmented_control(label, list(options), format_func=options.__getitem__, required=True, **tied)
+    return picked
+
+
+def several(name: str, label: str, options: Mapping[str, str], shown: Sequence[str], **looks: Any) -> list[str]:
+    picked = [each for each in shown if each in options]
+    tied = _tied(name, picked, {"save": lambda keys: state.update({name: " ".join(keys)}), **looks})
+    st.multiselect(label, list(options), format_func=options.__getitem__, select_all=False, **tied)
+    return picked
+
+
+def count(name: str, label: str, shown: int | None, least: int, most: int, optional: bool, **looks: Any) -> None:
+    st.number_input(label, least, most, None if optional else "min", **_tied(name, shown, looks))
+
+
+def text(name: str, label: str, default: str = "", **looks: Any) -> str:
+    typed = state.settings().get(name, default)
+    st.text_input(label, autocomplete="off", **_tied(name, typed, looks))
+    return typed
+
+
+def lines(name: str, label: str, **looks: Any) -> None:
+    st.text_area(label, **_tied(name, state.settings().get(name, ""), looks))
+
+
+def switch(name: str, label: str, default: bool = False, **looks: Any) -> bool:
+    on = state.SWITCH_WORDS.get(state.settings().get(name, "").lower(), default)
+    st.toggle(label, **_tied(name, on, looks))
+    return on
+
+
+def tabs(name: str, options: Mapping[str, str]) -> tuple[str, Any]:
+    """The open tab's text, and its container."""
+    picked, texts = _among(options, name, None), {label: each for each, label in options.items()}
+    tied = _tied(name, options[picked], {"save": lambda label: state.update({name: texts[label]})})
+    return picked, st.tabs(list(texts), **tied)[list(options).index(picked)]
+
+
+def action(label: str, changes: state.Settings, **looks: Any) -> None:
+    """A button that changes settings."""
+    st.button(label, on_click=state.update, args=(changes,), **looks)
+
+
+def _among(options: Mapping[str, str], name: str, shown: str | None) -> str:
+    wanted = state.settings().get(name, "") if shown is None else shown
+    return wanted if wanted in options else next(iter(options))
+
+
+def _tied(name: str, value: object, looks: Mapping[str, Any]) -> dict[str, Any]:
+    """A widget's arguments. `looks` may give it another `key`, or its own way to `save` a value."""
+    arguments = {"key": name, **looks}
+    key = arguments["key"]
+    save: Callable[[Any], None] = arguments.pop("save", lambda new: state.update({name: state.as_text(new).strip()}))
+    if key not in st.session_state or st.session_state[key] != value:  # setting it always would wipe what is half typed
+        st.session_state[key] = value
+    return arguments | {"on_change": lambda: save(st.session_state[key])}
