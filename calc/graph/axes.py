@@ -94,7 +94,7 @@ class Axes:
     def _by_name(self, axis: int | str) -> Meaning:
         if isinstance(axis, int) or axis in self._symbols:
             return self._symbols.get(axis)
-        return role_by_name(axis) or (axis if _NOT_A_CONTROL.search(axis.lower()) else None)
+        return _role_by_name(axis) or (axis if _NOT_A_CONTROL.search(axis.lower()) else None)
 
     def _layout(self, each: Input, named: Sequence[Meaning]) -> Sequence[Meaning]:
         axes, rank, primary = each.axes, len(each.axes), each is self._primary
@@ -186,10 +186,10 @@ class Axes:
         name = each.name.lower()
         if "mask" in name:
             return "encoder" not in name
-        return role_by_name(str(each.axes[-1])) == Role.TOTAL and not re.search("ids|embed|position", name)
+        return _role_by_name(str(each.axes[-1])) == Role.TOTAL and not re.search("ids|embed|position", name)
 
 
-def role_by_name(axis: str) -> Role | None:
+def _role_by_name(axis: str) -> Role | None:
     return next((role for role, pattern in _ROLE_BY_NAME if re.search(pattern, axis.lower())), None)
 
 

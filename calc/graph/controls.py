@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from calc.dtypes import Shape
 from calc.errors import Error
-from calc.graph.axes import Axes, Extents, Role, role_by_name
+from calc.graph.axes import Axes, Extents, Role
 from calc.graph.declarations import UNKNOWN_RANK
 from calc.graph.model import Input, Sizes
 from calc.scenario import Scenario
@@ -44,7 +44,8 @@ def _usual(meaning: str, axes: Axes) -> int:
         return USUAL_TOKENS if axes.baked.get(Role.SEQUENCE) == 1 else 0
     if meaning in (Role.HEIGHT, Role.WIDTH):
         return USUAL_IMAGE
-    return 3 if "channel" in meaning.lower() else USUAL_TOKENS if role_by_name(meaning) == Role.SEQUENCE else 1
+    ends_an_input = any(len(each) == 3 and each[-1].meaning == meaning for each in axes.by_input.values())
+    return 3 if "channel" in meaning.lower() else USUAL_TOKENS if ends_an_input else 1
 
 
 def _is_waveform(each: Input | None) -> bool:

@@ -79,7 +79,7 @@ def _widths(widths: str | Sequence[int]) -> list[int]:
     text = text.strip().strip("[]()\ufeff").lower()
     if re.search(r"\d[^\d,]|,\s", text):  # something else separates the widths, so 6,400 is one number
         text = re.sub(r"(?<![\d,])\d{1,3}(,\d{3})+(?!,?\d)", lambda number: number[0].replace(",", ""), text)
-    words = [word for word in re.split(r"[\s,;x×*→>]+|(?<=\d)\s*[-–]|[-–]+>|\s[-–]\s", text) if word]
+    words = re.split(r"[\s,;x×*→>]+", re.sub(r"[-–]+(?!\d)|(?<=\d)[-–]", " ", text).strip(" ,;"))  # a dash, or a minus
     if not 2 <= len(words) <= _MOST_WIDTHS or not all(re.fullmatch(r"[0-9]{1,10}", word) for word in words):
         raise Error(f"{widths!r} is not a list of layer widths. Give two or more whole numbers, like 6400, 100, 1500.")
     sizes = [int(word) for word in words]

@@ -20,6 +20,7 @@ from calc.graph.walk import Walk
 
 _BATCH_AXES = {"GRU": {4: 0, 5: 1, 6: 1}, "LSTM": {4: 0, 5: 1, 6: 1}, "RNN": {4: 0, 5: 1}}  # by input
 _INDEXED = frozenset({"GatherElements", "GatherND", "ScatterElements", "ScatterND"})  # baked indices raise no error
+_BROADCASTING = frozenset({"Add", "And", "Div", "Equal", "Max", "Min", "Mul", "Or", "Sub", "Where"})
 
 Place = tuple[object, ...]  # a node that can be read in several ways, by its operator and shapes: layers share it
 Reading = Mapping[Place, int]  # the way taken; 0, the default, is a Reshape's likeliest and leaves a constant alone
@@ -32,7 +33,7 @@ class Fork(NamedTuple):
 
 
 class Rebatch(Rederivation):
-    adapted = _INDEXED | {"AveragePool", "Expand", "Reshape", "Resize", "Slice", "Tile"}
+    adapted = _INDEXED | {"AveragePool", "Expand", "Gather", "Reshape", "Resize", "Slice", "Tile"}
 
     def __init__(
         self, reference: Walk, baked: int, batch: int, reading: Reading, overrides: Mapping[str, Shape] | None = None
@@ -41,59 +42,80 @@ class Rebatch(Rederivation):
         self._baked, self._batch, self._reading = baked, batch, reading
         self.forks: list[Fork] = []
         self.faults: list[int] = []  # where in the walk the batch was lost
+        if batch == 1:  # it would broadcast against a constant that has the baked batch, and raise no error
+            self.adapted |= _BROADCASTING
 
     def adapt(self, call: Call) -> Sequence[TensorInfo] | None:
+        op = call.node.op
+        if op in _BROADCASTING:
+            return self._with_constants_widened(call)
         if not (known := self.before(call)):
             return None
-        op, (was, result) = call.node.op, known
-        axes = changed_axes(was.shape, call[0].shape)
+        was, result = (tensor.shape for tensor in known)
         if op in _INDEXED:
             return self._indexed(call, was, result)
-        if not axes:
-            return self._broadcast_constant(call, was, result) if op in ("Expand", "Tile") else self.unchanged(call)
-        if len(axes) > 1 or call[0].shape[axes[0]] * self._baked != was.shape[axes[0]] * self._batch:
+        if not (axes := changed_axes(was, call[0].shape)):
+            if op in ("Expand", "Tile"):
+                return self._broadcast_constant(call, was, result)
+            return None if op == "Gather" else self.unchanged(call)
+        axis, *others = axes
+        if others or call[0].shape[axis] * self._baked != was[axis] * self._batch:
             return None
-        (axis,) = axes
         if op == "Reshape":
-            return self._reshaped(call, was.shape, axis, result.shape)
-        if op == "Expand":
-            axis += len(result.shape) - len(was.shape)
-        if op == "Tile" or len(result.shape) <= axis or result.shape[axis] != was.shape[axes[0]]:
+            return self._reshaped(call, was, axis, result)
+        if op == "Gather":
+            return self._gathered(call, was, axis, result)
+        place = axis + len(result) - len(was)
+        if op == "Tile" or place < 0 or result[place] != was[axis]:
             return None
-        return [self.result(call, self._scaled(result.shape, axis))]
+        return [self.result(call, self._scaled(result, place))]
 
     def recover(self, call: Call, mismatch: Mismatch) -> Sequence[TensorInfo]:
-        """A constant that was folded at the baked batch, such as a class token, stands for one per sample."""
-        if not all(name in self.reference for name in filter(None, (*call.node.inputs, *call.node.outputs))):
+        if not self._in_reference(call):
             return super().recover(call, mismatch)
         with suppress(Mismatch, Unknown):
-            return infer(Call(call.node, call.operation, list(self._widened(call))))
-        self.faults.append(len(self.nodes))
-        self.guesses.append(Guess(call.node, "was exported for one batch size only, and is taken to run per sample"))
-        outputs = [self._per_sample(self.reference.get(name, call[0])) for name in call.node.outputs]
+            return self._with_constants_widened(call)
         try:
-            for output in outputs:
-                check_possible(output)
+            return self._lose_batch(call)
         except Mismatch:
             return super().recover(call, mismatch)
-        return outputs
 
     def guess(self, call: Call, trouble: Exception) -> Sequence[TensorInfo]:
-        """What the file declares is for the baked batch."""
+        """What the file declares is for the baked batch, and so is all that follows where the batch was lost."""
         outputs = super().guess(call, trouble)
-        if not any(self._grew(name) for name in call.node.inputs):
-            return outputs
-        pairs = zip(outputs, map(self.reference.get, call.node.outputs), strict=True)
-        return [self._per_sample(now) if was and was.shape == now.shape else now for now, was in pairs]
+        if self._in_reference(call) and any(map(self._grew, call.node.inputs)):
+            pairs = zip(call.node.outputs, outputs, strict=True)
+            if isinstance(trouble, Mismatch) or all(
+                self.reference[name].shape == now.shape for name, now in pairs if name
+            ):
+                with suppress(Mismatch):
+                    return self._per_sample(call)
+        return outputs
+
+    def _in_reference(self, call: Call) -> bool:
+        return all(name in self.reference for name in (*call.node.inputs, *call.node.outputs) if name)
+
+    def _lose_batch(self, call: Call) -> Sequence[TensorInfo]:
+        self.faults.append(len(self.nodes))
+        self.guesses.append(Guess(call.node, "was exported for one batch size only, and is taken to run per sample"))
+        return self._per_sample(call)
+
+    def _per_sample(self, call: Call) -> Sequence[TensorInfo]:
+        before = (self.reference.get(name) or call[0] for name in call.node.outputs)
+        outputs = [TensorInfo(was.shape and self._scaled(was.shape, 0), was.dtype, exact=False) for was in before]
+        for output in outputs:
+            check_possible(output)
+        return outputs
+
+    def _with_constants_widened(self, call: Call) -> Sequence[TensorInfo]:
+        """A constant that was folded at the baked batch, such as a class token, stands for one per sample."""
+        return infer(Call(call.node, call.operation, list(self._widened(call))))
 
     def _grew(self, name: str) -> bool:
         return name in self.reference and self.reference[name].shape != self.tensors[name].shape
 
     def _scaled(self, shape: Shape, axis: int) -> Shape:
         return (*shape[:axis], -(-shape[axis] * self._batch // self._baked), *shape[axis + 1 :])
-
-    def _per_sample(self, was: TensorInfo) -> TensorInfo:
-        return TensorInfo(self._scaled(was.shape, 0) if was.shape else (), was.dtype, exact=False)
 
     def _way(self, place: Place, ways: int) -> int:
         if ways > 1:
@@ -114,15 +136,29 @@ class Rebatch(Rederivation):
         place = places[self._way(("Reshape", was, axis, result), len(places))]
         return [self.result(call, self._scaled(result, place), target=1)]
 
-    def _broadcast_constant(self, call: Call, was: TensorInfo, result: TensorInfo) -> Sequence[TensorInfo] | None:
+    def _gathered(self, call: Call, was: Shape, axis: int, result: Shape) -> Sequence[TensorInfo] | None:
+        """Baked indices along the batch pick from each sample (`x[arange(batch), last]`), or unwrap the only one."""
+        if call.axis(len(was)) != axis or self._grew(call.node.inputs[1]):
+            return None
+        if call[1].shape[:1] == (self._baked,):
+            return [self.result(call, self._scaled(result, axis))]
+        unwraps = was[axis] == 1 and not call[1].shape and call[0].dtype.floating and len(result) > 1
+        return self._lose_batch(call) if unwraps else None
+
+    def _broadcast_constant(self, call: Call, was: Shape, result: Shape) -> Sequence[TensorInfo] | None:
         """`token.expand(batch, -1, -1)` leaves nothing but a leading extent that equals the baked batch."""
-        if len(result.shape) < 2 or result.shape[0] != self._baked or self.follows_sizes(call, 1):
+        expands = call.node.op == "Expand"
+        if self.follows_sizes(call, 1):
+            target = tuple(call.integers(1))  # a recurrent layer's zero state is stored at the baked batch
+            stored_whole = expands and was == result and len(changed_axes(was, target)) == 1
+            return [self.result(call, target)] if stored_whole else None
+        if len(result) < 2 or result[0] != self._baked:
             return None
-        if not (self._names_leading_extent(call) if call.node.op == "Expand" else was.shape[1:] == result.shape[1:]):
+        if not (self._names_leading_extent(call) if expands else was[1:] == result[1:]):
             return None
-        if not self._way((call.node.op, was.shape, result.shape), 2):
+        if not self._way((call.node.op, was, result), 2):
             return None
-        return [self.result(call, self._scaled(result.shape, 0), target=1 if call.node.op == "Expand" else None)]
+        return [self.result(call, self._scaled(result, 0), target=1 if expands else None)]
 
     def _names_leading_extent(self, call: Call) -> bool:
         """PyTorch turns each -1 into 1 with a Where, and puts an Expand to all ones before a Tile."""
@@ -136,13 +172,11 @@ class Rebatch(Rederivation):
             return False
         return bool(target.value.flat[0] == self._baked)
 
-    def _indexed(self, call: Call, was: TensorInfo, result: TensorInfo) -> Sequence[TensorInfo] | None:
+    def _indexed(self, call: Call, was: Shape, result: Shape) -> Sequence[TensorInfo] | None:
         """Indices that were folded for the baked batch, or a constant that the batch is written into."""
-        if not any(self._grew(name) for name in call.node.inputs) or result.shape[:1] != (self._baked,):
-            return None
-        with suppress(Mismatch):
-            if infer(call)[0].shape == result.shape and was.shape[:1] == (self._baked,):
-                return [self.result(call, self._scaled(result.shape, 0))]
+        batch_first = was[:1] == result[:1] == (self._baked,)
+        if batch_first and any(map(self._grew, call.node.inputs)) and infer(call)[0].shape == result:
+            return [self.result(call, self._scaled(result, 0))]
         return None
 
     def _widened(self, call: Call) -> Iterator[TensorInfo | None]:

@@ -111,7 +111,7 @@ class Walk:
         except Mismatch as mismatch:
             return self._shared(self.recover(call, mismatch) if call.exact else self.guess(call, mismatch))
         if call.bound:
-            self.guesses.append(Guess(call.node, "has a size that depends on the data", bound=True))
+            self.guesses.append(Guess(call.node, call.bound, bound=True))
         else:
             self._seen[key] = outputs
             self._kept.append(call.inputs)

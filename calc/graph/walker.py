@@ -41,7 +41,7 @@ class Walker:
         except Stuck:
             # Some files declare a free batch, yet have the one that they were traced with in their Reshapes.
             for traced in _TRACED_BATCHES:
-                if batch and not baked and traced != batch:
+                if batch and not baked and not overrides and traced != batch:
                     with suppress(Stuck):
                         return self._rebatched(shapes, overrides, traced, batch)
             raise

@@ -4,10 +4,10 @@ The common operators have a rule here, since that is several times quicker than 
 sizes agree. All others go to `libraries`.
 """
 
-from calc.graph.rules import data_dependent, elementwise, indexing, layout, neural, sequences
+from calc.graph.rules import data_dependent, elementwise, indexing, layout, neural, runtime_layouts, sequences
 from calc.graph.rules.call import RULES, Call, Mismatch, Unknown, ValueNeeded
 
 __all__ = [
     "RULES", "Call", "Mismatch", "Unknown", "ValueNeeded",
-    "data_dependent", "elementwise", "indexing", "layout", "neural", "sequences",
+    "data_dependent", "elementwise", "indexing", "layout", "neural", "runtime_layouts", "sequences",
 ]  # fmt: skip

@@ -8,6 +8,8 @@ from calc.graph.model import Node, TensorInfo
 from calc.graph.program import Operation
 from calc.units import format_shape
 
+DEPENDS_ON_DATA = "has a size that depends on the data"
+
 
 class Mismatch(Exception):
     """The node can't run on these shapes. The message completes "The node ..."."""
@@ -19,7 +21,7 @@ class Unknown(Exception):
 
 class ValueNeeded(Unknown):
     def __init__(self, position: int) -> None:
-        super().__init__("has a size that depends on the data")
+        super().__init__(DEPENDS_ON_DATA)
         self.position = position
 
 
@@ -31,7 +33,7 @@ class Call:
     def __init__(self, node: Node, operation: Operation, inputs: Sequence[TensorInfo | None]) -> None:
         self.node, self.operation, self.inputs = node, operation, inputs
         self.attributes: Mapping[str, Any] = operation.attributes
-        self.bound = False  # a rule sets it where the size depends on the data, and it gives the largest possible
+        self.bound = ""  # why the rule could only give the largest possible size, as for Unknown
 
     def __getitem__(self, position: int) -> TensorInfo:
         if (tensor := self.optional(position)) is None:
@@ -48,6 +50,9 @@ class Call:
     @property
     def exact(self) -> bool:
         return all(tensor.exact for tensor in self.given)
+
+    def depends_on_data(self, does: bool = True) -> None:
+        self.bound = DEPENDS_ON_DATA if does else ""
 
     def numbers(self, position: int, attribute: str = "") -> list[Any] | None:
         """A list that older opsets give as an attribute and newer ones as an input. None where it is left out."""

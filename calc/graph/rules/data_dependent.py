@@ -12,7 +12,7 @@ from calc.graph.rules.call import Call, rule
 @rule("NonZero")
 def non_zero(call: Call) -> TensorInfo:
     x = call[0]
-    call.bound = x.value is None
+    call.depends_on_data(x.value is None)
     return TensorInfo(
         (max(1, len(x.shape)), prod(x.shape) if x.value is None else int(np.count_nonzero(x.value))), INT64
     )
@@ -22,7 +22,7 @@ def non_zero(call: Call) -> TensorInfo:
 def compress(call: Call) -> TensorInfo:
     extents, axis = _along_axis(call)
     condition = call[1]
-    call.bound = condition.value is None
+    call.depends_on_data(condition.value is None)
     kept = prod(condition.shape) if condition.value is None else int(np.count_nonzero(condition.value))
     extents[axis] = min(extents[axis], kept)
     return call.like(extents)
@@ -31,7 +31,7 @@ def compress(call: Call) -> TensorInfo:
 @rule("Unique")
 def unique(call: Call) -> list[TensorInfo]:
     extents, axis = _along_axis(call)
-    call.bound = True
+    call.depends_on_data()
     return [call.like(extents)] + [TensorInfo((extents[axis],), INT64)] * 3
 
 
@@ -41,7 +41,7 @@ def non_max_suppression(call: Call) -> TensorInfo:
     most = call.optional(2)
     if most and most.value is not None:
         boxes = min(boxes, max(0, *call.integers(2)))
-    call.bound = True
+    call.depends_on_data()
     return TensorInfo((batch * classes * boxes, 3), INT64)
 
 

@@ -13,6 +13,7 @@ from calc.graph.rules.call import Call, axis_in, broadcast, rule
     "Reciprocal", "Relu", "Round", "ScatterElements", "ScatterND", "Selu", "Sigmoid", "Sign", "Sin", "Sinh", "Softmax",
     "Softplus", "Softsign", "Sqrt", "Swish", "Tan", "Tanh", "ThresholdedRelu", "Trilu",
     "Affine", "ImageScaler", "MemcpyFromHost", "MemcpyToHost", "Scale",
+    "com.microsoft.BiasSoftmax", "com.microsoft.Trilu",
 )  # fmt: skip
 def same_as_input(call: Call) -> TensorInfo:
     return call.like(call[0].shape)

@@ -57,7 +57,7 @@ def top_k(call: Call) -> list[TensorInfo]:
     extents = list(call[0].shape)
     axis = call.axis(len(extents), -1)
     wanted = call.optional(1)
-    call.bound = wanted is not None and wanted.value is None
+    call.depends_on_data(wanted is not None and wanted.value is None)
     if not call.bound:
         (count,) = call.integers(1, "k")
         if count > extents[axis]:

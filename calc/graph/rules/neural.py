@@ -11,40 +11,28 @@ from calc.units import format_shape
 
 @rule("Conv", "com.microsoft.FusedConv")
 def conv(call: Call) -> TensorInfo:
-    return call.like(_convolved(call, call[0].shape, call[1].shape))
+    return call.like(convolved(call, call[0].shape, call[1].shape))
 
 
 @rule("ConvInteger")
 def conv_integer(call: Call) -> TensorInfo:
-    return TensorInfo(_convolved(call, call[0].shape, call[1].shape), INT32)
+    return TensorInfo(convolved(call, call[0].shape, call[1].shape), INT32)
 
 
-@rule("QLinearConv")
-def quantized_conv(call: Call) -> TensorInfo:
-    return TensorInfo(_convolved(call, call[0].shape, call[3].shape), call[7].dtype)
-
-
-@rule("com.microsoft.NhwcConv")
-def channels_last_conv(call: Call) -> TensorInfo:
-    x, weight = ((shape[0], shape[-1], *shape[1:-1]) for shape in (call[0].shape, call[1].shape))
-    batch, channels, *spatial = _convolved(call, x, weight)
-    return call.like((batch, *spatial, channels))
-
-
-def _convolved(call: Call, x: Shape, weight: Shape) -> Shape:
+def convolved(call: Call, x: Shape, weight: Shape) -> Shape:
     if len(x) != len(weight) or x[1] != weight[1] * call.attributes.get("group", 1):
         raise cannot("convolve", x, "with weights of", weight)
-    return (x[0], weight[0], *_windows(call, x, weight[2:]))
+    return (x[0], weight[0], *windows(call, x, weight[2:]))
 
 
 @rule("AveragePool", "LpPool", "MaxPool")
 def pool(call: Call) -> list[TensorInfo]:
     x = call[0].shape
-    shape = (*x[:2], *_windows(call, x, call.attributes["kernel_shape"]))
+    shape = (*x[:2], *windows(call, x, call.attributes["kernel_shape"]))
     return [call.like(shape), TensorInfo(shape, INT64)]
 
 
-def _windows(call: Call, x: Shape, kernel: Sequence[int]) -> list[int]:
+def windows(call: Call, x: Shape, kernel: Sequence[int]) -> list[int]:
     """How many times the kernel fits along each spatial axis."""
     attributes, rank = call.attributes, len(kernel)
     strides, dilations = attributes.get("strides") or (1,) * rank, attributes.get("dilations") or (1,) * rank
@@ -78,6 +66,16 @@ def global_pool(call: Call) -> TensorInfo:
 @rule("MatMul", "com.microsoft.DynamicQuantizeMatMul")
 def matmul(call: Call) -> TensorInfo:
     return call.like(_product(call[0].shape, call[1].shape))
+
+
+@rule("com.microsoft.FusedMatMul", "com.microsoft.FusedMatMulActivation", "com.microsoft.TransposeMatMul")
+def transposing_matmul(call: Call) -> TensorInfo:
+    def operand(shape: Shape, letter: str) -> Shape:
+        if call.attributes.get(f"transBatch{letter}"):  # its first axis is the rows
+            shape = (*shape[1:-1], shape[0], shape[-1])
+        return shape[:-2] + shape[-2:][:: -1 if call.attributes.get(f"trans{letter}") else 1]
+
+    return call.like(_product(operand(call[0].shape, "A"), operand(call[1].shape, "B")))
 
 
 @rule("MatMulInteger")

@@ -59,7 +59,7 @@ def item_at(call: Call) -> TensorInfo:
     items = _items(call)
     if call[1].value is not None:
         return items[call.integers(1)[0]]
-    call.bound = len({item.shape for item in items}) > 1
+    call.depends_on_data(len({item.shape for item in items}) > 1)
     return call.like(max((item.shape for item in items), key=prod))
 
 
