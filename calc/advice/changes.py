@@ -18,7 +18,7 @@ class Harm(IntEnum):
 
 @dataclass(frozen=True)
 class Change:
-    """The texts are formatted with the changed scenario's fields, and with `dtype` for its precision."""
+    """The texts are formatted with the changed scenario's fields, and with `dtype` and `device`."""
 
     title: str
     harm: Harm
@@ -29,9 +29,8 @@ class Change:
 
 def changes_for(now: Estimate) -> list[tuple[Change, str]]:
     """Each change that the job's framework has, with its line of code."""
-    return [
-        (change, change.code[extents.framework(now)]) for change in CHANGES if extents.framework(now) in change.code
-    ]
+    framework = extents.framework(now)
+    return [(change, change.code[framework]) for change in CHANGES if framework in change.code]
 
 
 def _everywhere(code: str) -> dict[str, str]:
@@ -39,14 +38,14 @@ def _everywhere(code: str) -> dict[str, str]:
 
 
 _ADAM = (None, "adam", "adamw", "adamw-fused")
-_FULLY_SHARD = {"pytorch": "for part in (*blocks, model): torch.distributed.fsdp.fully_shard(part)"}
+_FULLY_SHARD = {"pytorch": "for part in (*blocks, model):\n    torch.distributed.fsdp.fully_shard(part)"}
 
 CHANGES = (
     Change(
         "Turn gradients off",
         Harm.SPEED,
         "It costs nothing, and is faster too.",
-        {"pytorch": "with torch.no_grad(): output = model(inputs)"},
+        {"pytorch": "with torch.no_grad():\n    output = model(inputs)"},
         extents.when(lambda job: job.forget_no_grad, forget_no_grad=False),
     ),
     Change(
@@ -74,7 +73,10 @@ CHANGES = (
         "Grow the arena by only what is asked",
         Harm.SPEED,
         "The first runs are slower, and inputs of many shapes can fragment the arena.",
-        {"onnxruntime": 'providers=[("CUDAExecutionProvider", {{"arena_extend_strategy": "kSameAsRequested"}})]'},
+        {
+            "onnxruntime": 'options = {{"arena_extend_strategy": "kSameAsRequested"}}\n'
+            'InferenceSession(path, providers=[("CUDAExecutionProvider", options)])'
+        },
         extents.when(lambda job: job.allocator == "onnxruntime", allocator="onnxruntime-exact"),
     ),
     Change(
@@ -103,7 +105,7 @@ CHANGES = (
         Harm.SPEED,
         "Mixed precision is usually faster and rounds differently; in fp16 it needs torch.amp.GradScaler.",
         {
-            "pytorch": 'with torch.autocast("cuda", torch.{dtype}): loss = criterion(model(inputs), targets)',
+            "pytorch": 'with torch.autocast("{device}", torch.{dtype}):\n    loss = criterion(model(inputs), targets)',
             "tensorflow": 'keras.mixed_precision.set_global_policy("mixed_{dtype}")',
         },
         extents.mixed_precision,
@@ -113,8 +115,8 @@ CHANGES = (
         Harm.SPEED,
         "Accumulating keeps the effective batch and is a little slower; any BatchNorm sees the smaller batch.",
         {
-            "pytorch": "for x, y in zip(inputs.split({batch}), targets.split({batch})): "
-            "(criterion(model(x), y) / {accumulate}).backward()",
+            "pytorch": "for x, y in zip(inputs.split({batch}), targets.split({batch})):\n"
+            "    (criterion(model(x), y) / {accumulate}).backward()",
             "tensorflow": "keras.optimizers.AdamW(gradient_accumulation_steps={accumulate})  # batch_size={batch}",
         },
         extents.micro_batches,
@@ -137,7 +139,7 @@ CHANGES = (
         "Shard the optimizer's state (ZeRO 1)",
         Harm.SPEED,
         "ZeRO gives the same results, with more traffic between the GPUs.",
-        {"pytorch": "optimizer = ZeroRedundancyOptimizer(model.parameters(), optimizer_class=torch.optim.AdamW)"},
+        {"pytorch": "optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)"},
         extents.when(lambda job: job.strategy == "ddp", strategy="zero1"),
     ),
     Change(
@@ -211,14 +213,17 @@ CHANGES = (
         "Split the layers over {gpus} GPUs",
         Harm.HARDWARE,
         "It takes {gpus} such cards, and only one of them works at a time.",
-        {"pytorch": "model = accelerate.dispatch_model(model, accelerate.infer_auto_device_map(model))"},
+        {"pytorch": 'AutoModel.from_pretrained(name, device_map="balanced")  # transformers'},
         extents.more_gpus("split", training=False),
     ),
     Change(
         "Train LoRA adapters of rank {lora}",
         Harm.JOB,
         "LoRA is for fine-tuning only: the weights stay as they are, and it may learn less.",
-        {"pytorch": 'model = peft.get_peft_model(model, peft.LoraConfig(r={lora}, target_modules="all-linear"))'},
+        {
+            "pytorch": 'config = peft.LoraConfig(r={lora}, target_modules="all-linear")\n'
+            "model = peft.get_peft_model(model, config)"
+        },
         extents.when(lambda job: job.training and not job.lora and not job.freeze, lora=16),
     ),
     Change(

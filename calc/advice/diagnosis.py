@@ -69,6 +69,7 @@ _WITHOUT_FIGURES = {  # source: (cause, headline)
     "cuda": ("gpu memory", "The GPU seems to have run out of memory, but the message doesn't say what held it."),
 }
 _LARGEST_CONTEXT = 1400 * MIB  # reported contexts reach 1,343 MiB where CUDA loads every kernel at the start
+_ROUNDING = 16 * MIB  # the figures are printed to a hundredth of a GiB
 _USUAL_CONTEXT = 500 * MIB
 _CULPRIT_SHARE = 0.1  # of the card. Less would only put the failure off, since the job had yet to reach its peak
 _UNEXPLAINED = 1.3  # times the estimate: beyond its error on real cards
@@ -100,7 +101,7 @@ def _figures(message: Message) -> dict[str, int]:
         in_use, own = message.capacity - message.free, _own_process(message, held)
         if own is not None:
             figures["outside"] = max(0, own - held)
-            figures["others"] = max(0, in_use - own)
+            figures["others"] = in_use - own if in_use - own > 2 * _ROUNDING else None
         elif in_use - held > _LARGEST_CONTEXT:
             figures["others"] = in_use - held - _USUAL_CONTEXT
     return {name: figures[name] for name in FIGURE_NAMES if figures.get(name) is not None}
@@ -108,8 +109,7 @@ def _figures(message: Message) -> dict[str, int]:
 
 def _own_process(message: Message, held: int) -> int | None:
     """In a container PyTorch doesn't recognise its own id: it is then the listed process nearest to its figure."""
-    rounding = 16 * MIB
-    return message.process or min((size for size in message.processes if size + rounding >= held), default=None)
+    return message.process or min((size for size in message.processes if size + _ROUNDING >= held), default=None)
 
 
 def _need(figures: Mapping[str, int]) -> int:
@@ -194,4 +194,5 @@ def _checked_against(diagnosis: Diagnosis, model: Model, scenario: Scenario) -> 
         "Evaluate under torch.no_grad(), and check for a second model, or the data set, on the card.",
     )
     usual = () if diagnosis.cause == "too large" else diagnosis.advice
-    return replace(diagnosis, notes=(*notes, *diagnosis.notes), advice=(*advice, *usual), accounted_for=False)
+    headline = f"{diagnosis.headline} But this model and these settings don't need that much."
+    return Diagnosis(diagnosis.cause, headline, diagnosis.figures, (*notes, *diagnosis.notes), (*advice, *usual), False)

@@ -48,8 +48,8 @@ def micro_batches(now: Estimate) -> Sequence[Settings]:
 
 def halvings(setting: str, applies: Callable[[Any], object], least: int = 1) -> Callable[[Estimate], list[Settings]]:
     def options(now: Estimate) -> list[Settings]:
-        size = getattr(now.scenario, setting) if applies(now.scenario) else None
-        return [{setting: size >> n} for n in range(1, (size or 0).bit_length()) if size >> n >= least]
+        size = (getattr(now.scenario, setting) or 0) if applies(now.scenario) else 0
+        return [{setting: size >> n} for n in range(1, size.bit_length()) if size >> n >= least]
 
     return options
 

@@ -5,7 +5,7 @@ Every text in a block is plain text: it may hold names from the user's file.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from calc.advice.anchoring import Extrapolation
 from calc.advice.cards import TOLERANCE, CardComparison
@@ -19,7 +19,7 @@ from calc.advice.wording import PART_NAMES, describe, peak_sentence, verdict_sen
 from calc.devices import HOST, Card
 from calc.notes import Note
 from calc.result import Estimate
-from calc.tables import Table
+from calc.tables import Row, Table
 from calc.units import format_bytes, format_shape
 
 
@@ -97,7 +97,7 @@ def of_table(title: str, table: Table, most: int | None) -> Iterator[Block]:
     left_out |= {"dtype"} if "kind" in table.columns else set()
     left_out |= set() if any(row.get("saved_bytes") for row in table.rows) else {"saved_bytes"}
     columns = [name for name in table.columns if name in _COLUMN_NAMES and name not in left_out]
-    cells = [[_cell(name, row[name], row.get("exact", True)) for name in columns] for row in rows]
+    cells = [[_cell(name, row) for name in columns] for row in rows]
     yield Grid([_COLUMN_NAMES[name] for name in columns], cells)
     if not all(row.get("exact", True) for row in rows):
         yield Paragraph("~ marks a guess: the size depends on the data or on an unknown operator.", "aside")
@@ -157,7 +157,7 @@ def of_sweep(sweep: Sweep) -> Iterator[Block]:
             rows.append((point.label, *map(format_bytes, sizes), result.verdict or ""))
         else:
             rows.append((point.label, "", "", "", "", "can't run"))
-    name = sweep.setting.replace("_", " ").capitalize()
+    name = sweep.setting.replace("_", " ").capitalize().replace("Gpu", "GPU")
     yield _without_empty_columns((name, ">Allocated", ">Reserved", ">Process", ">At most", "Verdict"), rows)
     problems = [Note(f"{point.label}: {point.problem}") for point in sweep.points if point.problem]
     yield Bullets([*sweep.notes, *problems[:3]])
@@ -204,8 +204,10 @@ def _share(fraction: float) -> str:
     return "<1%" if fraction < 0.005 else f"{fraction:.0%}"
 
 
-def _cell(column: str, value: Any, exact: bool) -> str:
-    mark = "" if exact else "~"
+def _cell(column: str, row: Row) -> str:
+    value, mark = row[column], "" if row.get("exact", True) else "~"
+    if column == "name" and "layer" in row and row["module"] not in value:  # an exporter's name, such as val_784
+        return f"{row['module']} ({value})"
     if column == "shape":
         return mark + format_shape(value)
     if column.endswith("bytes"):

@@ -177,7 +177,7 @@ def _size(text: str, *patterns: str) -> int | None:
 
 
 def _bytes(match: re.Match[str]) -> int:
-    return round(float(match[1]) * 1024 ** "bkmgtpe".index(match[2][0].lower()))
+    return round(float(match[1]) * (1 << 10 * "bkmgtpe".index(match[2][0].lower())))
 
 
 def _known(size: int | None) -> int | None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from calc.advice.changes import Change, changes_for
 from calc.advice.extents import Settings
 from calc.advice.job import Beside, Progress, estimate_beside, no_progress, with_sizes
+from calc.devices import HOST
 from calc.errors import Error
 from calc.graph.model import Model
 from calc.result import Estimate
@@ -24,7 +25,7 @@ _VERDICTS = ("fits", "tight", "does not fit", None)  # the best first
 class Remedy:
     title: str
     cost: str
-    code: str  # a line for each change
+    code: str
     scenario: Scenario  # with the change made
     saved_bytes: int
     process_bytes: int
@@ -164,7 +165,8 @@ class _Trials:
         outcome = self.outcome(steps)
         assert outcome
         job = outcome.scenario
-        values = vars(job) | {"dtype": _DTYPES.get((job.precision or "").removeprefix("amp-"))}
+        dtype = _DTYPES.get((job.precision or "").removeprefix("amp-"))
+        values = vars(job) | {"dtype": dtype, "device": HOST if job.gpu == HOST else "cuda"}
         titles = [step.change.title.format_map(values) for step in steps]
         titles[1:] = [title[0].lower() + title[1:] for title in titles[1:]]
         costs = [step.change.cost.format_map(values) for step in steps]

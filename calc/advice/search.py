@@ -115,8 +115,10 @@ class Search:
         if len(fitting) < 2 or self.high - self.low <= _NARROW or not self.ended_by_memory:
             return None
         (before, earlier), (size, trial) = fitting
-        slope = (trial.most_load - earlier.most_load) / (size - before)
-        aim = size + (1 - trial.most_load) / slope if slope > 0 else self.high
+        growth, least_growth = trial.most_load / earlier.most_load, trial.least_load / earlier.least_load
+        if growth <= 1 or not 0.75 < (growth - 1) / max(least_growth - 1, 1e-12) < 1.25:
+            return None
+        aim = size + (1 - trial.most_load) * (size - before) / (trial.most_load - earlier.most_load)
         return int(aim) if aim < self.high - 1 and next(reversed(self.trials)) == size else None
 
     def _off_plateau(self) -> list[tuple[int, Trial]]:

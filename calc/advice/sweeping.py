@@ -1,12 +1,12 @@
 """One job at several values of one setting."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from typing import Any
 
 from calc.advice.job import Beside, Progress, estimate_beside, no_progress
-from calc.advice.sizes import SIZE_NAMES, Ladder, format_size, ladder_for, require_size, with_setting
+from calc.advice.sizes import SIZE_NAMES, Ladder, amount_of, format_size, ladder_for, require_size, with_setting
 from calc.devices import cards
 from calc.errors import Error, did_you_mean
 from calc.graph.model import Model
@@ -56,7 +56,9 @@ def sweep(
 ) -> Sweep:
     """Without `values`: every choice, or sizes around the scenario's own."""
     if setting not in _SETTINGS:
-        raise Error(f"There is no setting {setting!r} to sweep.{did_you_mean(setting, _SETTINGS)} Try batch or image.")
+        raise Error(
+            f"There is no setting {setting!r} to sweep.{did_you_mean(setting, _SETTINGS)} Name one, like batch."
+        )
     if setting in SIZE_NAMES:
         require_size(model, setting)
     values = values or _usual_values(model, scenario, setting)
@@ -94,15 +96,15 @@ def _usual_values(model: Model, scenario: Scenario, setting: str) -> Sequence[An
 
 def _around(ladder: Ladder) -> list[Any]:
     """A model's default batch or context may be the least that there is, so those start from a usual one."""
-    own = ladder.rung_of(ladder.base)
-    middle = max(own, {"batch": 8, "context": 1024}.get(ladder.setting, 1))
-    rungs = {min(ladder.top, max(1, round(middle * times ** (1 / ladder.power)))) for times in _MULTIPLES}
-    return [ladder.base if rung == own else ladder.size_at(rung) for rung in sorted({own, *rungs})]
+    middle = max(ladder.rung_of(ladder.base), {"batch": 8, "context": 1024}.get(ladder.setting, 1))
+    steps = ladder.rounder(middle)
+    rungs = (round(steps.rung_of(ladder.size_at(middle)) * times ** (1 / steps.power)) for times in _MULTIPLES)
+    return sorted({ladder.base, *(steps.size_at(min(max(1, rung), steps.top)) for rung in rungs)}, key=amount_of)
 
 
 def _point(model: Model, scenario: Scenario, setting: str, value: Any, beside: Beside) -> Point:
     try:
-        alone = Scenario(**scenario.settings() | {"strategy": None, "gpus": 1})
+        alone = replace(scenario, strategy=None, gpus=1)
         changed = with_setting(alone if setting == "gpus" and str(value) == "1" else scenario, setting, value)
         value = getattr(changed, setting)
         return Point(value, _label(setting, value), estimate_beside(model, changed, beside))
@@ -132,7 +134,7 @@ def _notes(setting: str, points: Sequence[Point]) -> Iterator[Note]:
                 "for a tensor that fits in it, and the larger tensors happen to leave fewer unusable gaps."
             )
             break
-    if any(after.process_bytes == before.process_bytes for _, _, before, after in pairs):
+    if any(y.process_bytes == x.process_bytes and y.allocated_bytes > x.allocated_bytes for _, _, x, y in pairs):
         yield Note(
             "Memory rises in steps: the allocator takes it from the driver in whole segments, and the total stays "
             "level until they are full."

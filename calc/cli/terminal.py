@@ -3,11 +3,12 @@
 import json
 import os
 import sys
+import textwrap
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from rich import box
+from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
@@ -18,6 +19,7 @@ from calc.advice.commands import flag_name
 from calc.advice.layout import Block, Bullets, Code, Grid, Heading, Paragraph
 from calc.text import printable
 
+_GAP = "  "
 _WIDEST_PROSE = 100
 _QUIET_SECONDS = 0.5
 _COLOURS = {"fits": "green", "tight": "yellow", "does not fit": "red"}
@@ -31,10 +33,11 @@ def draw(blocks: Iterable[Block]) -> None:
         for block in filter(_has_content, blocks):
             if previous and _apart(previous, block):
                 console.print()
-            width = None if isinstance(block, Grid | Code) else min(console.width, _WIDEST_PROSE)
-            console.print(_drawn(block), width=width, soft_wrap=isinstance(block, Code))  # code stays fit to copy
+            whole = isinstance(block, Grid | Code)  # left unbroken, so that it can be searched and copied
+            console.print(_drawn(block, console), width=min(console.width, _WIDEST_PROSE), soft_wrap=whole)
             previous = block
-    write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+    text = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
+    write(text.replace("×", "x") if console.options.ascii_only else text)
 
 
 def write_json(document: object) -> None:
@@ -82,7 +85,7 @@ def _apart(previous: Block, block: Block) -> bool:
     return not (isinstance(previous, Paragraph) and isinstance(block, Paragraph) and block.tone == "aside")
 
 
-def _drawn(block: Block) -> RenderableType:
+def _drawn(block: Block, console: Console) -> RenderableType:
     match block:
         case Heading(text):
             return _text(text, "bold")
@@ -98,17 +101,47 @@ def _drawn(block: Block) -> RenderableType:
                 flag = f" (--{flag_name(note.setting)})" if note.setting else ""
                 bullets.add_row("-", Text.assemble(("Guess: " * note.guess, "yellow"), _text(note.text), (flag, "dim")))
             return bullets
-        case Grid(headers, rows):
-            table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-            for header in headers:
-                numbers = header.startswith(">")
-                whole = numbers or header in ("Verdict", "Type")
-                table.add_column(
-                    header.lstrip(">"), justify="right" if numbers else "left", no_wrap=whole, overflow="fold"
-                )
-            for row in rows:
-                table.add_row(*(_text(cell, _COLOURS.get(cell, "")) for cell in row))
-            return table
+        case Grid():
+            return Text("\n").join(_lines(block, console))
+
+
+def _lines(grid: Grid, console: Console) -> Iterator[Text]:
+    """The widest column of text gives way. A name that is too long for it gets a line of its own, as in `df`.
+
+    Rich's own tables would cut such a name in pieces, and take seconds for a model with thousands of layers.
+    """
+    to_right = [header.startswith(">") for header in grid.headers]
+    rows = [[header.lstrip(">") for header in grid.headers], *([*map(printable, row)] for row in grid.rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    loose = max(range(len(widths)), key=lambda column: 0 if to_right[column] else widths[column])
+    excess = sum(widths) + len(_GAP) * (len(widths) - 1) - console.width
+    widths[loose] = max(widths[loose] - max(0, excess), min(widths[loose], cell_len(rows[0][loose])), 1)
+
+    def line(cells: Sequence[str]) -> Text:
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=False))
+        return Text(_GAP).join(
+            Text(gap + cell if right else cell + gap, _COLOURS.get(cell, ""))
+            for cell, gap, right in zip(cells, gaps, to_right, strict=False)
+        )
+
+    for row in rows:
+        before = row[:loose]
+        *whole_lines, last = _wrapped(row[loose], widths[loose])
+        for part in whole_lines:
+            yield line([*before, part])
+            before = [""] * loose
+        yield line([*before, last, *row[loose + 1 :]])
+        if row is rows[0]:
+            yield Text(
+                ("-" if console.options.ascii_only else "─") * (sum(widths) + len(_GAP) * (len(widths) - 1)), "dim"
+            )
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    if cell_len(text) <= width:
+        return [text]
+    lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False) or [""]
+    return lines if cell_len(lines[-1]) <= width else [*lines, ""]
 
 
 def _text(text: str, style: str = "") -> Text:
