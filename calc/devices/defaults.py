@@ -10,7 +10,7 @@ from calc.devices.card import HOST, Card
 from calc.devices.convolution import Convolution
 from calc.devices.correction import Correction, Margin
 from calc.notes import Note
-from calc.units import MIB
+from calc.units import GIB, MIB
 
 SHIPPED = DATA / "default_correction.json"
 
@@ -19,8 +19,8 @@ SHIPPED = DATA / "default_correction.json"
 _SIMULATION_MARGINS = {"train": 0.03, "infer": 0.10}
 _OTHER_FRAMEWORKS_MARGIN = 0.20
 
-# Rounded from `calibrate --gpu cpu` with a CUDA build of PyTorch on Linux.
-_HOST_BASE_BYTES, _HOST_FACTOR, _HOST_MARGIN = 700 * MIB, 1.3, Margin(300 * MIB, 0.3)
+# A cautious guess. The base changes by hundreds of MiB with the build of PyTorch, and the factor with the C library.
+_HOST_BASE_BYTES, _HOST_FACTOR = GIB, 1.5
 
 _BORROWED = Note(
     "The context and workspaces are a guess from PyTorch's, since no published runs of this framework back them.",
@@ -88,8 +88,8 @@ def default_correction(card: Card | None, allocator: str, mode: str) -> Correcti
             card.usable_bytes,
             _HOST_BASE_BYTES,
             _HOST_FACTOR,
-            below=_HOST_MARGIN,
-            above=_HOST_MARGIN,
+            below=Margin(_HOST_BASE_BYTES * 3 // 4, _HOST_FACTOR - 1),
+            above=Margin(0, _HOST_FACTOR - 1),
             notes=(Note("Host memory is a guess until `calibrate --gpu cpu` has measured this machine.", guess=True),),
             on_host=True,
         )

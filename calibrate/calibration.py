@@ -1,0 +1,118 @@
+"""Calibrates one device: workspaces first, then for each allocator the reference jobs, the fit and the profile."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import TypeVar
+
+from calc.devices import Correction, nvml
+from calc.devices.profile import MeasuredConvolution, Profile, Run
+from calc.devices.store import save, writing
+from calc.devices.workspace import Workspaces
+from calibrate.children import ChildFailed, Children
+from calibrate.fit import FEWEST_MODELS, fit
+from calibrate.frameworks import FRAMEWORKS
+from calibrate.instruments import CardInstrument, HostInstrument
+from calibrate.plan import Planner
+from calibrate.probes import probe_batches
+from calibrate.targets import Target
+from calibrate.workspace_fit import fit_rules
+
+log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Progress = Callable[[str, int, int], None]  # what is being measured, how many are done, and of how many
+
+_HOPELESS_FAILURES = 4  # at the start, before any success
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An allocator that got no new profile. Any old one stays."""
+
+    allocator: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Calibration:
+    target: Target
+    children: Children
+    quick: bool = False
+    sharing: bool = False
+    progress: Progress = lambda what, done, total: None
+
+    def profiles(self, allocators: Sequence[str]) -> Iterator[Profile | Failure]:
+        """Each is stored as soon as it is whole. Raises `Busy` to give way to another job."""
+        with writing():  # a folder that can't be written fails now, not after minutes of measuring
+            pass
+        if self.target.on_host:
+            yield from self._profiles(allocators, HostInstrument(self.target), [])
+            return
+        with nvml.session():
+            instrument = CardInstrument(self.target, self.children, self.sharing)
+            batches = probe_batches(instrument.free_bytes, self.quick)
+            found, failures = self._each(
+                "workspaces", batches, instrument.workspaces, lambda batch: "a group of probes"
+            )
+            if convolutions := [convolution for batch in found for convolution in batch]:
+                yield from self._profiles(allocators, instrument, convolutions)
+            else:
+                reason = f"measuring convolutions {failures[-1] if failures else 'gave no result'}"
+                yield from (Failure(allocator, reason) for allocator in allocators)
+
+    def _profiles(
+        self,
+        allocators: Sequence[str],
+        instrument: CardInstrument | HostInstrument,
+        convolutions: list[MeasuredConvolution],
+    ) -> Iterator[Profile | Failure]:
+        rules = fit_rules(call for convolution in convolutions for call in convolution.calls())
+        workspaces = Correction("workspaces", workspace=Workspaces(rules), on_host=self.target.on_host)
+        card = self.target.device.card()
+        planner = Planner(card, instrument.free_bytes, workspaces, self.quick)
+        for allocator in allocators:
+            jobs = planner.jobs(allocator)
+            runs, failures = self._each(allocator, jobs, instrument.run, lambda job: f"{job.model} ({job.mode})")
+            if not _enough(runs, FRAMEWORKS[allocator].modes):
+                yield Failure(allocator, f"only {len(runs)} of {len(jobs)} jobs ran, and one {failures[-1]}")
+                continue
+            modes, judged = fit(runs, card, allocator, workspaces)
+            profile = Profile(
+                measured=datetime.now(UTC).replace(microsecond=0),
+                device=self.target.device,
+                allocator=allocator,
+                software=self.target.software(allocator),
+                modes=modes,
+                workspace_rules=rules,
+                runs=tuple(judged),
+                convolutions=tuple(convolutions),
+            )
+            save(profile)
+            yield profile
+
+    def _each(
+        self, stage: str, items: Sequence[Item], measure: Callable[[Item], Result], name: Callable[[Item], str]
+    ) -> tuple[list[Result], list[ChildFailed]]:
+        results: list[Result] = []
+        failures: list[ChildFailed] = []
+        what = f"{self.target}: {stage}"
+        try:
+            for done, item in enumerate(items):
+                self.progress(what, done, len(items))
+                try:
+                    results.append(measure(item))
+                except ChildFailed as failure:
+                    log.warning("%s: %s is left out, because it %s.", what, name(item), failure)
+                    failures.append(failure)
+                    if not results and len(failures) == _HOPELESS_FAILURES:
+                        break
+        finally:
+            self.progress(what, len(items), len(items))
+        return results, failures
+
+
+def _enough(runs: Sequence[Run], modes: Sequence[str]) -> bool:
+    return all(len({run.model for run in runs if run.mode == mode}) >= FEWEST_MODELS for mode in modes)

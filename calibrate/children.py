@@ -1,0 +1,150 @@
+"""Runs tasks in fresh child processes, so that one that fails, hangs or crashes costs only itself."""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
+from typing import IO, Any, Self
+
+import psutil
+
+from calibrate.messages import Exited, Raised, Task, Yielded
+
+_POLL_SECONDS = 0.02
+_DYING_SECONDS = 10
+# A profile describes an allocator with its default settings, whatever the shell that started us has chosen.
+_ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING")
+
+
+class ChildFailed(Exception):
+    """The message completes the sentence "The measurement ..."."""
+
+
+class Children:
+    """A source of children, one at a time. Leaving the `with` block ends every process that it started."""
+
+    def __init__(self, forking: bool = True, patience_seconds: float = 180) -> None:
+        self.forking = forking and sys.platform == "linux"
+        self.patience_seconds = patience_seconds
+        self._worker: subprocess.Popen[bytes] | None = None
+        self._replies: SimpleQueue[object] = SimpleQueue()
+        self._module = ""
+        self._exited = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @contextmanager
+    def running(self, task: Task, meanwhile: Callable[[], object] = lambda: None) -> Iterator[Callable[[], Any]]:
+        """Gives a function that runs the task to its next `yield`. `meanwhile` may raise to end the child at once."""
+        # Each framework has a worker of its own, so that it doesn't meet another's libraries.
+        if self._worker is None or self._worker.poll() is not None or self._module != task.module:
+            self.close()
+            self._start()
+        self._module, self._exited = task.module, False
+
+        def advance() -> Any:
+            self._send(task)  # the first starts it; a child that is waiting goes on at any message
+            return self._await_value(meanwhile)
+
+        try:
+            yield advance
+        except ChildFailed:
+            self._end_child()
+            raise
+        except BaseException:
+            self.close()
+            raise
+        else:
+            self._end_child()
+
+    def call(self, task: Task, meanwhile: Callable[[], object] = lambda: None) -> Any:
+        with self.running(task, meanwhile) as advance:
+            return advance()
+
+    def close(self) -> None:
+        if worker := self._worker:
+            # The worker outlives its children, to collect them.
+            psutil.wait_procs(self._kill_children(), timeout=_DYING_SECONDS)
+            worker.kill()
+            with suppress(OSError), worker:
+                self._worker = None
+
+    def _start(self) -> None:
+        environment = {name: value for name, value in os.environ.items() if name not in _ALLOCATOR_SETTINGS}
+        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+        environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking CUDA itself would make it unusable after a fork
+        self._worker = subprocess.Popen(
+            [sys.executable, "-P", "-m", "calibrate.worker", str(os.getpid()), "fork" if self.forking else "once"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=environment,
+            start_new_session=True,  # Ctrl-C comes to us alone, and we end the children in order
+        )
+        self._replies = SimpleQueue()
+        threading.Thread(target=_relay, args=(self._worker.stdout, self._replies), daemon=True).start()
+
+    def _send(self, message: object) -> None:
+        if self._worker and self._worker.stdin:
+            with suppress(OSError):  # a worker that has died shows in the replies
+                self._worker.stdin.write(pickle.dumps(message))
+                self._worker.stdin.flush()
+
+    def _await_value(self, meanwhile: Callable[[], object]) -> object:
+        deadline = time.monotonic() + self.patience_seconds
+        while time.monotonic() < deadline:
+            meanwhile()
+            with suppress(Empty):
+                match self._replies.get(timeout=_POLL_SECONDS):
+                    case Yielded(value):
+                        return value
+                    case Raised(reason):
+                        raise ChildFailed(f"failed ({_gist(reason)})")
+                    case Exited(status):
+                        self._exited = True
+                        raise ChildFailed(f"crashed (exit status {status})")
+                    case _:
+                        self.close()
+                        raise ChildFailed("crashed")
+        self.close()
+        raise ChildFailed(f"hung for {self.patience_seconds:g} s")
+
+    def _end_child(self) -> None:
+        if self._worker and self.forking:
+            self._kill_children()
+            with suppress(Empty):
+                if self._exited or isinstance(self._replies.get(timeout=_DYING_SECONDS), Exited):
+                    return
+        self.close()
+
+    def _kill_children(self) -> list[psutil.Process]:
+        children: list[psutil.Process] = []
+        with suppress(psutil.Error):
+            if self._worker and self._worker.poll() is None:
+                children = psutil.Process(self._worker.pid).children(recursive=True)
+        for child in children:
+            with suppress(psutil.Error):
+                child.kill()
+        return children
+
+
+def _gist(reason: str) -> str:
+    sentence = " ".join(reason.split()).partition(". ")[0].rstrip(".")
+    return sentence if len(sentence) <= 300 else f"{sentence[:50]} ... {sentence[-250:]}"
+
+
+def _relay(pipe: IO[bytes], replies: SimpleQueue[object]) -> None:
+    """A queue can be read with a timeout on every platform, and a pipe can't."""
+    with suppress(EOFError, OSError, ValueError, pickle.UnpicklingError):
+        while True:
+            replies.put(pickle.load(pipe))
+    replies.put(None)

@@ -1,0 +1,175 @@
+"""The `calibrate` command."""
+
+import logging
+import signal
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from calc.devices import profile_folder, stored
+from calc.errors import Error
+from calibrate import exchange, report
+from calibrate.calibration import Calibration, Failure
+from calibrate.children import Children
+from calibrate.daemon import Daemon
+from calibrate.frameworks import FRAMEWORKS
+from calibrate.targets import ALL, choose_allocators, find_targets, parse_allocators
+from calibrate.watch import Busy
+
+NOT_CALIBRATED, BAD_INPUT, OUR_FAULT = 1, 2, 70
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+CardFilter = Annotated[str | None, typer.Option("--gpu", metavar="NAME", help="Only the cards whose name holds this.")]
+
+
+class Stopped(BaseException):
+    """A signal, as an exception, so that every `with` block on the way out ends its children."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+@app.callback(invoke_without_command=True)
+def calibrate(
+    context: typer.Context,
+    gpu: Annotated[
+        list[str] | None, typer.Option(metavar="DEVICE", help="cuda:0, a name or a UUID; all (the default); or cpu.")
+    ] = None,
+    allocator: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help=f"{', '.join(FRAMEWORKS)}. Default: all that are installed."),
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Take half the measurements.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Measure beside other jobs, and don't give way.")] = False,
+    daemon: Annotated[bool, typer.Option("--daemon", help="Stay, and refresh stale profiles on idle cards.")] = False,
+    interval: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0.05, max=86400, help="How often the daemon looks.")
+    ] = 30,
+    max_age: Annotated[
+        float, typer.Option(metavar="DAYS", min=0, max=36500, help="The age at which the daemon refreshes a profile.")
+    ] = 30,
+) -> None:
+    """Measure reference models on a GPU, and store a correction that vramplan uses for it from then on.
+
+    Exits 0 when done, 1 where a card was busy or too many measurements failed, and 2 on bad input or a missing
+    PyTorch, driver or GPU.
+    """
+    if context.invoked_subcommand:
+        if gpu or allocator or quick or force or daemon:
+            raise Error(f"Options for `calibrate {context.invoked_subcommand}` go after it; see its --help.")
+        return
+    if daemon and force:
+        raise Error("The daemon always gives way to other jobs; leave --force out.")
+    gpus, allocators = gpu or [ALL], parse_allocators(allocator or [])
+    if daemon:
+        _serve(Daemon(gpus, allocators, quick, interval, timedelta(days=max_age)))
+    elif not _measure(gpus, allocators, quick, force):
+        raise typer.Exit(NOT_CALIBRATED)
+
+
+@app.command()
+def show(
+    gpu: CardFilter = None,
+    runs: Annotated[bool, typer.Option("--runs", help="Each measurement, against its predictions.")] = False,
+) -> None:
+    """List the stored profiles."""
+    out, store = report.console(), stored()
+    for problem in store.problems:
+        out.print(problem.text)
+    if not store.profiles:
+        out.print(exchange.nothing_stored())
+    elif runs or gpu:
+        for profile in exchange.select(gpu):
+            report.show_profile(profile, out)
+    else:
+        out.print(f"Profiles in {profile_folder()}")
+        report.show_summary(exchange.select(None), out)
+
+
+@app.command()
+def export(
+    file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="Default: standard output.")] = None,
+    gpu: CardFilter = None,
+) -> None:
+    """Write the stored profiles to one file, for `calibrate import` on another machine."""
+    profiles = exchange.select(gpu)
+    if file is None or str(file) == "-":
+        sys.stdout.write(exchange.as_text(profiles))
+    else:
+        exchange.export(profiles, file)
+        report.console().print(f"Wrote {len(profiles)} profile{'s' * (len(profiles) != 1)} to {file}.")
+
+
+@app.command("import")
+def import_(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Exports or profiles; - is standard input.")],
+) -> None:
+    """Store profiles from another machine. Nothing is stored unless every file is sound."""
+    for profile in [profile for file in files for profile in exchange.read(file)]:
+        outcome = "imported" if exchange.adopt(profile) else "skipped, because a later measurement is stored"
+        report.console().print(f"{profile.device.name}, {profile.allocator}, {profile.measured.date()}: {outcome}.")
+
+
+def _measure(gpus: list[str], allocators: list[str], quick: bool, force: bool) -> bool:
+    """Whether every device was calibrated, for each allocator that was asked for by name or else for any."""
+    out, errors = report.console(), report.console(stderr=True)
+    complete = True
+    with Children() as children, report.progress_display() as progress:
+        wanted = [(target, choose_allocators(allocators, target)) for target in find_targets(gpus, children)]
+        for target, chosen in wanted:
+            succeeded = []
+            try:
+                for outcome in Calibration(target, children, quick, force, progress).profiles(chosen):
+                    succeeded.append(not isinstance(outcome, Failure))
+                    if isinstance(outcome, Failure):
+                        errors.print(f"{target}: {report.outcome_sentence(outcome)}")
+                    else:
+                        report.show_profile(outcome, out)
+            except Busy as busy:
+                errors.print(f"{target} is busy: {busy}. Try when it is idle, or add --daemon to wait for that.")
+                complete = False
+            complete &= all(succeeded) if allocators else any(succeeded)
+            if any(succeeded):
+                out.print(f'\nStored in {profile_folder()}. Plan for it with --gpu "{target.device.name}".')
+    return complete
+
+
+def _serve(daemon: Daemon) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True)
+    try:
+        daemon.run()
+    except Stopped as stop:
+        logging.getLogger(__name__).info("Stopped by %s.", signal.Signals(stop.number).name)
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    for each in _STOP_SIGNALS:  # a second signal must not interrupt the clearing up
+        signal.signal(each, signal.SIG_IGN)
+    raise Stopped(number)
+
+
+def main() -> None:
+    for each in _STOP_SIGNALS:
+        signal.signal(each, _stop)
+    try:
+        app(prog_name="calibrate")
+    except Error as error:
+        report.console(stderr=True).print(str(error))
+        sys.exit(BAD_INPUT)
+    except Stopped as stop:
+        report.console(stderr=True).print("Stopped. Profiles that were not finished are as they were.")
+        sys.exit(128 + stop.number)
+    except Exception:
+        traceback.print_exc()
+        report.console(stderr=True).print("This is a fault in vramplan. Please report it with the text above.")
+        sys.exit(OUR_FAULT)

@@ -1,0 +1,108 @@
+"""From measured runs to a correction, judged on each model while that model is left out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from statistics import median
+
+from calc.devices import Card, Correction
+from calc.devices.correction import Margin
+from calc.devices.defaults import default_correction, simulation_margin
+from calc.devices.profile import JudgedRun, Run, Terms
+from calibrate.graphs import predict
+from calibrate.messages import Job
+
+FEWEST_MODELS = 4  # in each mode: one is left out, and a median needs three
+
+
+@dataclass(frozen=True)
+class Point:
+    run: Run
+    simulated_bytes: int  # what the factor applies to: the reserved peak, or on the host the allocated one
+    before_bytes: int
+
+
+@dataclass(frozen=True)
+class Line:
+    """process = context + factor * simulated"""
+
+    context_bytes: int
+    factor: float
+
+    def at(self, point: Point) -> int:
+        return self.context_bytes + round(self.factor * point.simulated_bytes)
+
+
+def fit(
+    runs: Sequence[Run], card: Card, allocator: str, workspaces: Correction
+) -> tuple[dict[str, Terms], list[JudgedRun]]:
+    """`workspaces` has nothing but the fitted workspaces. They come from the probes, so no model has shaped them."""
+    modes, judged = {}, []
+    for mode in dict.fromkeys(run.mode for run in runs):
+        points = [_point(run, card, allocator, workspaces) for run in runs if run.mode == mode]
+        modes[mode], after = fit_points(points, simulation_margin(allocator, mode))
+        judged += [
+            JudgedRun(**point.run.model_dump(), before_bytes=point.before_bytes, after_bytes=predicted)
+            for point, predicted in zip(points, after, strict=True)
+        ]
+    return modes, judged
+
+
+def fit_points(points: Sequence[Point], least_margin: float) -> tuple[Terms, list[int]]:
+    """The terms, and for each point the prediction of a fit without its model. The worst misses set the range."""
+    lines = [_line([other for other in points if other.run.model != point.run.model]) for point in points]
+    context_misses, factor_misses = [], []
+    for line, point in zip(lines, points, strict=True):
+        context = _context(point.run)
+        context_misses.append(0 if context is None else context - line.context_bytes)
+        factor_misses.append((point.run.process_bytes - line.at(point) - context_misses[-1]) / point.simulated_bytes)
+
+    def margin(sign: int) -> Margin:
+        of_reserved = max(least_margin, *(sign * miss for miss in factor_misses))
+        return Margin(max(0, *(sign * miss for miss in context_misses)), round(of_reserved, 4))
+
+    whole = _line(points)
+    terms = Terms(context_bytes=whole.context_bytes, factor=whole.factor, below=margin(-1), above=margin(+1))
+    if _context(points[0].run) is None:
+        terms = _with_base_margins(terms, points, lines, least_margin)
+    return terms, [line.at(point) for line, point in zip(lines, points, strict=True)]
+
+
+def _with_base_margins(terms: Terms, points: Sequence[Point], lines: Sequence[Line], least_margin: float) -> Terms:
+    """On the host a miss can't be laid on the base or on the tensors, so both widen by the worst share of the whole."""
+    misses = [point.run.process_bytes / line.at(point) - 1 for line, point in zip(lines, points, strict=True)]
+
+    def margin(sign: int) -> Margin:
+        share = max(least_margin, *(sign * miss for miss in misses))
+        return Margin(round(share * terms.context_bytes), round(share * terms.factor, 4))
+
+    return terms.model_copy(update={"below": margin(-1), "above": margin(+1)})
+
+
+def _point(run: Run, card: Card, allocator: str, workspaces: Correction) -> Point:
+    job = Job(run.model, run.mode, run.precision, run.batch, allocator)
+    before = predict(job, card, replace(default_correction(card, allocator, run.mode), capacity_bytes=None))
+    return Point(run, predict(job, card, workspaces).process_bytes, before.process_bytes)
+
+
+def _context(run: Run) -> int | None:
+    return None if run.reserved_bytes is None else run.process_bytes - run.reserved_bytes
+
+
+def _line(points: Sequence[Point]) -> Line:
+    """Medians throughout, so that one disturbed run or one odd model moves nothing."""
+    contexts = [context for point in points if (context := _context(point.run)) is not None]
+    if contexts:
+        factor = median(
+            point.run.reserved_bytes / point.simulated_bytes for point in points if point.run.reserved_bytes
+        )
+        return Line(round(median(contexts)), round(factor, 4))
+    # The Theil-Sen slope. Each tensor is resident once at least, so less than 1 would be noise.
+    slopes = [
+        (one.run.process_bytes - other.run.process_bytes) / (one.simulated_bytes - other.simulated_bytes)
+        for one, other in combinations(points, 2)
+        if abs(one.simulated_bytes / other.simulated_bytes - 1) > 0.2
+    ]
+    factor = round(max(1.0, median(slopes or [1.0])), 4)
+    base = median(point.run.process_bytes - factor * point.simulated_bytes for point in points)
+    return Line(max(0, round(base)), factor)

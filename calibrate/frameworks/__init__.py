@@ -1,0 +1,35 @@
+"""The frameworks that can be measured. Another is one more module here, and a row below for each of its allocators.
+
+A module has a generator `run(job)`, which children import and run. It yields `Peaks` while it holds the job's
+memory. If they lack the reserved bytes, it goes on to release that memory and yields once more, so that the
+driver's two readings tell them.
+"""
+
+from dataclasses import dataclass
+from importlib import metadata
+
+
+@dataclass(frozen=True)
+class Framework:
+    name: str  # of its module here
+    distribution: str
+    modes: tuple[str, ...]
+    precisions: tuple[str, ...]
+
+    def version(self) -> str | None:
+        """Read afresh each time and without an import, so that a daemon notices an upgrade at no cost."""
+        try:
+            return metadata.version(self.distribution)
+        except metadata.PackageNotFoundError:
+            return None
+
+
+PYTORCH = Framework("pytorch", "torch", ("train", "infer"), ("fp32", "amp-fp16"))
+ONNXRUNTIME = Framework("onnxruntime", "onnxruntime-gpu", ("infer",), ("fp32",))
+
+FRAMEWORKS = {
+    "pytorch": PYTORCH,
+    "pytorch-expandable": PYTORCH,
+    "onnxruntime": ONNXRUNTIME,
+    "onnxruntime-exact": ONNXRUNTIME,
+}

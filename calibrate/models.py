@@ -1,0 +1,148 @@
+"""The reference models.
+
+They keep no tensor in a local variable beyond its last use, and have no dropout, so their ONNX graphs tell the whole
+story: whatever a measurement adds to the estimate comes from the device. After a change, run
+`python -m tests.tools.export_references`.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+CLASSES = 100
+VOCABULARY = 4096
+HEAD_WIDTH = 64
+
+
+class Residual(nn.Module):
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__()
+        self.body = nn.Sequential(*layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.add(x, self.body(x))
+
+
+class Skip(nn.Module):
+    """A U-Net's level: what comes back from below is joined to what went down."""
+
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__()
+        self.body = nn.Sequential(*layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([x, self.body(x)], 1)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, causal: bool) -> None:
+        super().__init__()
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.width, self.causal = width, causal
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, tokens, _ = x.shape
+        heads = (batch, tokens, self.width // HEAD_WIDTH, HEAD_WIDTH)
+        mixed = nn.functional.scaled_dot_product_attention(
+            self.query(x).view(heads).transpose(1, 2),
+            self.key(x).view(heads).transpose(1, 2),
+            self.value(x).view(heads).transpose(1, 2),
+            is_causal=self.causal,
+        )
+        output: Tensor = self.out(mixed.transpose(1, 2).reshape(batch, tokens, self.width))
+        return output
+
+
+class FirstToken(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, 0]
+
+
+def convolution(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, groups: int = 1) -> list[nn.Module]:
+    layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+    return [layer, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+
+
+def classifier(channels: int) -> list[nn.Module]:
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, CLASSES)]
+
+
+def mlp() -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise((1024, 2048, 2048, 1024)):
+        layers += [nn.Linear(inputs, outputs), nn.GELU()]
+    return nn.Sequential(*layers, nn.Linear(1024, CLASSES))
+
+
+def plain_cnn() -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise((3, 48, 96, 192, 384)):
+        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU(inplace=True)]
+        layers += [nn.Conv2d(outputs, outputs, 3, padding=1), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, *classifier(384))
+
+
+def residual_cnn() -> nn.Module:
+    def bottleneck(width: int) -> nn.Module:
+        narrow = width // 4
+        return Residual(*convolution(width, narrow, 1), *convolution(narrow, narrow), *convolution(narrow, width, 1))
+
+    layers = convolution(3, 48, 7, stride=2)
+    for inputs, outputs in pairwise((48, 192, 384, 768)):
+        layers += [*convolution(inputs, outputs, stride=2), bottleneck(outputs), bottleneck(outputs)]
+    return nn.Sequential(*layers, *classifier(768))
+
+
+def depthwise_cnn() -> nn.Module:
+    def inverted(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.Module]:
+        wide = 4 * inputs
+        depthwise = convolution(wide, wide, kernel, stride, groups=wide)
+        return [*convolution(inputs, wide, 1), *depthwise, *convolution(wide, outputs, 1)]
+
+    layers = convolution(3, 24, stride=2)
+    for inputs, outputs in pairwise((24, 40, 80, 160)):
+        layers += [*inverted(inputs, outputs, 3, 2), Residual(*inverted(outputs, outputs, 5, 1))]
+    return nn.Sequential(*layers, *classifier(160))
+
+
+def unet() -> nn.Module:
+    def level(width: int, depth: int) -> list[nn.Module]:
+        """Takes and returns `width` channels."""
+        if not depth:
+            return convolution(width, width)
+        down = [nn.MaxPool2d(2), *convolution(width, 2 * width)]
+        up = nn.ConvTranspose2d(2 * width, width, 2, stride=2)
+        return [Skip(*down, *level(2 * width, depth - 1), up), *convolution(2 * width, width)]
+
+    return nn.Sequential(*convolution(3, 32), *level(32, 3), nn.Conv2d(32, 8, 1))
+
+
+def transformer(width: int, causal: bool) -> list[nn.Module]:
+    layers: list[nn.Module] = [nn.Embedding(VOCABULARY, width)]
+    for _ in range(3):
+        layers += [
+            Residual(nn.LayerNorm(width), Attention(width, causal)),
+            Residual(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)),
+        ]
+    return [*layers, nn.LayerNorm(width)]
+
+
+def encoder() -> nn.Module:
+    return nn.Sequential(*transformer(512, causal=False), FirstToken(), nn.Linear(512, CLASSES))
+
+
+def decoder() -> nn.Module:
+    return nn.Sequential(*transformer(384, causal=True), nn.Linear(384, VOCABULARY))
+
+
+BUILDERS: dict[str, Callable[[], nn.Module]] = {
+    "mlp": mlp,
+    "plain-cnn": plain_cnn,
+    "residual-cnn": residual_cnn,
+    "depthwise-cnn": depthwise_cnn,
+    "unet": unet,
+    "encoder": encoder,
+    "decoder": decoder,
+}

@@ -1,0 +1,103 @@
+"""Tells our measuring child from everybody else on a card, and reads its memory.
+
+It counts processes instead of recognising them, because in a container NVML's process ids are not ours.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from calc.devices.nvml import Holder, LocalCard, read_card
+from calc.units import GIB, MIB, format_bytes
+
+_IDLE_PERCENT = 10
+_DESKTOP_BYTES = 2 * GIB  # desktops have been seen to hold up to 1.8 GB
+_STEADY_BYTES = 8 * MIB
+_SETTLING_SECONDS = 2  # utilisation is an average over up to a second, and a child's memory takes a moment to return
+
+
+class Busy(Exception):
+    """Somebody else needs the card. The message says how we know."""
+
+
+class Reading(NamedTuple):
+    bytes: int
+    source: str
+
+
+def activity(card: LocalCard) -> str | None:
+    """What shows that the card is in use, if anything does."""
+    if card.holders:
+        return f"process {card.holders[0].pid} is using it"
+    if (card.utilisation or 0) > _IDLE_PERCENT:
+        return f"it is {card.utilisation}% busy"
+    if card.used_bytes > max(_DESKTOP_BYTES, card.total_bytes // 4):
+        return f"other programs hold {format_bytes(card.used_bytes)} of it"
+    return None
+
+
+class Watch:
+    """Watches one card from when it was found idle. With `sharing`, it stays beside whatever runs there."""
+
+    def __init__(self, uuid: str, sharing: bool = False, read: Callable[[str], LocalCard] = read_card) -> None:
+        self._read = lambda: read(uuid)
+        self._sharing = sharing
+        self._first = self._before = self._settled(lambda card: sharing or not activity(card))
+        if not sharing and (reason := activity(self._first)):
+            raise Busy(reason)
+
+    @property
+    def free_bytes(self) -> int:
+        return self._first.free_bytes
+
+    def before_child(self) -> None:
+        self._before = self._read()
+        self._give_way(self._before, ours=0)
+
+    def during_child(self) -> None:
+        self._give_way(self._read(), ours=1)
+
+    def reading(self) -> Reading:
+        """The child's memory. Its own figure serves where there is one, and else what the card has gained."""
+        card = self._read()
+        self._give_way(card, ours=1)
+        match _newcomers(self._before, card):
+            case [Holder(_, int(size))]:
+                return Reading(size, "process")
+        return Reading(card.used_bytes - self._before.used_bytes, "device difference")
+
+    def after_child(self, reading: Reading | None) -> bool:
+        """Whether the reading can be trusted: the card has to be as the child found it."""
+
+        def restored(card: LocalCard) -> bool:
+            steady = abs(card.used_bytes - self._before.used_bytes) <= _STEADY_BYTES
+            return not _newcomers(self._before, card) and (steady or not reading or reading.source == "process")
+
+        card = self._settled(restored)
+        self._give_way(card, ours=0)
+        return restored(card)
+
+    def _give_way(self, card: LocalCard, ours: int) -> None:
+        if self._sharing:
+            return
+        # Where NVML lists no processes at all, a job shows only by the memory that it takes.
+        unlisted = not ours and card.used_bytes - self._first.used_bytes > min(GIB // 2, self.free_bytes // 4)
+        if len(_newcomers(self._first, card)) > ours or unlisted:
+            raise Busy("another job arrived")
+
+    def _settled(self, wanted: Callable[[LocalCard], bool]) -> LocalCard:
+        deadline = time.monotonic() + _SETTLING_SECONDS
+        while not wanted(card := self._read()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return card
+
+
+def _newcomers(before: LocalCard, now: LocalCard) -> list[Holder]:
+    known = Counter(holder.pid for holder in before.holders)
+    found = []
+    for holder in now.holders:
+        known[holder.pid] -= 1
+        if known[holder.pid] < 0:
+            found.append(holder)
+    return found

@@ -1,0 +1,87 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from calc.devices import find_card, stored
+from calc.devices.store import save
+from calc.errors import Error
+from calibrate.cli import app
+from tests.devices.profiles import VERSION_1, document, profile
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("VRAMPLAN_HOME", str(tmp_path / "server"))
+
+
+def calibrate(*arguments, **options):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options).stdout
+
+
+def test_show_lists_profiles_with_their_errors_and_keeps_names_as_text():
+    assert "no profiles" in calibrate("show")
+    save(profile({"name": "[bold]X2"}))
+    save(profile()).write_text("{")
+
+    summary = calibrate("show")
+
+    assert "damaged" in summary
+    assert "[bold]X2 pytorch 2026-03-14 500 MiB 10.0% 1.0% yes" in " ".join(summary.split())
+    assert "plain-cnn train amp-fp16 200 4.66 GiB -20.0% -2.0%" in " ".join(calibrate("show", "--gpu", "x2").split())
+    with pytest.raises(Error, match=r"choose from \[bold\]X2"):
+        calibrate("show", "--gpu", "t4")
+
+
+def test_a_laptop_plans_for_a_servers_cards(tmp_path, monkeypatch):
+    originals = {each.identity: each for each in (profile(), profile({"name": "Invented X2"}))}
+    for each in originals.values():
+        save(each)
+    calibrate("export", file := tmp_path / "my cards é.json")
+    file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+    piped = calibrate("export", "--gpu", "x2")
+
+    monkeypatch.setenv("VRAMPLAN_HOME", str(tmp_path / "laptop"))
+    calibrate("import", "-", input=piped)
+    assert len(stored().profiles) == 1
+    calibrate("import", file)
+
+    assert {each.identity: each for each in stored().profiles} == originals
+    assert find_card("Invented X2").calibrated
+
+
+def test_an_import_never_replaces_a_later_measurement():
+    save(profile(measured="2026-06-01T00:00:00Z"))
+    assert "skipped" in calibrate("import", VERSION_1)
+    assert stored().profiles[0].measured.month == 6
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "can't be read"),
+        ("<html>", "not complete JSON"),
+        ("{}", "not a vramplan profile"),
+        (json.dumps(document(version=2)), "version 2.*upgrade vramplan"),
+        (json.dumps([document(), document(allocator=None)]), "allocator is wrong"),
+    ],
+    ids=range(5),
+)
+def test_nothing_is_imported_beside_a_bad_file(tmp_path, content, message):
+    if content:
+        (tmp_path / "bad.json").write_text(content)
+    with pytest.raises(Error, match=message):
+        calibrate("import", VERSION_1, tmp_path / "bad.json")
+    assert not stored().profiles
+
+
+def test_an_export_replaces_only_an_earlier_export(tmp_path):
+    save(profile())
+    for _ in range(2):
+        calibrate("export", tmp_path / "cards.json")
+    (model := tmp_path / "model.onnx").write_text("precious")
+    with pytest.raises(Error, match="another name"):
+        calibrate("export", model)
+    assert model.read_text() == "precious"
+    with pytest.raises(Error, match="can't be written"):
+        calibrate("export", tmp_path / "absent" / "cards.json")

@@ -1,0 +1,40 @@
+"""Whatever the simulator missed on a reference model would be laid on the card, so it must miss nothing."""
+
+from itertools import product
+
+import onnx
+import pytest
+
+from calc.devices import Correction
+from calibrate.children import Children
+from calibrate.graphs import graph_path, predict
+from calibrate.messages import Job, Task
+from calibrate.references import REFERENCES
+from calibrate.targets import find_targets
+from tests import drycuda
+
+
+def structure(model):
+    return [node.op_type for node in model.graph.node], [tuple(weight.dims) for weight in model.graph.initializer]
+
+
+def measure_all():
+    jobs = [Job(*each, 24, "pytorch") for each in product(REFERENCES, ("train", "infer"), ("fp32", "amp-fp16"))]
+    with Children() as children:
+        card = find_targets(["cuda:0"], children)[0].device.card()
+        return card, {job: children.call(Task("calibrate.frameworks.pytorch:run", (job,))) for job in jobs}
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+def test_the_shipped_graph_is_that_of_the_module(name):
+    from tests.tools.export_references import export
+
+    assert structure(onnx.load(graph_path(name), load_external_data=False)) == structure(export(name))
+
+
+def test_the_simulator_predicts_every_reference_job():
+    card, measured = drycuda.call(measure_all, cards=["3060"])
+    estimates = {job: predict(job, card, Correction("none")) for job in measured}
+    assert {job: each.reserved_bytes for job, each in estimates.items()} == pytest.approx(
+        {job: each.reserved_bytes for job, each in measured.items()}, rel=0.01
+    )
