@@ -80,7 +80,8 @@ def _measure(job):
 def _with_weights(path, folder):
     import onnx
 
-    stored = onnx.load(path, load_external_data=False).graph.initializer
+    graph = onnx.load(path, load_external_data=False).graph
+    stored = [*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute)]
     for name in {entry.value for tensor in stored for entry in tensor.external_data if entry.key == "location"}:
         with (folder / Path(name).name).open("wb") as file:
             file.truncate(ABSENT_WEIGHTS_BYTES)

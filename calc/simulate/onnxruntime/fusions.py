@@ -181,6 +181,12 @@ def _skip_into_layer_norm(program: Program, op: Op) -> None:
         program.fuse(op, "SkipLayerNormalization", [*add.inputs, *op.inputs[1:]])
 
 
+def _gated(program: Program, op: Op) -> None:
+    found = match(program, op, ("Mul", ("QuickGelu", "gate"), "x"))
+    if found and None not in program.known[found["x"]] and program.known[found["x"]] == program.known[found["gate"]]:
+        program.fuse(op, "SwiGLU", [found["gate"], found["x"]])
+
+
 def _bias_into_softmax(program: Program, op: Op) -> None:
     """The bias must repeat along the leading axes alone, or along the inner ones alone."""
     add = program.sole_producer(op.inputs[0], "Add")
@@ -228,6 +234,7 @@ EXTENDED = (
     _at("LayerNormalization", _skip_into_layer_norm),
     _at("Mul", partial(_expression, "FastGelu")),
     _at("Mul", partial(_expression, "QuickGelu")),
+    _at("Mul", _gated),
     _at("Softmax", _bias_into_softmax),
     _at("MatMul FusedMatMul", _scale_into_matmul),
 )
