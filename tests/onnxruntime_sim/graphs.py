@@ -57,7 +57,8 @@ FEED_FORWARD = (
     variance = ReduceMean<axes=[-1]>(square) safe = Add(variance, epsilon) root = Sqrt(safe) unit = Div(centred, root)
     scaled = Mul(unit, scale) norm = Add(scaled, shift) up = MatMul(norm, w1) biased = Add(up, b1)
     d = Div(biased, root2) e = Erf(d) f = Add(e, one) g = Mul(biased, f) gelu = Mul(g, half)
-    down = MatMul(gelu, w2) out = Add(down, b2) skip = Add(out, x) n = LayerNormalization(skip, scale, shift) y = Neg(n)""",
+    down = MatMul(gelu, w2) out = Add(down, b2) skip = Add(out, x)
+    n = LayerNormalization(skip, scale, shift) y = Neg(n)""",
     {"two": 2.0, "epsilon": 1e-5, "root2": 2**0.5, "one": 1.0, "half": 0.5, "scale": (64,), "shift": (64,)}
     | {"w1": (64, 256), "b1": (256,), "w2": (256, 64), "b2": (64,)},
 )
@@ -68,7 +69,34 @@ ATTENTION = (
     y = MatMul(p, q)""",
     {"i0": 0, "i1": 1, "first": [0], "heads": [4, 16], "four": 4.0},
 )
+GATED = (
+    """square = Pow(x, two) mean = ReduceMean<axes=[-1]>(square) safe = Add(mean, epsilon) root = Sqrt(safe)
+    unit = Div(x, root) norm = Mul(unit, scale) gate = MatMul(norm, w1) s = Sigmoid(gate) silu = Mul(gate, s)
+    up = MatMul(norm, w2) both = Mul(silu, up) y = MatMul(both, w3)""",
+    {"two": 2.0, "epsilon": 1e-5, "scale": (64,), "w1": (64, 256), "w2": (64, 256), "w3": (256, 64)},
+)
+TANH_GELU = (
+    """n = Neg(x) half = Mul(n, c05) cube = Pow(n, c3) small = Mul(cube, c004) sum = Add(n, small) inner = Mul(sum, c08)
+    t = Tanh(inner) gate = Add(t, c1) gelu = Mul(half, gate) y = Neg(gelu)""",
+    {"c05": 0.5, "c3": 3.0, "c004": 0.044715, "c08": 0.7978845608, "c1": 1.0},
+)
+PACKED_HEADS = (
+    """packed = MatMul(x, w) r = Reshape(packed, target) t = Transpose<perm=[2,0,3,1,4]>(r) q = Gather(t, i0)
+    k = Gather(t, i1) v = Gather(t, i2) kt = Transpose<perm=[0,1,3,2]>(k) scores = MatMul(q, kt)
+    biased = Add(scores, bias) p = Softmax(biased) y = MatMul(p, v)""",
+    {"w": (64, 192), "target": [0, 0, 3, 4, 16], "i0": 0, "i1": 1, "i2": 2, "bias": (4, 128, 128)},
+)
+CHANNELS_LAST = (
+    """a = Transpose<perm=[0,2,3,1]>(x) b = MatMul(a, w) c = Transpose<perm=[0,3,1,2]>(b) d = Mul(c, gain) e = Add(d, x)
+    f = Transpose<perm=[0,2,3,1]>(e) g = MatMul(f, w) y = Resize(g, , scales)""",
+    {"w": (8, 8), "gain": (8, 1, 1), "scales": [1.0, 2.0, 2.0, 1.0]},
+)
 HABITS = {
+    "gated": (TOKENS, *GATED),
+    "tanh gelu": (TOKENS, *TANH_GELU),
+    "packed heads": (FIXED_TOKENS, *PACKED_HEADS),
+    "channels last": (IMAGE, *CHANNELS_LAST),
+    "negated mask": (TOKENS, "m = IsNaN(x) n = Not(m) a = Neg(x) b = Where(n, a, x) y = Neg(b)", {}),
     "free image": (IMAGE, *CONVOLUTIONS),
     "fixed image": (FIXED_IMAGE, *CONVOLUTIONS),
     "feed-forward": (TOKENS, *FEED_FORWARD),
@@ -83,6 +111,22 @@ HABITS = {
         TOKENS,
         "a = Neg(x) b = com.microsoft.Attention<num_heads=4>(a, w, bias) y = Neg(b)",
         {"w": (64, 192), "bias": (192,)},
+    ),
+    "rotary": (
+        FIXED_TOKENS,
+        """a = Neg(x) b = com.microsoft.RotaryEmbedding<num_heads=4>(a, start, table, table)
+        c = com.microsoft.SkipSimplifiedLayerNormalization(b, a, scale) y = Neg(c)""",
+        {"start": [0], "table": (128, 8), "scale": (64,)},
+    ),
+    "dynamic quantisation": (
+        TOKENS,
+        "a = Neg(x) q, scale, zero = DynamicQuantizeLinear(a) p = MatMulInteger(q, w, zero) y = Cast<to=1>(p)",
+        {"w": numpy.ones((64, 256), "int8")},
+    ),
+    "spectrogram": (
+        "float[8, 8192, 1] x",
+        "a = Neg(x) s = STFT(a, step, window) y = Neg(s)",
+        {"step": 128, "window": (256,)},
     ),
     "four-bit weights": (
         TOKENS,

@@ -24,7 +24,8 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("graphs")
     files = {seed: (graphs.random_graph(folder / f"{seed}.onnx", seed), {"x": (700, 256)}) for seed in SEEDS}
     for name, (inputs, *rest) in graphs.HABITS.items():
-        files[name] = graphs.save(folder / f"{name}.onnx", inputs, *rest), {"x": SHAPES.get(inputs, (8, 128, 64))}
+        shapes = {"x": SHAPES[inputs]} if inputs in SHAPES else {}
+        files[name] = graphs.save(folder / f"{name}.onnx", inputs, *rest), shapes
     cases = {
         (name, allocator): (path, Scenario(allocator=allocator, shapes=shapes))
         for name, (path, shapes) in files.items()

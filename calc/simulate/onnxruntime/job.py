@@ -1,15 +1,15 @@
 """From a graph and a scenario to a simulation."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from calc.devices import Card
 from calc.devices.convolution import Convolution
-from calc.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from calc.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from calc.errors import Error, did_you_mean
-from calc.graph.model import Model, Node, SizedGraph, TensorInfo
-from calc.layers.scopes import scope_of
+from calc.graph.model import Model, SizedGraph, TensorInfo
+from calc.layers.scopes import module_of, scope_of
 from calc.notes import Note
 from calc.scenario import Scenario
 from calc.simulate.onnxruntime.kernels import MEASURED, OWN_IN_THE_STANDARD_DOMAIN, QUANTISED, UNMEASURED
@@ -20,8 +20,9 @@ from calc.simulate.onnxruntime.session import Session
 from calc.simulate.simulation import Simulation
 
 PRECISIONS = {"fp32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16}
+MOST_PLANS = 4  # kept for each model
 
-_last_plans: WeakKeyDictionary[Model, tuple[Hashable, Plan]] = WeakKeyDictionary()
+_recent_plans: WeakKeyDictionary[Model, dict[Hashable, Plan]] = WeakKeyDictionary()
 
 
 def only_runs_here(graph: SizedGraph) -> bool:
@@ -35,12 +36,11 @@ def only_runs_here(graph: SizedGraph) -> bool:
 def simulate(
     graph: SizedGraph, scenario: Scenario, card: Card | None, workspace: Callable[[Convolution], int]
 ) -> Simulation:
-    if scenario.precision:
-        graph = _converted(graph, scenario.precision)
     plan = _plan(graph, scenario)
+    dtype = PRECISIONS.get(scenario.precision or "")
 
     def info(name: str) -> TensorInfo:
-        return graph.tensors[plan.copy_of.get(name, name)]
+        return _converted(graph.tensors[plan.copy_of.get(name, name)], dtype)
 
     session = Session(graph, plan, info, workspace)
     return Simulation(
@@ -52,33 +52,36 @@ def simulate(
     )
 
 
-def _converted(graph: SizedGraph, precision: str) -> SizedGraph:
-    dtype = PRECISIONS[precision]
-    tensors = {
-        name: replace(info, dtype=dtype) if info.dtype != dtype and info.dtype in PRECISIONS.values() else info
-        for name, info in graph.tensors.items()
-    }
-    return replace(graph, tensors=tensors)
+def _converted(info: TensorInfo, dtype: DType | None) -> TensorInfo:
+    if dtype is None or info.dtype not in PRECISIONS.values():
+        return info
+    return TensorInfo(info.shape, dtype, info.exact, info.value)
 
 
 def _plan(graph: SizedGraph, scenario: Scenario) -> Plan:
     """Like a session's, a plan serves every size of the free axes."""
     inputs = tuple(settle(graph.tensors[name].shape, None, graph.declared.get(name)) for name in graph.inputs)
-    key = (tuple(graph.nodes), inputs, scenario.cut, scenario.precision, frozenset(scenario.shapes))
-    last = _last_plans.get(graph.model)
-    if last is None or last[0] != key:
-        nodes = _up_to(graph.nodes, scenario.cut) if scenario.cut else graph.nodes
-        outputs = [name for name in nodes[-1].outputs if name] if scenario.cut else graph.outputs
-        last = _last_plans[graph.model] = (key, make_plan(graph, nodes, outputs))
-    return last[1]
+    overrides = frozenset(each for each in scenario.shapes.items() if each[0] not in graph.inputs)
+    key = (tuple(graph.nodes), inputs, overrides, scenario.cut, scenario.precision)
+    recent = _recent_plans.get(graph.model, {})
+    if key in recent:
+        return recent[key]
+    if dtype := PRECISIONS.get(scenario.precision or ""):
+        graph = replace(graph, tensors={name: _converted(info, dtype) for name, info in graph.tensors.items()})
+    plan = make_plan(_cut(graph, scenario.cut) if scenario.cut else graph)
+    _recent_plans[graph.model] = dict([*recent.items(), (key, plan)][-MOST_PLANS:])  # a new dict: threads share it
+    return plan
 
 
-def _up_to(nodes: Sequence[Node], cut: str) -> Sequence[Node]:
-    for index in reversed(range(len(nodes))):
-        if cut == nodes[index].name or cut in scope_of(nodes[index]):
-            return nodes[: index + 1]
-    names = {name for node in nodes for name in (node.name, *scope_of(node))}
-    raise Error(f"There is no layer {cut!r} to cut at.{did_you_mean(cut, names)} `vramplan layers` lists them.")
+def _cut(graph: SizedGraph, name: str) -> SizedGraph:
+    """Up to the last node that has this name, is in this module, or computes this tensor."""
+    for index, node in reversed(list(enumerate(graph.nodes))):
+        if name == node.name or name in node.outputs or f"{module_of(node)}.".startswith(f"{name}."):
+            return replace(graph, nodes=graph.nodes[: index + 1], outputs=tuple(filter(None, node.outputs)))
+    known = {each for node in graph.nodes for each in (node.name, *scope_of(node))}
+    raise Error(
+        f"There is no layer or module {name!r} to cut at.{did_you_mean(name, known)} The layer table lists them."
+    )
 
 
 def _notes(graph: SizedGraph, scenario: Scenario, plan: Plan) -> Iterator[Note]:

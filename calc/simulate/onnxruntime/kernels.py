@@ -29,14 +29,14 @@ HOST_INPUTS = {
 }  # fmt: skip
 # These have no CUDA kernel, so they run on the CPU and their weights stay there.
 HOST_ONLY = {
-    "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger", "QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul",
+    "DynamicQuantizeLinear", "ConvInteger", "QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul",
     "QLinearConcat", "QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", "QLinearAveragePool",
     "QLinearGlobalAveragePool", "QGemm", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MatMulIntegerToFloat",
     "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Celu", "Hardmax", "LpPool",
     "GlobalLpPool", "MeanVarianceNormalization", "STFT", "Unique",
 }  # fmt: skip
 HOST_ONLY_DOMAINS = {"ai.onnx.ml"}
-HALF_PRECISION_ONLY = {"GroupQueryAttention"}
+ONLY_FOR_TYPES = {"GroupQueryAttention": ("float16", "bfloat16"), "MatMulInteger": ("int8",)}  # of the first input
 
 # ONNX Runtime's own operators whose memory has been measured, and standard ones whose memory has not
 MEASURED = {

@@ -3,11 +3,11 @@
 from math import prod
 
 from calc.simulate.onnxruntime.kernels import (
-    HALF_PRECISION_ONLY,
     HOST_INPUTS,
     HOST_ONLY,
     HOST_ONLY_DOMAINS,
     HOST_OUTPUT,
+    ONLY_FOR_TYPES,
 )
 from calc.simulate.onnxruntime.program import Op, Program
 
@@ -15,8 +15,8 @@ MOST_ELEMENTS_OF_A_SMALL_CONSTANT = 100  # core/framework/fallback_cpu_capabilit
 
 
 def _lacks_kernel(program: Program, op: Op) -> bool:
-    if op.kind in HALF_PRECISION_ONLY:
-        return program.tensors[op.inputs[0]].dtype.bits != 16
+    if op.kind in ONLY_FOR_TYPES:
+        return program.tensors[op.inputs[0]].dtype.name not in ONLY_FOR_TYPES[op.kind]
     return op.kind in HOST_ONLY or op.node.domain in HOST_ONLY_DOMAINS
 
 

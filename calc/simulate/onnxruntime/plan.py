@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from calc.graph.model import Node, SizedGraph
+from calc.graph.model import SizedGraph
 from calc.simulate.onnxruntime.fusions import fuse
 from calc.simulate.onnxruntime.kernels import ALIASES, IN_PLACE
 from calc.simulate.onnxruntime.placement import add_copies, place, reads_on_host, writes_on_host
@@ -32,8 +32,8 @@ class Plan:
     constants: frozenset[str]
 
 
-def make_plan(graph: SizedGraph, nodes: Sequence[Node], outputs: Sequence[str]) -> Plan:
-    program = Program(graph, nodes, outputs)
+def make_plan(graph: SizedGraph) -> Plan:
+    program = Program(graph)
     simplify(program, graph.declared)
     fuse(program)
     place(program)

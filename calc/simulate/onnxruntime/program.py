@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
+from operator import attrgetter
 from typing import Any
 
 from calc.graph.model import Node, SizedGraph, TensorInfo
@@ -27,10 +28,10 @@ class Op:
 
 
 class Program:
-    def __init__(self, graph: SizedGraph, nodes: Sequence[Node], outputs: Sequence[str]) -> None:
+    def __init__(self, graph: SizedGraph) -> None:
         self.opset = graph.model.opset
         self.inputs = graph.inputs
-        self.outputs = frozenset(outputs)
+        self.outputs = frozenset(graph.outputs)
         self.tensors = dict(graph.tensors)  # only what is static in them may decide anything
         self.known: dict[str, Known] = {}
         self.constants = dict.fromkeys(graph.weights)  # stored or folded
@@ -39,7 +40,8 @@ class Program:
         self.producer: dict[str, Op] = {}
         self.consumers: defaultdict[str, dict[Op, None]] = defaultdict(dict)
         self._indices = count()
-        for node in nodes:
+        self._order: list[Op] | None = None
+        for node in graph.nodes:
             self.add(node.op, node.inputs, node.outputs, node, node.attributes)
 
     def add(
@@ -103,6 +105,8 @@ class Program:
         self.producer[follower.outputs[0]] = op
 
     def set_inputs(self, op: Op, inputs: Sequence[str]) -> None:
+        """Every change to the graph passes through here."""
+        self._order = None
         for name in op.inputs:
             self.consumers[name].pop(op, None)
         op.inputs = list(inputs)
@@ -135,7 +139,12 @@ class Program:
             return self.values(op.inputs[position])
         return tuple(op.attributes.get(attribute, ()))
 
-    def in_order(self) -> list[Op]:
+    def in_order(self) -> Sequence[Op]:
+        if self._order is None:
+            self._order = self._sorted()
+        return self._order
+
+    def _sorted(self) -> list[Op]:
         """Depth first from the last operators, the highest index first (core/graph/graph_viewer.cc)."""
         stack = [(op, False) for op in self.ops if not any(self.consumers[name] for name in op.outputs)]
         order, seen = [], set()
@@ -147,7 +156,8 @@ class Program:
                 seen.add(op)
                 stack.append((op, True))
                 before = [self.producer[name] for name in op.inputs if name in self.producer]
-                stack += [(each, False) for each in sorted(before, key=lambda each: each.index) if each not in seen]
+                before.sort(key=attrgetter("index"))
+                stack += [(each, False) for each in before if each not in seen]
         return order
 
     def each(self, *kinds: str) -> Iterator[Op]:

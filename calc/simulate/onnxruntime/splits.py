@@ -1,4 +1,4 @@
-"""Slices that take a tensor apart become one Split, which writes all the parts at once (core/optimizer/gather_fusion.cc)."""
+"""Slices that take a tensor apart become one Split, which writes them all at once (core/optimizer/gather_fusion.cc)."""
 
 from collections import defaultdict
 from itertools import pairwise

@@ -7,8 +7,8 @@ from calc.simulate.onnxruntime.program import Op, Program
 Order = tuple[int, ...]
 
 BROADCASTING = {
-    "Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Sum", "Mean", "Where", "PRelu", "And", "Or", "Xor", "Equal",
-    "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "Concat",
+    "Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Sum", "Mean", "Where", "PRelu", "And", "Or", "Xor",
+    "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "Concat",
 }  # fmt: skip
 ON_FIRST_INPUT = {
     "Cast", "Clip", "Abs", "Neg", "Not", "Exp", "Log", "Sqrt", "Reciprocal", "Erf", "Sin", "Cos", "Floor", "Ceil",
