@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from sys import intern
 from typing import Any
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto
 
 from calc.graph.declarations import Declarations, declared_input
 from calc.graph.element_types import element_type
@@ -80,7 +81,7 @@ class _Builder:
         self._operations: dict[object, Operation] = {}
         self._constants: dict[bytes, TensorInfo] = {}
         self._matrices: dict[str, TensorProto] = {}
-        self._declared: dict[str, ValueInfoProto] = {}
+        self._graphs: list[tuple[GraphProto, Mapping[str, str]]] = []
         self._count = 0
 
     def program(self) -> Program:
@@ -106,7 +107,7 @@ class _Builder:
         inputs = adopt_stand_ins(main, listed, consumers)
         weights = {name: weight for body in bodies for name, weight in body.weights.items()}
         stored = {name: info for body in bodies for name, info in body.stored.items()}
-        return Program(main, inputs, Declarations(self._declared), producers, dict(consumers), weights, stored)
+        return Program(main, inputs, Declarations(self._graphs), producers, dict(consumers), weights, stored)
 
     def _body(self, graph: GraphProto, scope: _Scope) -> Body:
         body = Body()
@@ -127,8 +128,7 @@ class _Builder:
         if not all(body.outputs):
             raise damaged("One of the graph's outputs has no name.")
         body.steps = in_order(body.steps)
-        for value in (*graph.value_info, *graph.output, *graph.input):
-            self._declared[scope.names.get(value.name, "")] = value
+        self._graphs.append((graph, scope.names))
         return body
 
     def _define(self, name: str, scope: _Scope) -> str:
@@ -147,11 +147,12 @@ class _Builder:
         self._count += len(nodes)
         check_count(self._count)
         scope.names.update(results)
+        # Slicing a protobuf list is quicker than iterating over it.
         defined = [
-            (proto, tuple([name and (results.get(name) or self._define(name, scope)) for name in proto.output]))
+            tuple([name and (results.get(name) or self._define(name, scope)) for name in proto.output[:]])
             for proto in nodes
         ]
-        for proto, outputs in defined:
+        for proto, outputs in zip(nodes, defined, strict=True):
             if scope.arguments is not None:
                 proto = _with_arguments(proto, scope.arguments)
             op = proto.op_type
@@ -163,7 +164,7 @@ class _Builder:
                 raise damaged("A node has no readable name or operator.")
             name = self._node_names.unique(scope.prefix + (given or op))
             known = scope.names
-            inputs = tuple([known.get(each) or scope.find(each, f"The node {name!r}") for each in proto.input])
+            inputs = tuple([known.get(each) or scope.find(each, f"The node {name!r}") for each in proto.input[:]])
             metadata = _metadata(proto) or scope.metadata
             key = (domain, op, proto.overload)
             if key in self._functions:
@@ -185,7 +186,7 @@ class _Builder:
     def _operation(
         self, proto: NodeProto, outputs: tuple[str, ...], scope: _Scope
     ) -> tuple[Operation, Mapping[str, Body]]:
-        domain, listed = _domain(proto.domain), list(proto.attribute)
+        domain, listed = _domain(proto.domain), proto.attribute[:]
         opset = scope.opsets.get(domain, 1)
         bodies = {
             each.name: self._body(each.g, replace(scope, depth=scope.depth + 1, outer=scope, names={"": ""}))
@@ -233,8 +234,8 @@ def _domain(domain: str) -> str:
 
 
 def _metadata(proto: NodeProto) -> dict[str, str]:
-    entries = ((str(entry.key), entry) for entry in proto.metadata_props)
-    return {key: str(entry.value) for key, entry in entries if "stack_trace" not in key}
+    entries = proto.metadata_props[:]
+    return {key: intern(str(each.value)) for each in entries if "stack_trace" not in (key := intern(str(each.key)))}
 
 
 def _with_arguments(proto: NodeProto, arguments: Mapping[str, AttributeProto]) -> NodeProto:

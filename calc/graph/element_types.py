@@ -25,8 +25,8 @@ def _from_name(name: str) -> DType:
     return _IRREGULAR.get(name) or DType(name.lower(), int(width), floating="INT" not in name)
 
 
-_BY_CODE: Mapping[int, DType] = {code: _from_name(name) for name, code in TensorProto.DataType.items() if code}
-CODES: Mapping[DType, int] = {dtype: code for code, dtype in _BY_CODE.items()}
+BY_CODE: Mapping[int, DType] = {code: _from_name(name) for name, code in TensorProto.DataType.items() if code}
+CODES: Mapping[DType, int] = {dtype: code for code, dtype in BY_CODE.items()}
 NUMPY_TYPES: Mapping[DType, np.dtype[Any]] = {
     dtype: np.dtype(dtype.name)
     for dtype in CODES
@@ -35,9 +35,9 @@ NUMPY_TYPES: Mapping[DType, np.dtype[Any]] = {
 
 
 def element_type(code: int) -> DType:
-    if code not in _BY_CODE:
+    if code not in BY_CODE:
         raise Error(f"The file uses element type {code}, which is not known. If it is sound, upgrade the onnx package.")
-    return _BY_CODE[code]
+    return BY_CODE[code]
 
 
 def is_small(shape: Shape, dtype: DType) -> bool:

@@ -1,8 +1,10 @@
 """Open an ONNX file."""
 
-import mmap
+import gc
 import os
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -14,7 +16,7 @@ from calc.graph.model import Model
 from calc.graph.sizing import Sizer
 from calc.graph.stored import Store
 from calc.graph.structure import damaged
-from calc.graph.wire import Buffer, Truncated, parse_without_weights
+from calc.graph.wire import Buffer, FileBuffer, Truncated, parse_without_weights
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -46,10 +48,8 @@ def _read_file(path: Path, name: str) -> Model:
         raise Error(f"{path} is a folder, not an ONNX model. {remedy}")
     if not stat.S_ISREG(status.st_mode):
         raise Error(f"{path} is a device or a pipe, not an ordinary file. Save the model to a file, and give that.")
-    if not status.st_size:
-        return _read(b"", name, name, folder=None)
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return _read(content, name, name, folder=path.parent.resolve())
+    with path.open("rb") as file:
+        return _read(FileBuffer(file, status.st_size), name, name, folder=path.parent.resolve())
 
 
 def _read(content: Buffer, name: str, subject: str, folder: Path | None) -> Model:
@@ -74,8 +74,21 @@ def _read(content: Buffer, name: str, subject: str, folder: Path | None) -> Mode
         raise Error(f"{subject} names no operator set, so it is probably truncated. Download or copy it again.")
     if not proto.graph.output:
         raise damaged("The graph has no outputs.")
-    program = build(proto, Store(content, folder))
+    with _collector_paused():
+        program = build(proto, Store(content, folder))
     return Model(name, str(proto.producer_name), opsets.get("", 1), program.inputs, Sizer(program))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Building makes many objects and no garbage. Scanning them again and again would be slower than linear."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 def _models_in(folder: Path) -> list[str]:

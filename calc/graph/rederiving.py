@@ -55,11 +55,11 @@ class Rederivation(Walk):
     def start(self, shapes: Mapping[str, Shape]) -> None:
         """Afterwards each baked-in target has its re-derived value, unless nodes that differ share it."""
         super().start(shapes)
-        for name, shapes in self._targets.items():
+        for name, targets in self._targets.items():
             stated = self.tensors.get(name)
-            agreed = len(set(shapes)) == 1 and len(shapes) == len(self.program.readers(name))
-            if agreed and stated and stated.shape == (len(shapes[0]),) and stated.dtype == INT64:
-                self.tensors[name] = replace(stated, value=np.array(shapes[0], np.int64))
+            agreed = len(set(targets)) == 1 and len(targets) == len(self.program.readers(name))
+            if agreed and stated and stated.shape == (len(targets[0]),) and stated.dtype == INT64:
+                self.tensors[name] = replace(stated, value=np.array(targets[0], np.int64))
 
 
 def spans_of(shape: Shape) -> list[tuple[int, int]]:

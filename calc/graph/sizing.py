@@ -52,7 +52,7 @@ class Sizer:
         return {
             name: tuple(None if axis == UNNAMED else axis for axis in axes)
             for name, (_, axes) in self._program.declared.items()
-            if name and axes is not None
+            if axes is not None
         }
 
     @cached_property
@@ -109,7 +109,7 @@ class Sizer:
     def _remedy(self, extents: Extents, overrides: Mapping[str, Shape]) -> str:
         if overrides and not self._attempt(extents):
             return f"Check the shape given for {controls.listed([repr(name) for name in overrides])}."
-        for roles in reversed(controls.CONTROLS.values()):
+        for roles in reversed(list(controls.CONTROLS.values())):
             moved = [role for role in roles if role in extents]
             if any(extents[role] != self.defaults[role] for role in moved) and self._attempt(extents):
                 working = nearest_working(extents, self.defaults, moved, self._attempt)

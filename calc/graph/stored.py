@@ -38,7 +38,7 @@ class Store:
         if attribute.name == "sparse_value":
             sparse = attribute.sparse_tensor
             return TensorInfo(checked_shape(tuple(sparse.dims), name), element_type(sparse.values.data_type))
-        single = not attribute.name.endswith("s")
+        single = not str(attribute.name).endswith("s")
         if attribute.name not in _LITERALS:
             return TensorInfo(() if single else (len(attribute.strings),), element_type(TensorProto.STRING))
         dtype = _LITERALS[attribute.name]

@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping
 from itertools import count
-from mmap import mmap
+from typing import BinaryIO
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, StringStringEntryProto, TensorProto
 
 from calc.graph.limits import DEEPEST_NESTING, LARGEST_READ_TENSOR
 from calc.graph.structure import check_count
-
-Buffer = bytes | memoryview | mmap
 
 # An external_data key of our own: where in the parsed buffer the raw bytes of a skipped tensor start.
 SKIPPED_AT = "vramplan.skipped_at"
@@ -31,6 +29,26 @@ _LAID_OUT_FLAT = frozenset({4, 9, 10})  # float_data, raw_data and double_data
 _FIELDS_PER_NODE = 4  # in a graph: itself, its weights and the declaration of its output
 _VARINT, _DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
+_LONGEST_HEADER = 20  # bytes: a tag and a length
+_WINDOW = 8192
+
+
+class FileBuffer:
+    """Slices of an open file. Mapping it instead would make megabytes resident around each byte that is touched."""
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self._file, self._size = file, size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, part: slice) -> bytes:
+        start, stop, _ = part.indices(self._size)
+        self._file.seek(start)
+        return self._file.read(max(0, stop - start))
+
+
+Buffer = bytes | memoryview | FileBuffer
 
 
 class Truncated(DecodeError):
@@ -52,25 +70,17 @@ def _stripped(buffer: Buffer, start: int, end: int, message: str, depth: int) ->
     paths = _PATHS[message]
     parts: list[bytes | memoryview] = []
     kept_from = position = start
+    window, window_start = b"", start
     for fields in count():
         if position >= end:
             break
         if not fields & 0xFFFF:
             check_count(fields // _FIELDS_PER_NODE)
-        field_start = position
-        tag, position = _varint(buffer, position)
-        number, wire_type = tag >> 3, tag & 7
-        if not number:
-            raise DecodeError
-        if wire_type == _VARINT:
-            length, position = 0, _varint(buffer, position)[1]
-        elif wire_type == _DELIMITED:
-            length, position = _varint(buffer, position)
-        elif wire_type in _FIXED_WIDTHS:
-            length = _FIXED_WIDTHS[wire_type]
-        else:
-            raise DecodeError
-        content, position = position, position + length
+        if position + _LONGEST_HEADER > window_start + len(window):
+            window, window_start = bytes(buffer[position : position + _WINDOW]), position
+        tag, length, content = _header(window, position - window_start)
+        number, field_start, content = tag >> 3, position, window_start + content
+        position = content + length
         if position > end:
             raise DecodeError if depth else Truncated
         if length <= LARGEST_READ_TENSOR:
@@ -90,11 +100,25 @@ def _stripped(buffer: Buffer, start: int, end: int, message: str, depth: int) ->
     return b"".join(parts)
 
 
+def _header(window: bytes, position: int) -> tuple[int, int, int]:
+    """A field's tag, the length of its content, and where that starts."""
+    tag, position = _varint(window, position)
+    wire_type = tag & 7
+    if tag >> 3:
+        if wire_type == _DELIMITED:
+            return tag, *_varint(window, position)
+        if wire_type == _VARINT:
+            return tag, 0, _varint(window, position)[1]
+        if wire_type in _FIXED_WIDTHS:
+            return tag, _FIXED_WIDTHS[wire_type], position
+    raise DecodeError
+
+
 def _whereabouts(offset: int) -> bytes:
     return TensorProto(external_data=[StringStringEntryProto(key=SKIPPED_AT, value=str(offset))]).SerializeToString()
 
 
-def _varint(buffer: Buffer, position: int) -> tuple[int, int]:
+def _varint(buffer: bytes, position: int) -> tuple[int, int]:
     value = buffer[position]
     if value < 0x80:
         return value, position + 1

@@ -79,7 +79,7 @@ def _from_registry(call: Call, proto: NodeProto) -> list[TensorInfo] | None:
         return ir.Value(name=name, shape=ir.Shape(tensor.shape), type=kind, const_value=constant)
 
     try:
-        inputs = [tensor and value(name, tensor) for name, tensor in zip(proto.input, call.inputs, strict=True)]
+        inputs = [value(name, each) if each else None for name, each in zip(proto.input, call.inputs, strict=True)]
         attributes = [ir.serde.deserialize_attribute(each) for each in proto.attribute]
         outputs = [ir.Value(name=name) for name in proto.output]
         node = ir.Node(proto.domain, proto.op_type, inputs, attributes, outputs=outputs)

@@ -1,0 +1,119 @@
+"""How quickly files are opened and sized, as ratios within one run.
+
+    python -m tests.tools.benchmark_graph
+
+Times are of the processor, the best of several. Memory is what a fresh process adds to its peak (Linux only).
+"""
+
+import re
+import tempfile
+import time
+import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
+from itertools import count
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from calc.graph import at_sizes, example, gallery, load
+from calc.scenario import Scenario
+from calc.units import format_bytes
+
+
+def seconds(work, repeats=5):
+    def once():
+        start = time.process_time()
+        work()
+        return time.process_time() - start
+
+    return min(once() for _ in range(repeats))
+
+
+def traced_peak(work):
+    tracemalloc.start()
+    work()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
+
+
+def resident_peak():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def opening_cost(opener, path):
+    before = resident_peak()
+    first = seconds(lambda: opener(path), 1)
+    added = resident_peak() - before
+    return min(first, seconds(lambda: opener(path), 3)), added
+
+
+def write_with_weights(source, target):
+    model = onnx.load(source, load_external_data=False)
+    for tensor in model.graph.initializer:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            tensor.raw_data = np.ones(tensor.dims, helper.tensor_dtype_to_np_dtype(tensor.data_type)).tobytes()
+            tensor.ClearField("data_location")
+            del tensor.external_data[:]
+    onnx.save(model, target)
+
+
+def in_fresh_process(function, *arguments):
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def opening():
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        in_fresh_process(write_with_weights, gallery()["GPT-2"], path)
+        (ours, held), (theirs, loaded) = (in_fresh_process(opening_cost, each, path) for each in (load, onnx.load))
+        print(
+            f"Opening GPT-2, {format_bytes(path.stat().st_size)}: {ours * 1000:.0f} ms and {format_bytes(held)}; "
+            f"onnx.load {theirs * 1000:.0f} ms and {format_bytes(loaded)}: "
+            f"{theirs / ours:.0f} times faster, in {held / loaded:.1%} of the memory"
+        )
+
+
+def stacked(copies):
+    """The gallery's Llama several times over, as one graph whose weights are absent."""
+    model = onnx.load(gallery()["SmolLM2 135M (Llama)"], load_external_data=False)
+    whole = helper.make_graph([], "stacked", model.graph.input, [])
+    for copy in range(copies):
+        part = onnx.compose.add_prefix_graph(model.graph, f"{copy}/", rename_inputs=False)
+        for field in ("node", "initializer", "output", "value_info"):
+            getattr(whole, field).extend(getattr(part, field))
+    return helper.make_model(whole, opset_imports=model.opset_import).SerializeToString()
+
+
+def scaling():
+    costs = []
+    for content in map(stacked, (2, 20)):
+
+        def work(content=content):
+            return at_sizes(load(content), Scenario(batch=2))
+
+        costs.append((len(work().nodes), seconds(work, 3), traced_peak(work)))
+    (few, short, small), (many, long, large) = costs
+    print(
+        f"Opening and sizing {many:,} nodes against {few:,}: {long:.2f} s, "
+        f"{long / short:.1f} times the time and {large / small:.1f} times the memory"
+    )
+
+
+def sizing():
+    for model in map(example, ("resnet50", "bert", "llama")):
+        small, large = (
+            seconds(lambda model=model, batches=count(first): at_sizes(model, Scenario(batch=next(batches))))
+            for first in (1, 100_000)
+        )
+        print(f"Sizing {model.name} at a new batch: {small * 1000:.1f} ms near 1, {large * 1000:.1f} ms near 100,000")
+
+
+if __name__ == "__main__":
+    opening()
+    scaling()
+    sizing()
