@@ -82,7 +82,8 @@ class _BatchSearches:
     def largest(self, scenario: Scenario, result: Estimate, exactly: bool) -> int:
         room = max(1, capacity_of(result) - result.parts["context"])
         search = search_on(self._ladder, self._estimator, scenario, 0 if exactly else TOLERANCE)
-        batch = search.run(None if exactly else self._expected(room))
+        guess = None if exactly else self._expected(room)
+        batch = search.run_from(guess) if guess else search.run()
         self._answers.append((room, batch))
         return batch
 

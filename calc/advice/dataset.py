@@ -1,6 +1,8 @@
 """What a data set takes in the host's memory, which people often mistake for the GPU's."""
 
+import re
 from dataclasses import dataclass
+from decimal import Decimal
 from math import prod
 
 from calc.dtypes import FLOAT64
@@ -10,6 +12,8 @@ from calc.graph.model import Model
 from calc.notes import Note
 from calc.scenario import Scenario
 from calc.units import format_bytes
+
+_MULTIPLIERS = {"": 1, "k": 10**3, "thousand": 10**3, "m": 10**6, "million": 10**6, "b": 10**9, "billion": 10**9}
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,8 @@ class DatasetMemory:
         )
 
 
-def dataset_memory(model: Model, scenario: Scenario, samples: int) -> DatasetMemory:
+def dataset_memory(model: Model, scenario: Scenario, samples: int | str) -> DatasetMemory:
+    samples = _count(samples) if isinstance(samples, str) else samples
     if not 1 <= samples <= 10**15:
         raise Error(f"samples can't be {samples:,}. Give the number of samples in the data set.")
     graph = at_sizes(model, scenario)
@@ -45,3 +50,15 @@ def dataset_memory(model: Model, scenario: Scenario, samples: int) -> DatasetMem
         notes.append(Note(f"Targets as large as the output, such as one-hot labels, would add {targets}."))
     notes.append(Note("A process that fills the host's memory is killed with exit code 137. Read the data in batches."))
     return DatasetMemory(samples, sample_bytes, sample_bytes * samples, tuple(notes))
+
+
+def _count(typed: str) -> int:
+    """`3000000`, `3,000,000`, `3e6`, `3M` or `3 million`."""
+    text = re.sub(r"[_\s]|,(?=\d{3}(\D|$))", "", typed.lower()).replace(",", ".")
+    if re.fullmatch(r"\d{1,3}(\.\d{3}){2,}", text):
+        text = text.replace(".", "")
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d{1,9})?(?:e\d{1,2})?)([a-z]*)", text)
+    count = Decimal(match[1]) * _MULTIPLIERS[match[2]] if match and match[2] in _MULTIPLIERS else None
+    if count is None or count != int(count) or re.fullmatch(r"\d{1,3}\.\d{3}", text):
+        raise Error(f"{typed!r} is not a clear number of samples. Write it like 3000000 or 3M.")
+    return int(count)

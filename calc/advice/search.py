@@ -8,10 +8,13 @@ stretch between them is bisected.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from math import isqrt
+from math import isqrt, log
 from typing import NamedTuple
 
-_LONGEST_LEAP = 256  # times the size: where memory is still flat, a line through it says little
+_LONGEST_LEAP = 256  # times the samples or pixels: where memory is still flat, a line through it says little
+_NO_USE = 0.8  # of the spread: a prediction that leaves more was of no use
+_MOST_MISSES = 2
+_PATIENCE = 3  # trials in a row that move the same end, after which the least step starts to double
 _LEVEL = 1.005  # loads within this ratio differ by rounding only
 _NARROW = 32  # sizes, which five bisections settle
 _BASELINE = 0.03  # of the capacity: two trials that are closer give a slope that is mostly rounding
@@ -36,7 +39,7 @@ class Search:
     start: int  # a size at which the model runs
     most: int
     power: int = 1  # memory grows about as `size ** power`
-    tolerance: float = 0.0  # stop once a size that is this share larger is known not to fit
+    tolerance: float = 0.0  # of `high`: a gap that is narrow enough to stop at
     periods: Sequence[Fraction] = ()  # where memory is a staircase: it steps up only past their multiples
     trials: dict[int, Trial] = field(default_factory=dict)
     low: int = 0
@@ -53,22 +56,47 @@ class Search:
     def ended_by_memory(self) -> bool:
         return self.high in self.trials
 
-    def run(self, near: int | None = None) -> int:
-        """`near` is a guess at the answer that is better than interpolation, such as one from a similar card."""
-        size, streak = max(1, min(near or self.start, self.most)), 0
+    def run(self) -> int:
+        size = max(1, min(self.start, self.most))
+        streak = misses = 0  # trials in a row that fit (or, below zero, that don't); predictions that were of no use
+        while True:
+            spread, at_an_end = self._spread, size in (self.low + 1, self.high - 1)
+            rose = self._try(size)
+            if self._done:
+                return self.best
+            streak = max(streak, 0) + 1 if rose else min(streak, 0) - 1
+            if self.ended_by_memory and self._spread > _NO_USE * spread and (abs(streak) == 1 or at_an_end):
+                misses += 1
+            # Where a workspace is given up or an arena doubles, the curve jumps and each side misleads.
+            aim = self._middle if misses >= _MOST_MISSES else self._predicted()
+            step = 1 << max(0, abs(streak) - _PATIENCE)
+            aim = max(aim, min(size + step, self._middle)) if rose else min(aim, max(size - step, self._middle))
+            size = self._on_an_edge(self._inside(aim))
+
+    def run_from(self, guess: int) -> int:
+        """Step outwards from a guess that is better than interpolation, such as a similar card's answer."""
+        size, step = self._inside(guess), max(1, int(guess * self.tolerance))
         while True:
             rose = self._try(size)
-            streak = max(streak, 0) + 1 if rose else min(streak, 0) - 1
-            gap = max(1, int(self.low * self.tolerance))
-            if self.high - self.low <= gap:
+            if self._done:
                 return self.best
-            # Strides that double while the same end keeps moving bound the cost of a poor prediction.
-            patience = 1 if near else 3
-            stride = max(1, int(size * self.tolerance)) << max(0, abs(streak) - patience)
-            middle = (self.low + self.high) // 2
-            aim = size if near and abs(streak) == len(self.trials) else middle if near else self._predicted()
-            aim = max(aim, min(size + stride, middle)) if rose else min(aim, max(size - stride, middle))
-            size = self._on_an_edge(max(self.low + 1, min(aim, self.high - 1)))
+            size = self._inside(min(size + step, self._middle) if rose else max(size - step, self._middle))
+            step *= 2
+
+    @property
+    def _done(self) -> bool:
+        return self.high - self.low <= max(1, int(self.high * self.tolerance))
+
+    @property
+    def _spread(self) -> float:
+        return log(self.high / max(1, self.low))
+
+    @property
+    def _middle(self) -> int:
+        return isqrt(self.low * self.high) if self.high > 2 * self.low > 0 else (self.low + self.high) // 2
+
+    def _inside(self, aim: int) -> int:
+        return max(self.low + 1, min(aim, self.high - 1))
 
     def _try(self, size: int) -> bool:
         trial = self.attempt(size)
@@ -79,7 +107,7 @@ class Search:
         return rose
 
     def _predicted(self) -> int:
-        farthest = _LONGEST_LEAP * max(self.low, self.start)
+        farthest = int(_LONGEST_LEAP ** (1 / self.power) * max(self.low, self.start))
         stretch = self._stretch()
         at_ceiling = self.high <= self.most and not self.ended_by_memory
         if at_ceiling and (stretch is None or stretch[0] >= self.high):
@@ -101,8 +129,8 @@ class Search:
         distinct = [each for each in others if abs(each[1].least_load - trial.least_load) >= _BASELINE]
         other_size, other = distinct[0] if distinct else others[-1] if others else (0, Trial(True, 0, 0))
         slope = (trial.least_load - other.least_load) / (size**self.power - other_size**self.power)
-        if slope <= 0:
-            return None
+        if slope <= 0:  # a workspace was given up in between
+            slope = trial.least_load / size**self.power
 
         def reach(load: float) -> float:
             return float(max(0.0, size**self.power + (1 - load) / slope) ** (1 / self.power))

@@ -32,7 +32,7 @@ def estimate(names: Sequence[str], settings: Settings, samples: str | None, form
     result = advice.estimate_beside(job.model, job.scenario, job.beside)
     fields, extra = _estimate_document(result), list[Block]()
     if samples is not None:
-        data = advice.dataset_memory(job.model, job.scenario, inputs.count_from(samples))
+        data = advice.dataset_memory(job.model, job.scenario, samples)
         fields["dataset"] = document(data)
         extra = [Heading("The data set"), Paragraph(data.sentence), Bullets(data.notes)]
     if form == "markdown":

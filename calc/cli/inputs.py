@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,6 @@ from calc.scenario import Scenario
 
 _FIELDS = tuple(field.name for field in fields(Scenario))
 _SWITCH_WORDS = {"on": True, "yes": True, "true": True, "off": False, "no": False, "false": False}
-_MULTIPLIERS = {"": 1, "k": 10**3, "thousand": 10**3, "m": 10**6, "million": 10**6, "b": 10**9, "billion": 10**9}
 
 
 @dataclass(frozen=True)
@@ -75,18 +73,6 @@ def values_from(field: str, words: Sequence[str]) -> list[Any]:
         span = re.fullmatch(r"(\d{1,10})\.\.(\d{1,10})(?:\+(\d{1,10}))?", word)
         values += _span(*(int(each or 0) for each in span.groups())) if span else [_value(field, word)]
     return values
-
-
-def count_from(typed: str) -> int:
-    """`3000000`, `3,000,000`, `3e6`, `3M` or `3 million`."""
-    text = re.sub(r"[_\s]|,(?=\d{3}(\D|$))", "", typed.lower()).replace(",", ".")
-    if re.fullmatch(r"\d{1,3}(\.\d{3}){2,}", text):
-        text = text.replace(".", "")
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d{1,9})?(?:e\d{1,2})?)([a-z]*)", text)
-    count = Decimal(match[1]) * _MULTIPLIERS[match[2]] if match and match[2] in _MULTIPLIERS else None
-    if count is None or count != int(count) or re.fullmatch(r"\d{1,3}\.\d{3}", text):
-        raise Error(f"{typed!r} is not a clear number of samples. Write it like 3000000 or 3M.")
-    return int(count)
 
 
 def reading_from(typed: str) -> Reading:

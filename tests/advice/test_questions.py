@@ -38,6 +38,11 @@ def test_the_data_set_fills_the_host_and_not_the_card():
     assert calc.estimate(model, job).allocated_bytes < 50 * MIB
 
 
+@pytest.mark.parametrize("typed", ["3000000", "3,000,000", "3.000.000", "3 000 000", "3e6", "3M", "3 million"])
+def test_a_count_of_samples_may_be_typed(typed):
+    assert advice.dataset_memory(mlp("4,2"), Scenario(), typed).samples == 3_000_000
+
+
 def test_4k_is_sixteen_times_the_pixels():
     answer = advice.anchor(READINGS, "image").at("2160x3840")
     assert answer.reach == 16

@@ -31,6 +31,17 @@ def test_the_answer_fits_and_the_next_does_not_within_twenty_trials(answer, powe
         assert len(search.trials) <= 20
 
 
+@pytest.mark.parametrize("answer", [37, 350, 5400, 21_845])
+def test_a_curve_that_jumps_at_the_boundary_costs_no_more(answer):
+    def attempt(size):
+        load = size / answer * (0.8 if size <= answer else 2.1)
+        return Trial(size <= answer, load, load * 1.1)
+
+    search = Search(attempt, start=1, most=2**31 - 1)
+    assert search.run() == answer
+    assert len(search.trials) <= 20
+
+
 def test_a_misleading_curve_still_ends():
     search = Search(lambda size: Trial(size <= 777_777, 0.5, 0.6), start=1, most=2**31 - 1)
     assert search.run() == 777_777
@@ -54,5 +65,5 @@ def test_it_steps_over_sizes_too_small_to_run(answer, found):
 
 def test_a_good_guess_needs_two_trials():
     search = Search(lambda size: Trial(size <= 1000, size / 1000, size / 900), start=1, most=10**6, tolerance=0.02)
-    assert search.run(near=995) == 995
+    assert search.run_from(995) == 995
     assert len(search.trials) == 2

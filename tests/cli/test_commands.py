@@ -131,13 +131,6 @@ def test_values_are_taken_as_people_type_them(vramplan, tmp_path):
     assert vramplan("estimate 'mon MODÈLE.ONNX'").code == 0
 
 
-@pytest.mark.parametrize(
-    "typed", ["3000000", "3,000,000", "3.000.000", "3 000 000", "3_000_000", "3e6", "3M", "3 million"]
-)
-def test_a_count_of_samples(typed):
-    assert inputs.count_from(typed) == 3_000_000
-
-
 def test_values_of_a_sweep():
     assert inputs.values_from("batch", ["1,2", "8..32", "40..48+4"]) == ["1", "2", 8, 16, 32, 40, 44, 48]
     assert inputs.values_from("budget", ["7,5GB,8GB"]) == ["7,5GB", "8GB"]
