@@ -103,6 +103,9 @@ class _Builder:
         for body, name in possibly_tied(bodies, self._matrices.keys(), consumers):
             sample, transposed = self._store.samples(self._matrices[name])
             body.weights[name] = replace(body.weights[name], sample=sample, transposed_sample=transposed)
+        if self._model.ir_version >= 4:  # before that, every initializer had to be listed
+            for name in main.weights.keys() & set(main.inputs):
+                main.weights[name] = replace(main.weights[name], overridable=True)
         listed = [declared_input(value) for value in graph.input if value.name not in main.weights]
         inputs = adopt_stand_ins(main, listed, consumers)
         weights = {name: weight for body in bodies for name, weight in body.weights.items()}

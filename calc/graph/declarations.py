@@ -46,7 +46,7 @@ def declared_input(value: ValueInfoProto) -> Input:
     dtype, axes = _declared(value)
     if dtype is None:
         raise Error(
-            f"The input {value.name!r} is not declared as a tensor of a known type. Export the model with tensors as inputs."
+            f"The input {value.name!r} is not a tensor of a known type. Export the model with tensors as inputs."
         )
     if axes is None:
         return Input(value.name, dtype, UNKNOWN_RANK)

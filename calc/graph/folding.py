@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from calc.dtypes import INT32, INT64
 from calc.graph.element_types import NUMPY_TYPES, is_small
 from calc.graph.model import Node, TensorInfo
 from calc.graph.rules import Call
@@ -108,7 +109,7 @@ def with_values(call: Call, outputs: Sequence[TensorInfo]) -> Sequence[TensorInf
                 ]
         except Exception:  # whatever numpy makes of a file's odd operands, the shapes stand without the values
             return outputs
-    if not first.dtype.floating and (largest := _largest(op, operands)) is not None:
+    if first.dtype in (INT32, INT64) and (largest := _largest(op, operands)) is not None:
         return [TensorInfo(first.shape, first.dtype, first.exact, largest=largest)]
     return outputs
 

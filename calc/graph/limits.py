@@ -1,6 +1,6 @@
 """How much a file may ask of the host. Each limit is well above what real models need."""
 
-MOST_NODES = 500_000  # with functions inlined; an 80-layer decoder has about 25,000
+MOST_NODES = 500_000  # with functions inlined; an 80-layer decoder has some 20,000
 DEEPEST_NESTING = 30  # of subgraphs and function calls
 HIGHEST_RANK = 32
 MOST_ELEMENTS = 2**63 - 1  # frameworks count a tensor's elements in 64 bits

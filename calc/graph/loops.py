@@ -40,13 +40,17 @@ def run_loop(walk: "Walk", step: Step) -> None:
     walk.guesser.hint(body.inputs[0], _FIRST_TURN)
     before = _carry(walk, node, node.inputs[2:], body.inputs[2:])
     goes_on, *after = walk.run(body)
-    turns, certain = ASSUMED_LENGTH, False
-    if limit and limit.value is not None and limit.value.item() < _NO_LIMIT:
-        turns = max(0, int(limit.value.item()))
-        certain = limit.exact and (condition is None or (_is_true(condition) and _is_true(goes_on)))
     steady = _is_steady(before, after)
+    most = max(0, int(limit.value.item())) if limit and limit.value is not None else _NO_LIMIT
+    certain = steady and (limit is None or limit.known)
+    if condition is None or (_is_true(condition) and _is_true(goes_on)):
+        counted = most if most < _NO_LIMIT else None
+    else:
+        initial = [walk.tensors[name] for name in node.inputs[2:]]
+        counted = walk.turn_counter.count(body, initial, most) if _is_true(condition) else None
+    turns = counted if counted is not None else most if most < _NO_LIMIT else ASSUMED_LENGTH
     outputs = [_after_turns(first, last, turns, steady) for first, last in zip(before, after, strict=False)]
-    outputs += [_stacked(each, 0, turns, steady and certain) for each in after[len(before) :]]
+    outputs += [_stacked(each, 0, turns, certain and counted is not None) for each in after[len(before) :]]
     _close(walk, node, body, turns, outputs)
 
 
@@ -96,7 +100,7 @@ def _close(walk: "Walk", node: Node, body: Body, turns: int, outputs: list[Tenso
 
 
 def _is_true(tensor: TensorInfo) -> bool:
-    return tensor.exact and tensor.value is not None and bool(tensor.value.all())
+    return tensor.known and bool(np.all(tensor.value))
 
 
 def _is_steady(before: Sequence[TensorInfo], after: Sequence[TensorInfo]) -> bool:

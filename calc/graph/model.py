@@ -35,6 +35,11 @@ class TensorInfo:
     items: "tuple[TensorInfo, ...] | None" = None  # of an ONNX sequence, whose shape is then (all their elements,)
 
     @property
+    def known(self) -> bool:
+        """Whether it has a value that rests on no guess."""
+        return self.exact and self.value is not None
+
+    @property
     def bytes(self) -> int:
         return self.dtype.bytes_for(prod(self.shape))
 
@@ -53,6 +58,7 @@ class Weight:
     # How the file holds it. "filled" is a ConstantOfShape, and "input" a parameter that was exported without data.
     source: Literal["initializer", "constant", "filled", "input"] = "initializer"
     external_offset: int | None = None  # in its external data file; None where the bytes are in the model's own
+    overridable: bool = False  # also listed among the inputs, so a runtime can't treat it as a constant
 
     @property
     def initializer(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 from calc.graph.axes import Extents, Role
-from calc.graph.controls import CONTROLS, USUAL_SAMPLES
+from calc.graph.controls import USUAL_SAMPLES
 from calc.graph.failures import Stuck
 
 Attempt = Callable[[Extents], Stuck | None]
@@ -41,7 +41,8 @@ def _changes(extents: Extents, open_meanings: Sequence[str], stuck: Stuck) -> It
         if not isinstance(meaning, Role) and extents[meaning] in ours:
             yield from ({meaning: extent} for extent in dict.fromkeys(theirs[1:] + theirs[:1]) if extent)
     if Role.HEIGHT in open_meanings and Role.WIDTH in open_meanings:
-        yield from (dict(zip(CONTROLS["image"], image, strict=True)) for image in _OTHER_IMAGES)
+        for height, width in _OTHER_IMAGES:
+            yield {Role.HEIGHT: height, Role.WIDTH: width}
     for meaning in open_meanings:
         if meaning != Role.BATCH:
             pairs = zip(reversed(ours), reversed(theirs), strict=False)

@@ -15,6 +15,7 @@ from calc.graph.loops import run_loop, run_scan
 from calc.graph.model import Node, TensorInfo
 from calc.graph.program import Body, Pool, Program, Step
 from calc.graph.rules import Call, Mismatch, Unknown
+from calc.graph.turns import TurnCounter
 from calc.units import format_shape
 
 # operator: (the first opset with today's meaning, how it is laid out)
@@ -34,6 +35,7 @@ class Walk:
         self.guesses: list[Guess] = []
         self.records: tuple[list[Any], ...] = (self.nodes, self.branches, self.guesses)
         self.guesser = Guesser(program, self.tensors)
+        self.turn_counter = TurnCounter(self.tensors)
         self._overrides = overrides or {}
         self._pool = Pool()
         # Layers repeat, so most nodes have been seen before: by their operation and their inputs' identities.

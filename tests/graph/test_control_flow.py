@@ -50,8 +50,19 @@ def test_a_counted_loop():
     assert [node.op for node in sized(loaded).nodes] == ["Identity", "Identity", "Add", "Relu", "Loop"]
 
 
+def test_a_while_loop_over_a_counter_is_counted():
+    loaded = model(
+        """g (float[batch, seq, 4] x) => (y) <int64 zero = {0}, int64 one = {1}, bool yes = {1}> {
+            extents = Shape(x)  length = Gather(extents, one)
+            last, y = Loop<body = b (int64 i, bool c, int64 at) => (d, next, row) {
+                row = Gather<axis = 1>(x, at)  next = Add(at, one)  d = Less(next, length) }>("", yes, zero) }"""
+    )
+    assert shape(loaded, batch=2, sequence=37) == (37, 2, 4)
+    assert not sized(loaded, sequence=10**9).tensors["y"].exact
+
+
 def test_a_loop_that_may_stop_early_is_a_guess():
-    graph = sized(model(LOOPING.replace("Identity(c)", "Less(i, five)")))
+    graph = sized(model(LOOPING.replace("d = Identity(c)", "top = ReduceMax<keepdims = 0>(s)  d = IsNaN(top)")))
     assert graph.tensors["y"].exact
     assert (graph.tensors["all"].shape, graph.tensors["all"].exact) == ((5, 1, 4), False)
     assert "run 5 times" in guesses(graph)[0].text

@@ -169,6 +169,7 @@ def test_weights_in_each_form():
     )
     sources = {name: weight.source for name, weight in graph.weights.items()}
     assert sources == {"listed": "initializer", "extents": "constant", "filled": "filled", "fc.weight": "input"}
+    assert [name for name, weight in graph.weights.items() if weight.overridable] == ["listed"]
     assert graph.inputs == ("x",)
     assert [node.op for node in graph.nodes] == ["MatMul"] * 3
 

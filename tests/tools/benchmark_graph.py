@@ -104,12 +104,14 @@ def scaling():
     )
 
 
+def at_new_batches(model, first):
+    batches = count(first)
+    return seconds(lambda: at_sizes(model, Scenario(batch=next(batches))))
+
+
 def sizing():
     for model in map(example, ("resnet50", "bert", "llama")):
-        small, large = (
-            seconds(lambda model=model, batches=count(first): at_sizes(model, Scenario(batch=next(batches))))
-            for first in (1, 100_000)
-        )
+        small, large = (at_new_batches(model, first) for first in (1, 100_000))
         print(f"Sizing {model.name} at a new batch: {small * 1000:.1f} ms near 1, {large * 1000:.1f} ms near 100,000")
 
 

@@ -5,6 +5,8 @@ from calc.graph.model import TensorInfo
 from calc.graph.rules.call import Call, Mismatch, axis_in, cannot, rule
 from calc.units import format_shape
 
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)  # to ONNX Runtime, in either direction
+
 
 @rule("Slice")
 def slice_of(call: Call) -> TensorInfo:
@@ -19,7 +21,8 @@ def slices(call: Call) -> tuple[slice, ...]:
     cuts = [slice(None)] * len(shape)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         axis = axis_in(len(shape), axis)
-        cuts[axis] = slice(max(start, -shape[axis]), end, step)  # unlike Python, ONNX clamps a start going backwards
+        start = max(start, -shape[axis])  # unlike Python, ONNX clamps it when going backwards too
+        cuts[axis] = slice(start, None if end in _OPEN_ENDS else end, step)
     return tuple(cuts)
 
 

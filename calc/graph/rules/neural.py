@@ -49,6 +49,8 @@ def windows(call: Call, x: Shape, kernel: Sequence[int]) -> list[int]:
         elif attributes.get("ceil_mode"):  # the last window may hang over the end, but must start inside
             count = -(-room // stride) + 1
             count -= (count - 1) * stride >= extent + pads[axis]
+        elif "Pool" in call.node.op and -stride < room < 0:  # runtimes round towards zero, and some models need it
+            count = 1
         else:
             count = room // stride + 1
         if count < 1:
