@@ -12,7 +12,7 @@ import streamlit as st
 from calc import advice
 from calc.errors import Error
 from calc.result import Estimate
-from calc.ui.job import Job
+from calc.ui.job import Job, estimate_of
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ cards = _with_progress("Simulating each card…", 16, advice.compare_cards)
 
 def estimate(job: Job) -> Estimate:
     with st.spinner("Simulating…", show_time=True):
-        return _estimate(job)
+        return estimate_of(job)
 
 
 def limit(job: Job, setting: str) -> advice.Limit:
@@ -79,11 +79,6 @@ def places(job: Job) -> list[str]:
             path = row.module.split(".")
             names |= dict.fromkeys(".".join(path[: depth + 1]) or row.name for depth in range(len(path)))
     return list(reversed(names))
-
-
-@lru_cache(6)
-def _estimate(job: Job) -> Estimate:
-    return advice.estimate_beside(job.model, job.scenario, job.beside)
 
 
 @lru_cache(32)

@@ -1,11 +1,12 @@
 """What the charts share: the parts' colours, an axis of memory, a card's line, and the bar of a peak's parts."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import altair as alt
-import pandas as pd
 import streamlit as st
+from altair.utils.schemapi import disable_debug_mode
 
 from calc.advice import PART_NAMES
 from calc.devices import HOST
@@ -35,14 +36,25 @@ _BAR_TOP, _BAR_BOTTOM = 20, 58  # pixels
 
 Rows = Iterable[Mapping[str, Any]]
 
+# Altair's use of Vega-Lite's schema would take ten times as long as the estimate. So the tests check the charts
+# against it instead, and channels are objects (`alt.X(...)`), since a plain string is looked up in it.
+disable_debug_mode()
+
 
 def show(layers: Sequence[Any], height: int, alt_text: str) -> None:
-    chart = alt.layer(*layers).configure(padding={"top": 2, "bottom": 4}, mark={"tooltip": None})
-    st.altair_chart(chart, width="stretch", height=height, alt=alt_text)
+    chart = alt.layer(*layers, config={"padding": {"top": 2, "bottom": 4}, "mark": {"tooltip": None}})
+    spec = chart.to_dict(validate=False)
+    spec["datasets"] = {name: json.loads(rows) for name, rows in spec["datasets"].items()}
+    st.vega_lite_chart(spec=spec, width="stretch", height=height, alt=alt_text)
 
 
 def of(rows: Rows) -> alt.Chart:
-    return alt.Chart(pd.DataFrame(rows))
+    """The rows pass through Altair as one string, since it copies a list at every step."""
+    return alt.Chart(alt.InlineData(values=json.dumps([*rows])))
+
+
+def tips(*fields: str) -> list[alt.Tooltip]:
+    return [alt.Tooltip(f"{field}:N") for field in fields]
 
 
 def memory_axis(unit: Unit, most: float, **axis: Any) -> dict[str, Any]:
@@ -71,11 +83,11 @@ def capacity_label(estimate: Estimate) -> str:
 
 def levels(lines: Mapping[str, int], unit: Unit, colour: str, right: bool = False) -> list[alt.Chart]:
     """Dashed lines across a chart, each with its label."""
-    base = of({"amount": unit.of(size), "label": label} for label, size in lines.items()).encode(y="amount:Q")
+    base = of({"amount": unit.of(size), "label": label} for label, size in lines.items()).encode(y=alt.Y("amount:Q"))
     place: dict[str, Any] = {"x": "width", "align": "right", "dx": -2} if right else {"x": 0, **_TO_THE_RIGHT}
     return [
         base.mark_rule(color=colour, strokeDash=[5, 4], strokeWidth=1.5),
-        base.mark_text(color=colour, dy=-8, **LABEL, **place).encode(text="label:N"),
+        base.mark_text(color=colour, dy=-8, **LABEL, **place).encode(text=alt.Text("label:N")),
     ]
 
 
@@ -88,24 +100,26 @@ def breakdown(estimate: Estimate, beside: Sequence[Estimate] = ()) -> None:
         for part, size in sizes.items()
     ).transform_stack(stack="amount", groupby=[], as_=["from", "to"])
     axis = memory_axis(unit, most, grid=False)
-    band: dict[str, Any] = {"y": alt.value(_BAR_TOP), "y2": alt.value(_BAR_BOTTOM)}
-    tooltip = ["Part:N", "Memory:N"]
-    layers = [parts.mark_rect().encode(x=alt.X("from", **axis), x2="to:Q", color=by_part(), tooltip=tooltip, **band)]
+    band: dict[str, Any] = {"y": alt.YValue(_BAR_TOP), "y2": alt.Y2Value(_BAR_BOTTOM)}
+    tooltip = tips("Part", "Memory")
+    layers = [
+        parts.mark_rect().encode(x=alt.X("from", **axis), x2=alt.X2("to:Q"), color=by_part(), tooltip=tooltip, **band)
+    ]
     if estimate.capacity_bytes is not None:
         card = of([{"from": 0, "to": unit.of(estimate.capacity_bytes), "label": capacity_label(estimate)}])
         side: dict[str, Any] = {"align": "right", "dx": -6} if estimate.capacity_bytes > most / 2 else _TO_THE_RIGHT
         layers = [
-            card.mark_rect(color=QUIET, opacity=0.1).encode(x=alt.X("from", **axis), x2="to:Q", **band),
+            card.mark_rect(color=QUIET, opacity=0.1).encode(x=alt.X("from", **axis), x2=alt.X2("to:Q"), **band),
             *layers,
-            card.mark_rule(color=CAPACITY, strokeWidth=2).encode(x="to:Q", y=alt.value(0), y2=band["y2"]),
-            card.mark_text(color=CAPACITY, y=9, **LABEL, **side).encode(x="to:Q", text="label:N"),
+            card.mark_rule(color=CAPACITY, strokeWidth=2).encode(x=alt.X("to:Q"), y=alt.YValue(0), y2=band["y2"]),
+            card.mark_text(color=CAPACITY, y=9, **LABEL, **side).encode(x=alt.X("to:Q"), text=alt.Text("label:N")),
         ]
     if estimate.high_bytes > estimate.process_bytes:
         likely = f"{format_bytes(estimate.low_bytes)} to {format_bytes(estimate.high_bytes)}"
         span = of([{"from": unit.of(estimate.process_bytes), "to": unit.of(estimate.high_bytes), "Likely": likely}])
-        whisker = span.encode(y=alt.value((_BAR_TOP + _BAR_BOTTOM) / 2), tooltip="Likely:N")
-        layers.append(whisker.mark_rule(color=QUIET, strokeWidth=1.5).encode(x="from:Q", x2="to:Q"))
-        layers.append(whisker.mark_tick(color=QUIET, thickness=1.5, size=14, opacity=1).encode(x="to:Q"))
+        whisker = span.encode(y=alt.YValue((_BAR_TOP + _BAR_BOTTOM) / 2), tooltip=tips("Likely"))
+        layers.append(whisker.mark_rule(color=QUIET, strokeWidth=1.5).encode(x=alt.X("from:Q"), x2=alt.X2("to:Q")))
+        layers.append(whisker.mark_tick(color=QUIET, thickness=1.5, size=14, opacity=1).encode(x=alt.X("to:Q")))
     show(layers, 96, "The parts of the peak, against the card's capacity")
 
 

@@ -1,6 +1,6 @@
 """From the page's settings to the job that they ask about."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
@@ -11,15 +11,17 @@ from calc.devices import find_card, stored
 from calc.devices.store import Stored
 from calc.errors import Error
 from calc.graph import Model
+from calc.result import Estimate
 from calc.scenario import Scenario
 from calc.simulate.onnxruntime import only_runs_here
 from calc.ui import controls, models
 from calc.ui.controls import Control
 from calc.ui.state import Settings, as_text
 
-USUAL_CARD = "t4"
 USUAL_BATCH = 64
 BESIDE = "beside"
+
+_START: dict[str, Any] = {"mode": "train", "gpu": "t4"}  # what a link means where it is silent
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Draft:
     """One model's settings, read one by one. Those that don't apply to it or to the mode are passed over, not lost."""
 
     def __init__(self, settings: Settings, key: str, beside: bool = False) -> None:
-        self.prefix = f"{key}." if beside else ""
+        self.key, self.prefix = key, f"{key}." if beside else ""
         self.values: dict[str, Any] = {}  # by Scenario's field
         self.problems: dict[str, Error] = {}  # by setting
         self.model: Model | None = None
@@ -92,31 +94,35 @@ class Draft:
                 self.values[control.name] = value
 
     def _usual(self) -> dict[str, Any]:
-        usual = {"mode": "train", "gpu": USUAL_CARD}
-        if self.model is None:
-            return usual
         # A batch would overrule the first axis of a shape that is given outright.
-        return usual | _suiting(self.model, with_batch="shapes" not in self.values)
+        return _START | (_suiting(self.model, with_batch="shapes" not in self.values) if self.model else {})
 
 
 @lru_cache(16)
 def _suiting(model: Model, with_batch: bool) -> dict[str, Any]:
-    """The page starts from training at a usual batch, but not for a file that was plainly made to be served."""
+    """Training at a usual batch where the model allows it, unless the file was plainly made to be served."""
     with suppress(Error):
         own = graph.at_sizes(model, Scenario())
-        if own.cache_inputs or only_runs_here(own):
-            return {"mode": "infer"}
-        if with_batch and own.sizes.batch == 1:
-            graph.at_sizes(model, Scenario(batch=USUAL_BATCH))
-            return {"batch": USUAL_BATCH}
-    return {}
+        batches: list[dict[str, Any]] = [{"batch": USUAL_BATCH}] * (with_batch and own.sizes.batch == 1)
+        for start in () if own.cache_inputs or only_runs_here(own) else (*batches, {}):
+            with suppress(Error):
+                estimate_of(Job(model, Scenario(**_START | start)))
+                return start
+    return {"mode": "infer"}
 
 
-def drafts(settings: Settings) -> Iterator[tuple[str, Draft]]:
-    """The chosen model's, then those of the others in its process, each with its key."""
-    yield models.chosen(settings), Draft(settings, models.chosen(settings))
-    for key in keys_beside(settings):
-        yield key, Draft(settings, key, beside=True)
+@lru_cache(6)
+def estimate_of(job: Job) -> Estimate:
+    return advice.estimate_beside(job.model, job.scenario, job.beside)
+
+
+def own_draft(settings: Settings) -> Draft:
+    return Draft(settings, models.chosen(settings))
+
+
+def drafts(settings: Settings) -> list[Draft]:
+    """The chosen model's, then those of the others in its process."""
+    return [own_draft(settings), *(Draft(settings, key, beside=True) for key in keys_beside(settings))]
 
 
 def keys_beside(settings: Settings) -> list[str]:
@@ -125,11 +131,11 @@ def keys_beside(settings: Settings) -> list[str]:
 
 def job_from(settings: Settings) -> Job:
     pairs, words = [], []
-    for key, draft in drafts(settings):
+    for draft in drafts(settings):
         scenario = draft.scenario()
         assert draft.model
         pairs.append((draft.model, scenario))
-        words.append(models.command_word(key, draft.model))
+        words.append(models.command_word(draft.key, draft.model))
     return Job(*pairs[0], tuple(pairs[1:]), tuple(words))
 
 

@@ -14,7 +14,7 @@ from calc.errors import Error
 from calc.result import Estimate
 from calc.ui import answers, controls, display, sidebar, state, widgets
 from calc.ui.display import plain
-from calc.ui.job import BESIDE, Job, about_the_job, drafts, job_from
+from calc.ui.job import BESIDE, Job, about_the_job, drafts, job_from, own_draft
 from calc.ui.views import calibration, cards, compare, diagnose, layers, overview, remedies, scaling
 
 _HERE = Path(__file__).parent
@@ -45,6 +45,8 @@ def show() -> None:
     st.html(_HERE / "style.css")
     state.read_url()
     _start_on_own_card()
+    with st.spinner("Reading the model…", show_time=True), display.explained():
+        own_draft(state.settings())  # slow only the first time
     with st.sidebar, display.explained():
         sidebar.essentials()
     job = None
@@ -79,9 +81,9 @@ def _verdict() -> Job | None:
             for label, changes in list(islice(_ways_out(), 3)):
                 widgets.action(label, changes, icon=":material/undo:")
         return None
-    with st.container(horizontal=True, vertical_alignment="center", key="subject"):
+    with st.container(horizontal=True, wrap=False, vertical_alignment="center"):
         st.markdown(f"**{plain(job.title)}** · {plain(advice.describe(estimate.scenario))}", width="stretch")
-        with st.popover("Report and command", type="tertiary", icon=":material/share:"):
+        with st.popover("Report", type="tertiary", icon=":material/share:"):
             _share(job, estimate)
     with st.container(key="verdict"):
         display.alert(advice.verdict_sentence(estimate), estimate.verdict)
@@ -92,7 +94,7 @@ def _ways_out() -> Iterator[tuple[str, state.Settings]]:
     """Buttons that lead from settings that make no job to ones that do, the latest change first."""
     settings = state.settings()
     labels = {control.name: control.label for control in controls.CONTROLS} | {BESIDE: "Other models"}
-    unreadable = [name for _, draft in drafts(settings) for name in draft.problems]
+    unreadable = [name for draft in drafts(settings) for name in draft.problems]
     if unreadable:
         yield ("Reset it" if len(unreadable) == 1 else "Reset what can't be read"), dict.fromkeys(unreadable, "")
         return

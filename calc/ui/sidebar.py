@@ -14,7 +14,7 @@ from calc.scenario import LARGEST_EXTENT
 from calc.text import printable
 from calc.ui import answers, controls, models, state, widgets
 from calc.ui.controls import Control
-from calc.ui.job import BESIDE, Draft, about_the_job, drafts, job_from, keys_beside
+from calc.ui.job import BESIDE, Draft, about_the_job, drafts, job_from, keys_beside, own_draft
 from calc.units import GIB, format_shape
 
 _MOST_INPUTS = 6
@@ -36,8 +36,8 @@ def essentials() -> None:
         st.file_uploader("Upload an ONNX file", key="upload", on_change=_take_upload)
         with st.popover("No ONNX file?", type="tertiary"):
             _export_help()
-    key, draft = next(drafts(state.settings()))
-    _model_picker(key, draft)
+    draft = own_draft(state.settings())
+    _model_picker(draft)
     widgets.segments("mode", "Mode", controls.MODE.options, draft.values["mode"], width="stretch",
                      label_visibility="collapsed")  # fmt: skip
     _in_pairs(draft, controls.SIZES)
@@ -48,7 +48,7 @@ def essentials() -> None:
 
 
 def folds() -> None:
-    (_, draft), *others = drafts(state.settings())
+    draft, *others = drafts(state.settings())
     for title, members in controls.FOLDS.items():
         if offered := draft.applicable(members):
             with st.expander(title, key=f"fold {title}"):
@@ -105,18 +105,14 @@ def _choose_model(key: str) -> None:
     models.choose(key)
 
 
-def _model_picker(key: str, draft: Draft) -> None:
-    titles = models.titles()
+def _model_picker(draft: Draft) -> None:
+    key, titles = draft.key, models.titles()
     if key not in titles:  # a link may spell a model's name in its own way, or name one that isn't here
         titles = {key: f"{draft.model.name} (from the link)" if draft.model else "(not here)"} | titles
     widgets.choice("model", "Model", titles, key, save=_choose_model)
     if key == models.WIDTHS:
-        _widths()
-
-
-def _widths() -> None:
-    help = "Inputs, hidden layers, outputs: fully connected, with a ReLU between each two."
-    widgets.text(models.WIDTHS, "Layer widths", models.USUAL_WIDTHS, help=help)
+        help = "Inputs, hidden layers, outputs: fully connected, with a ReLU between each two."
+        widgets.text(models.WIDTHS, "Layer widths", models.USUAL_WIDTHS, help=help)
 
 
 def _export_help() -> None:
@@ -160,12 +156,12 @@ def _inputs(draft: Draft) -> None:
     st.code("\n".join(listed[:_MOST_INPUTS]) + more, language=None, wrap_lines=True)
 
 
-def _beside(others: Sequence[tuple[str, Draft]]) -> None:
+def _beside(others: Sequence[Draft]) -> None:
     titles = {key: title for key, title in models.titles().items() if key != models.WIDTHS}
     help = "They take turns with the chosen model, as in a pipeline. Files that you uploaded earlier are listed too."
     widgets.several(BESIDE, "Also loaded", titles, keys_beside(state.settings()), help=help, placeholder="None",
                     max_selections=models.MOST_UPLOADS)  # fmt: skip
-    for key, draft in others:
-        if key in titles:
-            st.text(titles[key])
+    for draft in others:
+        if draft.key in titles:
+            st.text(titles[draft.key])
             _in_pairs(draft, controls.OF_A_MODEL_BESIDE)

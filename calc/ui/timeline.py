@@ -52,12 +52,14 @@ def show(estimate: Estimate) -> None:
     stack = stack.transform_calculate(place=f"indexof({list(charts.PART_COLOURS)}, datum.key)")
     y = alt.Y("amount", **charts.memory_axis(unit, most))
     layers = [
-        stack.mark_area(interpolate="step-after", opacity=1).encode(y=y, color=charts.by_part(), order="place:Q"),
+        stack.mark_area(interpolate="step-after", opacity=1).encode(
+            y=y, color=charts.by_part(), order=alt.Order("place:Q")
+        ),
         *_phases(spans),
         *charts.levels({f"Process: {format_bytes(process)}": process}, unit, charts.QUIET),
         *_capacity(estimate, most, unit),
         *_peak(max(rows, key=itemgetter("top"))),
-        steps.mark_rect(opacity=0).encode(x2="end:Q", tooltip=["Phase:N", "Layer:N", "Allocated:N"]),
+        steps.mark_rect(opacity=0).encode(x2=alt.X2("end:Q"), tooltip=charts.tips("Phase", "Layer", "Allocated")),
     ]
     charts.show(layers, 280, "Memory over one step, stacked by kind")
 
@@ -86,7 +88,7 @@ def _phases(spans: Sequence[_Span]) -> list[alt.Chart]:
     names = charts.of({"at": (run[0].start + run[-1].end) / 2, "phase": phase} for phase, run in runs)
     return [
         starts.mark_rule(color=charts.QUIET, opacity=0.3).encode(x=_ALONG),
-        names.mark_text(y="height", dy=12, color=charts.QUIET, fontSize=12).encode(x=_ALONG, text="phase:N"),
+        names.mark_text(y="height", dy=12, color=charts.QUIET, fontSize=12).encode(x=_ALONG, text=alt.Text("phase:N")),
     ]
 
 
@@ -105,7 +107,9 @@ def _peak(row: Mapping[str, Any]) -> list[alt.Chart]:
     marker = charts.of([{"at": middle, "top": row["top"], "label": label}]).encode(x=_ALONG)
     align: Any = "left" if middle < 0.3 else "right" if middle > 0.7 else "center"
     return [
-        marker.mark_rule(color=charts.QUIET).encode(y="top:Q", y2=alt.value(-2)),
-        marker.mark_point(color=charts.QUIET, filled=True, size=50, opacity=1).encode(y="top:Q"),
-        marker.mark_text(color=charts.QUIET, align=align, y=-10, limit=270, **charts.LABEL).encode(text="label:N"),
+        marker.mark_rule(color=charts.QUIET).encode(y=alt.Y("top:Q"), y2=alt.Y2Value(-2)),
+        marker.mark_point(color=charts.QUIET, filled=True, size=50, opacity=1).encode(y=alt.Y("top:Q")),
+        marker.mark_text(color=charts.QUIET, align=align, y=-10, limit=270, **charts.LABEL).encode(
+            text=alt.Text("label:N")
+        ),
     ]

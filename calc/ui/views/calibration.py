@@ -11,7 +11,7 @@ from calc.ui.display import Unit, plain
 from calc.ui.job import Job
 from calc.units import GIB, format_bytes
 
-_PREDICTIONS = {"Before: shipped default": charts.PART_COLOURS["activations"], "After: calibrated": charts.ACCENT}
+_PREDICTIONS = {"Before: shipped default": charts.QUIET, "After: calibrated": charts.ACCENT}
 
 
 def show(job: Job | None) -> None:
@@ -42,7 +42,7 @@ def _title(profile: Profile, place: int) -> str:
 def _profile(profile: Profile) -> None:
     if not profile.used:
         display.alert("This fit is no better than the shipped default, so it is not used.", "tight")
-    with st.container(horizontal=True, key="figures"):
+    with st.container(horizontal=True):
         st.metric("Error before", f"{profile.error_before:.1%}", delta_description="median, shipped default")
         st.metric("Error after", f"{profile.error_after:.1%}", delta_description="median, each model left out")
         for mode, terms in profile.modes.items():
@@ -79,7 +79,7 @@ def _scatter(profile: Profile) -> None:
     layers = [
         diagonal.mark_line(color=charts.QUIET, strokeWidth=1).encode(x=x, y=y),
         runs.mark_point(filled=True, size=70, opacity=0.85).encode(
-            x=x, y=y, color=colour, tooltip=["Run:N", "Prediction:N", "Measured:N", "Predicted:N"]
+            x=x, y=y, color=colour, tooltip=charts.tips("Run", "Prediction", "Measured", "Predicted")
         ),
     ]
     charts.show(layers, 360, "Predicted against measured memory, before and after calibration")

@@ -12,6 +12,8 @@ from calc.ui.display import Unit, plain
 from calc.ui.job import Job
 from calc.units import GIB
 
+USABLE = "Usable memory is what the driver leaves; ~ marks a card where that is a guess from similar ones."
+
 
 def show(job: Job) -> None:
     """The verdicts come first, since the search for each card's largest batch takes several times as long."""
@@ -20,10 +22,10 @@ def show(job: Job) -> None:
         st.subheader(plain(verdicts.sentence), anchor=False)
         if card := verdicts.smallest:
             widgets.action("Use it", {"gpu": card.id, "budget": "", "occupied": ""})
+    st.caption(f"Each card is taken whole, whatever the budget. {USABLE}")
     progress, place = st.container(), st.empty()
     with place:
         table(verdicts)
-    st.caption("Each card is taken whole. Usable memory is what the driver leaves; ~ marks a guess from similar cards.")
     if "batch" in advice.adjustable_sizes(job.model):
         with progress:
             searched = answers.cards(job, batches=True)

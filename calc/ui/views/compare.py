@@ -13,7 +13,7 @@ from calc.ui.job import Job, about_the_job, job_from
 from calc.units import format_bytes
 
 _PINNED = "pinned"
-_FIGURES = {"allocated_bytes": "Allocated", "reserved_bytes": "Reserved", "process_bytes": "Process"}
+_FIGURES = {"allocated_bytes": "Allocated", "reserved_bytes": "Reserved", "process_bytes": "**Process**, which is:"}
 
 
 def pinning(settings: state.Settings) -> state.Settings:
@@ -37,14 +37,12 @@ def show(job: Job) -> None:
         display.heading("This scenario is pinned", "Change any setting, or the model, to see the two side by side.")
     else:
         display.heading(_headline(changes["process_bytes"]), "The pinned scenario stays as you change the other.")
-    left, right = st.columns(2, border=True)
+    left, right = st.container(key="pair").columns(2, border=True)
     with left:
-        _side("Pinned", other, first, second)
-        widgets.action("Go back to this one", {**dict.fromkeys(about_the_job(now), ""), **pinned},
-                       icon=":material/undo:", disabled=other == job)  # fmt: skip
+        back = {**dict.fromkeys(about_the_job(now), ""), **pinned}
+        _side("Pinned", other, first, second, ("Go back to it", back) if other != job else None)
     with right:
-        _side("Now", job, second, first)
-        widgets.action("Pin this one", pinning(now), icon=":material/keep:", disabled=other == job)
+        _side("Now", job, second, first, ("Pin it", pinning(now)) if other != job else None)
     _table(first, second, changes)
 
 
@@ -54,10 +52,15 @@ def _headline(change: int) -> str:
     return f"It now needs {format_bytes(abs(change))} {'more' if change > 0 else 'less'}"
 
 
-def _side(title: str, job: Job, estimate: Estimate, other: Estimate) -> None:
-    st.markdown(f"**{title}: {format_bytes(estimate.process_bytes)}** &nbsp;{display.badge(estimate.verdict)}")
-    charts.breakdown(estimate, beside=[other])
-    st.caption(plain(f"{job.title}: {advice.describe(estimate.scenario)}"))
+def _side(title: str, job: Job, estimate: Estimate, other: Estimate, action: tuple[str, state.Settings] | None) -> None:
+    with st.container(gap="xsmall"):
+        with st.container(horizontal=True, vertical_alignment="center"):
+            figure = f"**{title}: {format_bytes(estimate.process_bytes)}** &nbsp;{display.badge(estimate.verdict)}"
+            st.markdown(figure, width="stretch")
+            if action:
+                widgets.action(*action)
+        charts.breakdown(estimate, beside=[other])
+        st.caption(plain(f"{job.title}: {advice.describe(estimate.scenario)}"))
 
 
 def _table(first: Estimate, second: Estimate, changes: dict[str, int]) -> None:
@@ -66,7 +69,7 @@ def _table(first: Estimate, second: Estimate, changes: dict[str, int]) -> None:
         for part, colour in charts.PART_COLOURS.items()
         if any(sizes := (first.parts.get(part, 0), second.parts.get(part, 0)))
     ]
-    rows += [(f"**{name}**", getattr(first, key), getattr(second, key), changes[key]) for key, name in _FIGURES.items()]
+    rows[:0] = [(name, getattr(first, key), getattr(second, key), changes[key]) for key, name in _FIGURES.items()]
     lines = [
         f"| {name} | {format_bytes(before)} | {format_bytes(after)} | {_signed(change)} |"
         for name, before, after, change in rows

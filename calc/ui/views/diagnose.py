@@ -5,7 +5,6 @@ import streamlit as st
 
 from calc import advice
 from calc.advice.cards import by_size
-from calc.cli.inputs import count_from
 from calc.devices import cards
 from calc.notes import Note
 from calc.ui import charts, display, state, widgets
@@ -22,10 +21,10 @@ _EXAMPLE_SIZES = {"image": ("270x480", "2160x3840"), "batch": ("8", "64"), "sequ
 
 def show(job: Job | None) -> None:
     tools = {
-        "error": ("An error message", _error),
+        "error": ("An error", _error),
         "figures": ("PyTorch's figures", _figures),
-        "readings": ("My own readings", _readings),
-        "dataset": ("A large data set", _dataset),
+        "readings": ("My readings", _readings),
+        "dataset": ("A data set", _dataset),
     }
     tool = widgets.segments("tool", "What do you have?", {name: title for name, (title, _) in tools.items()})
     tools[tool][1](job)
@@ -42,24 +41,26 @@ def _error(job: Job | None) -> None:
     )
     with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
         st.button("Explain", type="primary")  # a click leaves the text area, which sends its text
-        checked = job is not None and widgets.switch("check", f"Check it against {plain(job.model.name)}", True)
+        own = "model" in state.settings()  # the opening example has nothing to do with their error
+        checked = job is not None and widgets.switch("check", f"Check it against {plain(job.model.name)}", own)
     if not pasted.strip():
         return
     with st.spinner("Reading…", show_time=True):
         found = advice.explain(pasted, job.model, job.scenario) if job and checked else advice.explain(pasted)
     st.subheader(plain(found.headline), anchor=False)
-    with st.container(horizontal=True):
-        for name, size in found.figures.items():
-            st.metric(advice.FIGURE_NAMES[name], format_bytes(size), width=190)
     display.notes(found.notes)
     display.heading("What to do")
     display.notes(map(Note, found.advice))
+    if found.figures:
+        figures = {advice.FIGURE_NAMES[name]: format_bytes(size) for name, size in found.figures.items()}
+        display.heading("From the message")
+        st.table(figures, border="horizontal", width="content", alt="The figures in the message")
 
 
 def _figures(job: Job | None) -> None:
-    with st.container(horizontal=True, key="fields"):
+    with st.container(horizontal=True):
         allocated = widgets.text("allocated", "Allocated", placeholder="like 1.9 GB", help="`max_memory_allocated()`")
-        reserved = widgets.text("reserved", "Reserved, or cached", placeholder="like 2.5 GB",
+        reserved = widgets.text("reserved", "Reserved (cached)", placeholder="like 2.5 GB",
                                 help="`max_memory_reserved()`")  # fmt: skip
         sources = {"": "Some card"} | {card.id: card_label(card) for card in by_size(cards())}
         source = widgets.choice("measured_on", "Measured on", sources)
@@ -70,6 +71,7 @@ def _figures(job: Job | None) -> None:
     carried = advice.carry_over(allocated, reserved, source or None, budget or None)
     display.alert(carried.sentence, carried.rows[0].verdict if budget else None)
     display.notes(carried.notes)
+    display.heading("On each card", cards_view.USABLE)
     cards_view.table(carried)
 
 
@@ -81,7 +83,7 @@ def _readings(job: Job | None) -> None:
         small, large = _EXAMPLE_SIZES[setting]
         target = widgets.text("target", "The size to ask about", placeholder=f"like {large}", width=170)
         usable = job is not None and setting in advice.adjustable_sizes(job.model)
-        shaped = job is not None and usable and widgets.switch("shaped", f"They are of {plain(job.model.name)}")
+        shaped = job is not None and usable and widgets.switch("shaped", f"Follow the curve of {plain(job.model.name)}")
     readings = _typed_readings(small)
     if not (readings and target):
         st.caption("Give what nvidia-smi showed, in any framework, at one size or better two, and a size to ask about.")
@@ -128,7 +130,7 @@ def _curve(curve: advice.Curve, answer: advice.Extrapolation, points: list[advic
             {"size": advice.amount_of(size), "amount": unit.of(held), "At": advice.format_size(size),
              "Memory": format_bytes(held)}
             for size, held in pairs
-        ).encode(x=x, y=y, tooltip=["At:N", "Memory:N"])  # fmt: skip
+        ).encode(x=x, y=y, tooltip=charts.tips("At", "Memory"))  # fmt: skip
 
     band = charts.of(
         {"size": advice.amount_of(point.size), "low": unit.of(point.low_bytes), "high": unit.of(point.high_bytes)}
@@ -136,7 +138,7 @@ def _curve(curve: advice.Curve, answer: advice.Extrapolation, points: list[advic
     )
     layers = [
         dots([(point.size, point.process_bytes) for point in points]).mark_line(color=charts.ACCENT),
-        band.mark_area(color=charts.ACCENT, opacity=0.13).encode(x=x, y="low:Q", y2="high:Q"),
+        band.mark_area(color=charts.ACCENT, opacity=0.13).encode(x=x, y=alt.Y("low:Q"), y2=alt.Y2("high:Q")),
         dots(list(curve.readings)).mark_point(color=charts.ACCENT, filled=True, size=80, opacity=1),
         dots([(answer.size, answer.process_bytes)]).mark_point(color=charts.ACCENT, size=260),
     ]
@@ -150,7 +152,7 @@ def _dataset(job: Job | None) -> None:
     if job is None or not samples:
         st.caption("“Killed” or exit code 137 means that the host's memory ran out. See what the data set takes there.")
         return
-    found = advice.dataset_memory(job.model, job.scenario, count_from(samples))
+    found = advice.dataset_memory(job.model, job.scenario, samples)
     display.alert(found.sentence)
     with st.container(horizontal=True):
         st.metric("One sample", format_bytes(found.sample_bytes), width=190)

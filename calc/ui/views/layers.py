@@ -52,10 +52,9 @@ def show(job: Job) -> None:
     }
     for name, table in tables.items():
         _section(name, table)
-    with st.container(horizontal=True):
-        for name, table in tables.items():
-            with st.container(width=440):
-                _heaviest(name, table)
+    for column, (name, table) in zip(st.container(key="pair").columns(2), tables.items(), strict=True):
+        with column:
+            _heaviest(name, table)
 
 
 def grid(table: Table, alt_text: str, most_rows: int = 12) -> None:
@@ -124,8 +123,8 @@ def _heaviest(part: str, table: Table) -> None:
     ).encode(
         x=alt.X("amount", **charts.memory_axis(unit, most * 1.25) | {"axis": None}),
         y=alt.Y("Name:N", sort=None, title=None, axis={"labelLimit": 220, "labelExpr": _LAST_LETTERS}),
-        tooltip=["Name:N", "Memory:N"],
+        tooltip=charts.tips("Name", "Memory"),
     )
     bars = base.mark_bar(color=charts.PART_COLOURS[part])
-    labels = base.mark_text(align="left", dx=4, color=charts.QUIET, fontSize=12).encode(text="Memory:N")
+    labels = base.mark_text(align="left", dx=4, color=charts.QUIET, fontSize=12).encode(text=alt.Text("Memory:N"))
     charts.show([bars, labels], 24 * len(rows) + 24, f"The heaviest {part}")

@@ -8,7 +8,7 @@ from calc.notes import Note
 from calc.result import Estimate
 from calc.tables import activation_table, weight_table
 from calc.ui import answers, charts, controls, display, sidebar, state, timeline, widgets
-from calc.ui.job import Job, drafts
+from calc.ui.job import Job, own_draft
 from calc.ui.views import layers
 from calc.units import format_bytes
 
@@ -42,7 +42,7 @@ def _figures(estimate: Estimate) -> None:
         ("Reserved", estimate.reserved_bytes, "with the allocator's cache", "torch.cuda.max_memory_reserved()"),
         ("Process", estimate.process_bytes, likely, f"{shown_by}. The whisker on the bar is the top of its range."),
     ]
-    with st.container(horizontal=True, vertical_alignment="center", key="figures"):
+    with st.container(horizontal=True, vertical_alignment="center"):
         for label, size, meaning, help in figures:
             st.metric(label, format_bytes(size), help=display.plain(help), delta_description=meaning)
         if estimate.verdict in ("tight", "does not fit"):
@@ -65,7 +65,7 @@ def _each_gpu(estimate: Estimate) -> None:
 def _assumptions(estimate: Estimate) -> None:
     """Each that can be overruled has its control beside it."""
     display.heading("What was assumed", "An export hides some of what PyTorch does. Overrule what you know better.")
-    _, draft = next(drafts(state.settings()))
+    draft = own_draft(state.settings())
     overrulable = {control.name: control for control in draft.applicable(controls.ASSUMPTIONS)}
     others = []
     for note in estimate.notes:

@@ -50,7 +50,7 @@ def show(job: Job) -> None:
 
 
 def size_axis(setting: str, zero: bool = True) -> alt.X:
-    labels = {"format": "~s"} if setting == "image" else {"format": ",d", "tickMinStep": 1}
+    labels = {"labelExpr": "format(datum.value, '~s')"} if setting == "image" else {"format": ",d", "tickMinStep": 1}
     scale = {"zero": zero, "nice": False, "padding": 0 if zero else 10}
     return alt.X("size:Q", title=AXIS_TITLES[setting], axis={"grid": False, "tickCount": 8, **labels}, scale=scale)
 
@@ -87,11 +87,11 @@ def _chart(sweep: advice.Sweep, now: Estimate, own: advice.Size | None, close: b
     axis = charts.memory_axis(unit, most)
     axis["scale"]["domain"][0] = unit.of(least)
     base = charts.of(rows).encode(x=size_axis(sweep.setting, zero=not close))
-    line = base.encode(y=alt.Y("amount", **axis), tooltip=["At:N", "Process:N", "Verdict:N"])
+    line = base.encode(y=alt.Y("amount", **axis), tooltip=charts.tips("At", "Process", "Verdict"))
     layers = [
         line.mark_line(color=charts.ACCENT, strokeWidth=2.5),
-        base.mark_area(color=charts.ACCENT, opacity=0.13, clip=True).encode(y="low:Q", y2="high:Q"),
-        base.mark_line(color=charts.ACCENT, strokeWidth=1, opacity=0.7).encode(y="tensors:Q"),
+        base.mark_area(color=charts.ACCENT, opacity=0.13, clip=True).encode(y=alt.Y("low:Q"), y2=alt.Y2("high:Q")),
+        base.mark_line(color=charts.ACCENT, strokeWidth=1, opacity=0.7).encode(y=alt.Y("tensors:Q")),
         line.mark_point(color=charts.ACCENT, filled=True, size=45, opacity=1),
     ]
     if own is not None:

@@ -1,0 +1,10 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """No profiles, and no card in this machine."""
+    monkeypatch.setenv("VRAMPLAN_HOME", str(tmp_path))
+    for module in ("calc.ui.page", "calc.ui.views.calibration"):
+        monkeypatch.setattr(f"{module}.local_cards", lambda: ())
+    return tmp_path

@@ -1,0 +1,96 @@
+"""What only a browser can show. One server and one browser serve them all."""
+
+import csv
+import io
+import os
+from urllib.parse import urlsplit
+
+import pytest
+from playwright.sync_api import expect
+
+import calc
+from tests.advice.graphs import with_layer_named
+from tests.page import browser
+from tests.page.driving import TINY, expected, reference
+
+expect.set_options(timeout=browser.PATIENCE_SECONDS * 1000)
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    if browser.find_chromium() is None:
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up("There is no Chromium on PATH or in $VRAMPLAN_CHROMIUM.")
+    with browser.server(tmp_path_factory.mktemp("server")) as address, browser.chromium() as chromium:
+        yield address, chromium.new_context(viewport={"width": 1366, "height": 900})
+
+
+@pytest.fixture
+def page(site):
+    """It must ask nothing of any other host."""
+    address, context = site
+    page, hosts = context.new_page(), set()
+    page.on("request", lambda request: request.url.startswith("http") and hosts.add(urlsplit(request.url).hostname))
+    browser.visit(page, address, **TINY)
+    yield page
+    page.close()
+    assert hosts == {"127.0.0.1"}
+
+
+def verdict(page):
+    return expect(page.locator(".st-key-verdict"))
+
+
+def upload(page, name, content):
+    page.locator("input[type=file]").set_input_files({"name": name, "mimeType": "", "buffer": content})
+
+
+def download(page, button):
+    with page.expect_download() as started:
+        button.click()
+    return started.value.path().read_text(encoding="utf-8-sig")
+
+
+def test_upload_move_controls_apply_a_remedy_reload_and_download(page):
+    model = calc.load(reference("encoder"))
+    upload(page, "encoder.onnx", reference("encoder"))
+    verdict(page).to_contain_text(expected(model))
+    browser.enter(page, "Batch", "512")
+    browser.enter(page, "Budget", "2 GB")
+    browser.choose(page, "Card", "RTX 3060")
+    asked = expected(model, batch=512, budget="2 GB", gpu="rtx-3060")
+    verdict(page).to_contain_text(asked)
+    assert asked.startswith("It does not fit")
+
+    page.get_by_role("button", name="Make it fit").click()
+    page.get_by_role("button", name="Apply").first.click()
+    verdict(page).to_contain_text("It fits")
+    browser.settle(page)
+    remedied = page.locator(".st-key-verdict p").inner_text()
+    page.get_by_role("tab", name="Layers").click()
+    expect(page.get_by_role("button", name="CSV")).to_have_count(2)
+
+    page.reload()
+    verdict(page).to_contain_text(remedied)
+    expect(page.get_by_test_id("stDataFrame")).to_have_count(2)
+    weights = csv.DictReader(io.StringIO(download(page, page.get_by_role("button", name="CSV").nth(1))))
+    assert [row["name"] for row in weights] == [row.name for row in calc.estimate(model).weights]
+    page.get_by_role("button", name="Report").click()
+    assert remedied in download(page, page.get_by_role("button", name="Report with remedies"))
+
+
+def test_names_stay_text_and_going_back_undoes_a_change(page):
+    name = "=1+1 ![x](/x.png) <img src=/y.png> [a](/b) www.example.invalid :smile: :red[r] **b** $m$ --> `c` _i_"
+    upload(page, "**odd**.onnx", with_layer_named(name))
+    main = page.get_by_test_id("stMain")
+    expect(main).to_contain_text("**odd**.onnx")
+    page.get_by_role("tab", name="Layers").click()
+    assert "\"'=1+1 " in download(page, page.get_by_role("button", name="CSV").nth(1))
+
+    browser.enter(page, "Budget", name)
+    expect(main.get_by_role("alert")).to_contain_text(name)
+    expect(main.get_by_role("alert").locator("a, img, strong, em, .katex")).to_have_count(0)
+    browser.settle(page)
+    page.go_back()
+    verdict(page).to_contain_text("It fits")
+    expect(page.get_by_label("Budget", exact=True)).to_have_value("")
