@@ -113,7 +113,7 @@ def _simulate(job: Job, card: Card | None, correction: Correction) -> Simulation
 
 
 def _replayed(events: Sequence[Event], allocator: str, room: int | None) -> tuple[History, bool]:
-    """Short of room an allocator frees its cache and retries, so a job can fit in less than it would take if free to."""
+    """Short of room an allocator frees its cache and retries, so a job can fit in less than it would take."""
     unconstrained = History(events, replay(events, allocator))
     if room is None or unconstrained.reserved_bytes <= room:
         return unconstrained, True
@@ -124,11 +124,11 @@ def _replayed(events: Sequence[Event], allocator: str, room: int | None) -> tupl
 def _doubt(job: Job, simulation: Simulation, card: Card | None, correction: Correction) -> int:
     """How much more the job needs if the guesses about what the export hid are wrong."""
     if not simulation.doubts:
-        return 0
+        return simulation.unseen_bytes
     graph, scenario = job
     otherwise = _simulate((graph, replace(scenario, **simulation.doubts)), card, correction)
     needs = [max(max(replay(events, "host").allocated) for events in each.devices) for each in (otherwise, simulation)]
-    return max(needs[0] - needs[1], 0)
+    return max(needs[0] - needs[1], 0) + simulation.unseen_bytes
 
 
 def _capacity(scenario: Scenario, correction: Correction) -> int | None:

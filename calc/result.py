@@ -1,7 +1,7 @@
 """The answer to one scenario."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -44,10 +44,14 @@ class Estimate:
     @cached_property
     def activations(self) -> Sequence[ActivationRow]:
         """One row for each layer, in the order that they run."""
-        live: dict[str, int] = {}
+        levels: dict[str, tuple[int, int]] = {}
         for history in self._histories[::-1]:
-            live |= history.live_bytes([layer.name for layer in self._layers], self._step_shown)
-        return [ActivationRow(**asdict(layer), live_bytes=live.get(layer.name, 0)) for layer in self._layers]
+            levels |= history.during_forward(self._step_shown)
+        rows, left = [], levels[""][1]
+        for layer in self._layers:
+            most, left = levels.get(layer.name, (left, left))  # a view has no events of its own
+            rows.append(ActivationRow(*(getattr(layer, each.name) for each in fields(layer)), most))
+        return rows
 
     @cached_property
     def timeline(self) -> Sequence[Point]:

@@ -34,23 +34,18 @@ class History:
     def timeline(self, step: int) -> list[Point]:
         return [fullest for fullest, _ in self._moments() if fullest.moment.step == step]
 
-    def live_bytes(self, layers: Sequence[str], step: int) -> dict[str, int]:
-        """For each layer that runs here, the most that is allocated during its first forward pass of a step."""
-        found: dict[str, tuple[int, int]] = {}
-        level = 0
+    def during_forward(self, step: int) -> dict[str, tuple[int, int]]:
+        """For each layer with events in a step's first forward pass: the most allocated during it, and what it leaves.
+
+        Under the empty name is what was allocated before the pass.
+        """
+        found = {"": (0, 0)}
         for fullest, left in self._moments():
-            if fullest.moment[:2] == (step, Phase.FORWARD):
+            if fullest.moment.layer and fullest.moment[:2] == (step, Phase.FORWARD):
                 found.setdefault(fullest.moment.layer, (sum(fullest.parts.values()), left))
-            elif not found:
-                level = left
-        live = {}
-        last = max((index for index, layer in enumerate(layers) if layer in found), default=len(layers))
-        first = min((index for index, layer in enumerate(layers) if layer in found), default=0)
-        for index, layer in enumerate(layers):
-            most, level = found.get(layer, (level, level))  # a view has no events of its own
-            if first <= index <= last:
-                live[layer] = most
-        return live
+            elif len(found) == 1:
+                found[""] = left, left
+        return found
 
     def _moments(self) -> Iterator[tuple[Point, int]]:
         """Each stretch of events with one moment: its fullest point, and the bytes that it leaves allocated."""

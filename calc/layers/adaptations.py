@@ -10,7 +10,7 @@ from calc.notes import Note
 
 def cut_after(network: Network, name: str) -> None:
     network.outputs = tuple(filter(None, network.layers[_position(network, name, "cut")].outputs))
-    network.rewrite({})
+    network.prune()
 
 
 def freeze_through(network: Network, name: str) -> None:

@@ -57,7 +57,10 @@ def _could_be_folded(network: Network, layer: Layer) -> bool:
 def _batchnorm_after(network: Network, layer: Layer) -> Layer:
     weight, bias = layer.inputs[1], network.stored[layer.inputs[2]]
     if layer.origin.function and layer.scope and _shows_folding(layer):  # it carries the BatchNorm's scope
-        scope, layer.scope = layer.scope, (*layer.scope[:-1], weight.rpartition(".")[0] or weight)
+        scope, module = layer.scope, weight.rpartition(".")[0] or weight
+        feeder = network.producer(layer.inputs[0])
+        around = {path for path in (*scope, *(feeder.scope if feeder else ())) if module.startswith(f"{path}.")}
+        layer.scope = (*sorted(around, key=len), module)
         name, layer.name = f"{scope[-1]}/BatchNorm", f"{layer.module}/{layer.name.rpartition('/')[2]}"
     else:
         scope, name = (*layer.scope[:-1], f"{layer.module}.bn") if layer.scope else (), f"{layer.name}/BatchNorm"

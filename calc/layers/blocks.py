@@ -19,18 +19,19 @@ def repeated_blocks(network: Network) -> list[Invocation]:
 
 
 def _named_blocks(network: Network) -> list[Invocation]:
-    """The outermost numbered modules with several weighted layers that are not themselves a row of like blocks."""
-    weighted: dict[Invocation, int] = defaultdict(int)
+    """The outermost numbered modules with several weighted modules that are not themselves a row of like blocks."""
+    weighted: dict[Invocation, set[str]] = defaultdict(set)
     kinds: dict[Invocation, set[str]] = defaultdict(set)
     chains = [[call for call in calls if _NUMBERED.search(call.module)] for calls in invocations(network.layers)]
     for layer, chain in zip(network.layers, chains, strict=True):
         for call in chain:
-            weighted[call] += layer.kind in _WEIGHTED
+            if layer.kind in _WEIGHTED:
+                weighted[call].add(layer.module)
             if layer.kind not in VIEWS:
                 kinds[call].add(layer.kind)
     inner: dict[Invocation | None, dict[Invocation, None]] = defaultdict(dict)
     for chain in chains:
-        candidates = [call for call in chain if weighted[call] > 1]
+        candidates = [call for call in chain if len(weighted[call]) > 1]
         for outer, call in zip([None, *candidates], candidates, strict=False):
             inner[outer][call] = None
 

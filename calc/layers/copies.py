@@ -1,5 +1,6 @@
 """Copies and casts that change no value, so that the export left them out."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from calc.layers.network import VIEWS, Layer, Network
@@ -9,6 +10,28 @@ from calc.layers.patterns import find, match
 def restore_copies(network: Network) -> None:
     _restore_contiguous(network)
     _restore_upcast(network)
+    _restore_padding(network)
+
+
+def packed_projections(network: Network) -> Iterator[Layer]:
+    """The views from which nn.MultiheadAttention unpacks its query, key and value."""
+    for layer in network.of_kind("Select"):
+        tensor = network.source(layer.inputs[0], through=frozenset({"Contiguous"}))
+        if found := match(network, tensor, "Squeeze(Transpose(Unsqueeze(x)))"):
+            yield found.layers[0]
+
+
+def _restore_padding(network: Network) -> None:
+    """PyTorch's convolutions pad both ends alike. Other padding was a copy that the exporter folded into them."""
+    replacements = {}
+    for layer in network.of_kind("Conv") if network.graph.model.producer == "pytorch" else ():
+        pads = layer.attributes.get("pads", ())
+        before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+        if before != after or "".join(layer.origin.arguments[:1]).startswith(("pad", "constant_pad")):
+            pad = _after(network, layer, layer.inputs[0], "ZeroPad")
+            pad.attributes = {"added": tuple(map(sum, zip(before, after, strict=True)))}
+            replacements[layer] = [pad, replace(layer, inputs=(pad.output, *layer.inputs[1:]))]
+    network.rewrite(replacements)
 
 
 def _restore_contiguous(network: Network) -> None:
@@ -20,9 +43,7 @@ def _restore_contiguous(network: Network) -> None:
             view = network.producer(layer.inputs[0], *VIEWS)
             if view and view.origin != layer.origin and len(view.outputs) == 1:
                 views[view] = None
-        # nn.MultiheadAttention unpacks its query, key and value like this.
-        elif layer.kind == "Select" and (found := match(network, layer.inputs[0], "Squeeze(Transpose(Unsqueeze(x)))")):
-            views[found.layers[0]] = None
+    views |= dict.fromkeys(packed_projections(network))
     network.append({view: [_after(network, view, view.output, "Contiguous")] for view in views})
 
 

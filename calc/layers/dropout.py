@@ -1,7 +1,12 @@
 """An export in evaluation mode has no dropout. Training keeps a mask for each, and often one more activation."""
 
+from math import prod
+
 from calc.layers.attention import spelt_out_attentions
+from calc.layers.copies import packed_projections
 from calc.layers.network import CONVOLUTIONS, VIEWS, Layer, Network
+from calc.layers.patterns import find
+from calc.layers.tying import table_and_head
 from calc.notes import Note
 
 
@@ -29,10 +34,18 @@ def restore_dropout(network: Network, asked: bool | None) -> None:
 
 
 def _is_customary(network: Network) -> bool:
-    """Text models trained with dropout until rotary positions came; vision transformers drop whole paths instead."""
+    """Text models trained with dropout until large decoders gave up learnt positions, and dropout along with them.
+
+    Vision transformers drop whole paths instead, which keeps next to nothing.
+    """
     if not _has_attention(network):
         return True
-    return _reads_tokens(network) and not network.of_kind("Neg", "RotaryEmbedding")
+    learnt_positions = len({layer.inputs[0] for layer in network.of_kind("Embedding")}) > 1
+    rotary = network.of_kind("RotaryEmbedding") or any(find(network, "Concat(Neg(second_half), first_half)"))
+    original_design = bool(network.of_kind("Relu"))
+    return (
+        _reads_tokens(network) and not rotary and (learnt_positions or original_design or not table_and_head(network))
+    )
 
 
 def _reads_tokens(network: Network) -> bool:
@@ -55,16 +68,30 @@ def _transformer_sites(network: Network) -> list[Layer]:
             sites += filter(None, [network.producer(branches[-1])])
             streams += [name for name in add.inputs if name != branches[-1]]
     sites += filter(None, map(network.producer, streams[:1]))
+    # nn.Transformer and T5 keep the first Transformer's dropout inside the feed-forward part too.
+    if any(packed_projections(network)) or not any(layer.inputs[2] for layer in network.of_kind("Linear")[:-1]):
+        sites += _between_linears(network, "Relu", "Gelu")
     return [layer for layer in dict.fromkeys(sites) if layer.kind not in VIEWS or len(layer.outputs) == 1]
 
 
 def _classifier_sites(network: Network) -> list[Layer]:
-    """Between the wide Linear layers that end a convolutional network."""
-    if not network.of_kind(*CONVOLUTIONS):
+    """Between the Linear layers that end a convolutional network, or before a 1×1 classifier on coarse features."""
+    convolutions = network.of_kind(*CONVOLUTIONS)
+    if not convolutions:
         return []
+    first, last = convolutions[0], convolutions[-1]
+    classifies = set(network.shape(last.inputs[1])[2:]) == {1} and network.of_kind("Linear", *CONVOLUTIONS)[-1] is last
+    coarse = 1 < prod(network.shape(last.output)[2:]) < prod(network.shape(first.output)[2:])
+    features = network.producer(last.inputs[0], "Relu", "Concat")
+    if classifies and coarse and features and len(network.outputs) == 1:
+        return [features]
+    return _between_linears(network, "Relu")
+
+
+def _between_linears(network: Network, *activations: str) -> list[Layer]:
     return [
         layer
-        for layer in network.of_kind("Relu")
+        for layer in network.of_kind(*activations)
         if network.producer(layer.inputs[0], "Linear") and network.only_consumer(layer.output, "Linear")
     ]
 

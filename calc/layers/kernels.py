@@ -66,6 +66,9 @@ _FORMULAS: tuple[tuple[str, str, Condition], ...] = (
     ("Roll", "Concat(Slice(x), Slice(x))", _always),
 )
 
+# Megatron-LM's way to write GELU comes with a backward of its own, so it keeps what the kernel does.
+_WITH_OWN_BACKWARD = "Mul(Mul(x, _), Add(Tanh(Mul(Mul(x, _), Add(Mul(Mul(x, _), x), _))), _))"
+
 # Calls of one tensor whose spelling varies with the opset, by the name that the dynamo exporter records.
 _RECORDED = {
     "gelu": "Gelu",
@@ -83,8 +86,12 @@ def fuse_kernels(network: Network) -> None:
     _fuse_recorded_calls(network)
     for kind, formula, condition in _FORMULAS:
         found = [each for each in find(network, formula) if _is_one_call(each) and condition(network, each)]
-        if found:
-            network.rewrite({each.layers[0]: [_fused(network, kind, each)] for each in found})
+        _fuse(network, kind, found)
+    _fuse(network, "Gelu", list(find(network, _WITH_OWN_BACKWARD)))
+
+
+def _fuse(network: Network, kind: str, matches: list[Match]) -> None:
+    network.rewrite({found.layers[0]: [_fused(network, kind, found)] for found in matches})
 
 
 def _is_one_call(found: Match) -> bool:

@@ -1,9 +1,12 @@
-"""When Python lets go of each tensor: a module's inputs live until it returns, all else until its last use."""
+"""When Python lets go of each tensor: a module's inputs and named locals live until it returns, all else until its
+last use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from calc.layers.attention import spelt_out_attentions
 from calc.layers.network import Layer, Network
+from calc.layers.scopes import shared_scope
 
 
 class Invocation(NamedTuple):
@@ -20,9 +23,7 @@ def invocations(layers: Sequence[Layer]) -> list[tuple[Invocation, ...]]:
     stops: dict[tuple[int, int], int] = {}
     previous: tuple[str, ...] = ()
     for index, layer in enumerate(layers):
-        shared = 0
-        while shared < min(len(previous), len(layer.scope)) and previous[shared] == layer.scope[shared]:
-            shared += 1
+        shared = len(shared_scope(previous, layer.scope))
         starts.append((*(starts[-1][:shared] if starts else ()), *[index] * (len(layer.scope) - shared)))
         stops.update(((depth, start), index + 1) for depth, start in enumerate(starts[-1]))
         previous = layer.scope
@@ -36,16 +37,36 @@ def releases(network: Network) -> list[list[str]]:
     """For each layer, the tensors that are dropped once it has run."""
     made_at: dict[str, int] = {}
     last_held: dict[str, int] = {}
-    for index, (layer, calls) in enumerate(zip(network.layers, invocations(network.layers), strict=True)):
+    running = invocations(network.layers)
+    for index, (layer, calls) in enumerate(zip(network.layers, running, strict=True)):
         for tensor in layer.inputs:
             if tensor in made_at:
                 received_by = next((call for call in calls if call.start > made_at[tensor]), None)
                 last_held[tensor] = max(last_held[tensor], received_by.stop - 1 if received_by else index)
         for tensor in filter(None, layer.outputs):
             made_at[tensor] = last_held[tensor] = index
+    position = {layer: index for index, layer in enumerate(network.layers)}
+    for tensor, site, depth in _named_locals(network):
+        if tensor in last_held and depth > 0:
+            last_held[tensor] = max(last_held[tensor], running[position[site]][depth - 1].stop - 1)
     dropped: list[list[str]] = [[] for _ in network.layers]
     outputs = set(network.outputs)
     for tensor, index in last_held.items():
         if tensor not in outputs:
             dropped[index].append(tensor)
     return dropped
+
+
+def _named_locals(network: Network) -> Iterator[tuple[str, Layer, int]]:
+    """Results that nearly all code keeps in a variable: each with a layer, and how deep in its scope the function is."""
+    for layer in network.of_kind("Attention"):  # the query, key and value
+        yield from ((tensor, layer, len(layer.scope)) for tensor in layer.inputs[:3])
+    for attention in spelt_out_attentions(network):  # and the probabilities
+        depth = len(shared_scope(attention.scores.scope, attention.mix.scope))
+        yield from ((tensor, attention.mix, depth) for tensor in (*attention.scores.inputs, *attention.mix.inputs))
+    for layer in network.layers:  # the embedded input, in the module that asked for it
+        if layer.kind == "Embedding":
+            yield layer.output, layer, len(layer.scope) - 1
+        for depth, path in enumerate(layer.scope):
+            if path.endswith("embeddings") and any(path not in user.scope for user in network.consumers(layer.output)):
+                yield layer.output, layer, depth

@@ -1,11 +1,12 @@
 """The first pass: nodes become layers, and what Python computed on the host falls away."""
 
 import re
+from itertools import pairwise
 from math import prod
 
 from calc.graph.model import Node, SizedGraph, Weight
 from calc.layers.network import NUMBER, Layer, Network, Stored
-from calc.layers.scopes import origin_of, scope_of
+from calc.layers.scopes import origin_of, scope_of, shared_scope
 
 # How many of an operator's inputs are data. The rest are axes, bounds and shapes.
 _DATA_INPUTS = {
@@ -37,14 +38,14 @@ def lower(graph: SizedGraph) -> Network:
         layer.inputs = tuple(same_as.get(name, name) for name in layer.inputs)
         if node.op in ("Shape", "Size") or _is_arithmetic_on_numbers(layer, graph, on_host):
             on_host.update(node.outputs)
-        if layer.kind == "Identity" and (twin := stored.get(node.inputs[0])) and twin.trainable:
-            # The older exporter writes parameters with equal values once.
+        if layer.kind == "Identity" and (twin := stored.get(node.inputs[0])) and _is_coincidence(layer, twin):
             stored[layer.output] = Stored(layer.output, twin.shape, twin.dtype, parameter=True)
         elif _changes_nothing(layer, graph):
             same_as[layer.output] = layer.inputs[0]
         else:
             layers.append(layer)
     _mark_buffers(layers, stored)
+    _fill_scopes(layers)
     return Network(graph, layers, stored, tuple(same_as.get(name, name) for name in graph.outputs))
 
 
@@ -82,6 +83,19 @@ def _is_arithmetic_on_numbers(layer: Layer, graph: SizedGraph, on_host: set[str]
     if layer.kind in ("Range", "ConstantOfShape", "Expand", "Tile"):  # their size follows from a value
         return layer.kind == "ConstantOfShape" and not graph.tensors[layer.output].shape
     return bool(layer.inputs) and all(name == NUMBER or name in on_host for name in layer.inputs)
+
+
+def _is_coincidence(identity: Layer, twin: Stored) -> bool:
+    """The older exporter writes equal parameters once. Two nameless matrices are equal only by being the same one."""
+    return twin.parameter and (len(twin.shape) < 2 or not identity.output.startswith("onnx::"))
+
+
+def _fill_scopes(layers: list[Layer]) -> None:
+    """A node that an exporter's optimiser made has no scope. It ran in the module that its neighbours share."""
+    known = [index for index, layer in enumerate(layers) if layer.origin.name or "/" in layer.name]
+    for before, after in pairwise(known):
+        for layer in layers[before + 1 : after]:
+            layer.scope = shared_scope(layers[before].scope, layers[after].scope)
 
 
 def _changes_nothing(layer: Layer, graph: SizedGraph) -> bool:

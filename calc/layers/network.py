@@ -59,7 +59,7 @@ class Stored:
 
 @dataclass(eq=False)
 class Network:
-    graph: SizedGraph  # at the sizes first asked: read ranks and weights' shapes from it, never the batch
+    graph: SizedGraph  # at the model's default sizes, which need not be those of the job
     layers: list[Layer]
     stored: dict[str, Stored]
     outputs: tuple[str, ...]
@@ -71,7 +71,7 @@ class Network:
     _stand_ins: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.rewrite({})
+        self.prune()
 
     def of_kind(self, *kinds: str) -> list[Layer]:
         return [layer for layer in self.layers if layer.kind in kinds]
@@ -131,11 +131,16 @@ class Network:
         return name
 
     def rewrite(self, replacements: Mapping[Layer, Sequence[Layer]], renames: Mapping[str, str] | None = None) -> None:
-        """Replace layers, make their readers read other tensors, and drop what no output needs any more."""
-        layers = list(self._replaced(replacements, renames or {}))
-        self.outputs = tuple(_final(tensor, renames or {}) for tensor in self.outputs)
+        """Replace layers, and make their readers read other tensors."""
+        if replacements:
+            self.layers = list(self._replaced(replacements, renames or {}))
+            self.outputs = tuple(_final(tensor, renames or {}) for tensor in self.outputs)
+            self.prune()
+
+    def prune(self) -> None:
+        """Drop the layers that no output needs, and index the rest. Due after any change to inputs or outputs."""
         needed = set(self.outputs)
-        self.layers = []
+        layers, self.layers = self.layers, []
         for layer in reversed(layers):
             if any(tensor in needed for tensor in layer.outputs if tensor):
                 self.layers.append(layer)
@@ -154,7 +159,7 @@ class Network:
 
     def _replaced(self, replacements: Mapping[Layer, Sequence[Layer]], renames: Mapping[str, str]) -> Iterator[Layer]:
         """A rename takes effect after the replacement of the tensor's producer, which may still read the old name."""
-        active = {old: new for old, new in renames.items() if old not in self._producers}
+        active: dict[str, str] = {}
         for old_layer in self.layers:
             for layer in replacements.get(old_layer, (old_layer,)):
                 if active:

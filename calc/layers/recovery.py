@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from calc.graph.model import SizedGraph
+from calc.errors import Error
+from calc.graph import SizedGraph, at_sizes
 from calc.layers.adaptations import add_lora, cut_after, freeze_through, keep_cache, quantise
 from calc.layers.attention import recover_attention
 from calc.layers.batchnorm import unfold_batchnorm
@@ -52,12 +53,12 @@ def recover(graph: SizedGraph, scenario: Scenario) -> Network:
 
 @lru_cache(maxsize=16)
 def _run_passes(structure: _Structure, choices: Choices) -> Network:
-    network = lower(structure.graph)
+    network = lower(_at_default_sizes(structure.graph))
     recover_linears(network)
     recover_attention(network, choices.attention)
     fuse_kernels(network)
-    restore_copies(network)
     unfold_batchnorm(network, choices.batchnorm)
+    restore_copies(network)
     tie_embeddings(network, choices.tied_embeddings)
     mark_in_place(network)
     if choices.training:
@@ -75,6 +76,15 @@ def _run_passes(structure: _Structure, choices: Choices) -> Network:
         keep_cache(network)
     network.releases = releases(network)
     return network
+
+
+def _at_default_sizes(graph: SizedGraph) -> SizedGraph:
+    """So that the network is the same whichever sizes were asked first."""
+    try:
+        default = at_sizes(graph.model, Scenario())
+    except Error:
+        return graph
+    return default if default.nodes is graph.nodes else graph
 
 
 def _make_names_unique(network: Network) -> None:

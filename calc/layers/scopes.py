@@ -37,6 +37,13 @@ def module_of(node: Node) -> str:
     return scope[-1] if scope else ""
 
 
+def shared_scope(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...]:
+    depth = 0
+    while depth < min(len(first), len(second)) and first[depth] == second[depth]:
+        depth += 1
+    return first[:depth]
+
+
 def origin_of(node: Node) -> Origin:
     match = _FX_NODE.match(node.metadata.get("pkg.torch.onnx.fx_node", ""))
     return Origin(match[1], match[2], tuple(re.findall(r"%(\w+)", match[3]))) if match else Origin()

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from calc.layers.network import Layer, Network
+from calc.layers.network import NORMALISATIONS, Layer, Network
 from calc.notes import Note
 
 # Designers tie the output layer where a second copy of the table would be a large share of the model.
@@ -10,7 +10,7 @@ _SHARE_WORTH_TYING = 0.1
 
 
 def tie_embeddings(network: Network, tied: bool | None) -> None:
-    pair = _table_and_head(network)
+    pair = table_and_head(network)
     if pair is None:
         return
     table, head = pair
@@ -30,14 +30,14 @@ def tie_embeddings(network: Network, tied: bool | None) -> None:
         shared = network.stored[table]
         own = network.store(f"{head.module or head.name}.weight", shared.shape, shared.dtype)
         head.inputs = (head.inputs[0], own, *head.inputs[2:])
-    network.rewrite({})
+    network.prune()
     if guess and tied:
         network.doubts["tied_embeddings"] = False
     text = f"The output layer {'shares' if tied else 'does not share'} the embedding table, {why}."
     network.notes.append(Note(text, guess=guess, setting="tied_embeddings"))
 
 
-def _table_and_head(network: Network) -> tuple[str, Layer] | None:
+def table_and_head(network: Network) -> tuple[str, Layer] | None:
     """The largest embedding, and a last Linear with as many outputs as it has rows."""
     tables = [layer.inputs[0] for layer in network.of_kind("Embedding")]
     linears = network.of_kind("Linear")
@@ -60,8 +60,11 @@ def _have_same_values(network: Network, table: str, head: Layer) -> bool | None:
 
 
 def _is_likely_tied(network: Network, table: str, head: Layer) -> bool:
-    """A table has no bias to share, and a decoder's head that has one is seldom tied; a masked model's is."""
+    """Decoders whose head has a bias, or whose blocks run attention and MLP side by side, seldom tie."""
     parameters = sum(prod(each.shape) for each in network.stored.values() if each.trainable)
     size = prod(network.shape(table))
-    transformed_first = len(network.graph.inputs) > 1 and not network.graph.cache_inputs
-    return size >= _SHARE_WORTH_TYING * (parameters - size) and (not head.inputs[2] or transformed_first)
+    normalised = network.producer(network.source(head.inputs[0]), *NORMALISATIONS)
+    predicts_masked = normalised and not network.producer(normalised.inputs[0], "Add")  # it transforms them first
+    side_by_side = any(all(network.producer(name, "Linear") for name in add.inputs) for add in network.of_kind("Add"))
+    seldom = (head.inputs[2] and not predicts_masked) or side_by_side
+    return size >= _SHARE_WORTH_TYING * (parameters - size) and not seldom

@@ -44,3 +44,4 @@ class Simulation:
     convolutions: Sequence[Convolution]  # each distinct call once
     notes: tuple[Note, ...]
     doubts: Mapping[str, Any] = field(default_factory=dict)  # Scenario settings that the file can't rule out
+    unseen_bytes: int = 0  # what the model's code may hold on to without the file showing it

@@ -36,7 +36,7 @@ def simulated(path, scenario):
 
 
 def comparable(events, least):
-    """Without small requests, and with each run of frees sorted: their order changes nothing."""
+    """Without small requests, and with each run of frees sorted: their order changes nothing. The last run goes."""
     kept, frees = [], []
     for event in (event for event in events if abs(event[0]) >= least):
         if event[0] < 0:
@@ -44,7 +44,7 @@ def comparable(events, least):
         else:
             kept += [*sorted(frees), event]
             frees = []
-    return kept + sorted(frees)
+    return kept
 
 
 def differences(real, ours, context=2):

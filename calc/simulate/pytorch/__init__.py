@@ -21,6 +21,7 @@ def simulate(
     job = JOBS[scenario.strategy](module, scenario)
     devices = job.run()
     notes = (*network.notes, *runtime.notes)
-    return Simulation(
-        devices, module.weight_rows(), module.layer_runs(), [*runtime.convolutions], notes, network.doubts
-    )
+    layers = module.layer_runs()
+    # A local variable can keep an activation alive. Training keeps most of them anyway.
+    unseen = 0 if scenario.training else max((layer.output_bytes for layer in layers[:-1]), default=0)
+    return Simulation(devices, module.weight_rows(), layers, [*runtime.convolutions], notes, network.doubts, unseen)

@@ -34,10 +34,12 @@ def _cross_entropy(logits: Tensor) -> Tensor:
 
 
 def _mean_squared_error(output: Tensor) -> Tensor:
-    """The kernel writes every squared difference, and the loss stays in that memory."""
+    """The loss keeps memory for every squared difference, though the kernel writes those to a temporary."""
     target = output.new(output.shape)
-    target, output = aten.to_float(target), aten.to_float(output)
-    return record(output.like().view((), ()), [output], saved=[output, target])
+    wide_target, wide = aten.to_float(target), aten.to_float(output)
+    loss = wide.like().view((), ())
+    wide.like()
+    return record(loss, [wide], saved=[wide, wide_target])
 
 
 def _sum(output: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from calc.allocators.events import Part
 from calc.dtypes import FLOAT32, UINT8
+from calc.simulate.pytorch.reduction import reduce
 from calc.simulate.pytorch.tensor import Tensor
 
 # bitsandbytes/optim/optimizer.py
@@ -13,12 +14,26 @@ _LEAST_QUANTISED, _ELEMENTS_PER_SCALE = 4096, 256
 
 class Recipe(NamedTuple):
     state: Callable[[Tensor], list[Tensor]]  # for one parameter
-    temporaries: int = 0  # copies that a step holds at once
-    one_by_one: bool = False  # whether those are of one parameter at a time, or of all
+    temporaries: Callable[[Sequence[Tensor]], list[Tensor]]  # those alive as a step ends
+    state_copies: int  # the state's size, roughly, in copies of the parameters
 
 
 def _copies(count: int) -> Callable[[Tensor], list[Tensor]]:
     return lambda parameter: [parameter.like() for _ in range(count)]
+
+
+def _foreach(count: int) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    return lambda parameters: [parameter.like() for _ in range(count) for parameter in parameters]
+
+
+def _adafactor_loop(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """One parameter's update is still named while the next one's norms are taken and its update is made."""
+    update: list[Tensor] = []
+    for parameter in parameters:
+        if parameter.rank > 1:
+            reduce(parameter, [parameter.rank - 2], parameter.shape[-1:])
+        update = [parameter.like()]
+    return update
 
 
 def _fused_moments(parameter: Tensor) -> list[Tensor]:
@@ -44,27 +59,22 @@ def _factored_variance(parameter: Tensor) -> list[Tensor]:
     return [parameter.new((*others, rows, 1)), parameter.new((*others, 1, columns))]
 
 
-_RECIPES = {
-    "sgd": Recipe(_copies(0)),
-    "sgd-momentum": Recipe(_copies(1)),
-    "adam": Recipe(_copies(2), temporaries=1),
-    "adamw": Recipe(_copies(2), temporaries=1),
-    "adamw-fused": Recipe(_fused_moments),
-    "rmsprop": Recipe(_copies(1), temporaries=1),
-    "adagrad": Recipe(_copies(1), temporaries=2),
-    "adam-8bit": Recipe(_quantised_moments),
-    "adafactor": Recipe(_factored_variance, temporaries=1, one_by_one=True),
+RECIPES = {
+    "sgd": Recipe(_copies(0), _foreach(0), 0),
+    "sgd-momentum": Recipe(_copies(1), _foreach(0), 1),
+    "adam": Recipe(_copies(2), _foreach(1), 2),
+    "adamw": Recipe(_copies(2), _foreach(1), 2),
+    "adamw-fused": Recipe(_fused_moments, _foreach(0), 2),
+    "rmsprop": Recipe(_copies(1), _foreach(1), 1),
+    "adagrad": Recipe(_copies(1), _foreach(2), 1),
+    "adam-8bit": Recipe(_quantised_moments, _foreach(0), 1),
+    "adafactor": Recipe(_factored_variance, _adafactor_loop, 0),
 }
-
-
-def copies_held(name: str | None) -> int:
-    """Roughly how many times over training holds a parameter: itself, its gradient and its state."""
-    return 2 + {"sgd": 0, "adafactor": 0, "adam": 2, "adamw": 2, "adamw-fused": 2}.get(name or "adamw", 1)
 
 
 class Optimizer:
     def __init__(self, name: str, parameters: Sequence[Tensor]) -> None:
-        self._recipe, self._state = _RECIPES[name], dict[Tensor, list[Tensor]]()
+        self._recipe, self._state = RECIPES[name], dict[Tensor, list[Tensor]]()
         if name == "adagrad":  # it alone makes its state when it is built
             self._create_state(parameters)
         if name == "adam-8bit" and parameters:
@@ -72,13 +82,9 @@ class Optimizer:
 
     def step(self, parameters: Sequence[Tensor]) -> None:
         self._create_state(parameters)
-        temporaries: list[Tensor] = []
-        for group in [[each] for each in parameters] if self._recipe.one_by_one else [parameters]:
-            for parameter in group[:1]:
-                parameter.runtime.part = Part.TEMPORARIES
-            # In a loop, the last parameter's temporary is still named while the next one's is made.
-            temporaries = [parameter.like() for _ in range(self._recipe.temporaries) for parameter in group]
-        del temporaries
+        for parameter in parameters[:1]:
+            parameter.runtime.part = Part.TEMPORARIES
+        self._recipe.temporaries(parameters)
 
     def _create_state(self, parameters: Sequence[Tensor]) -> None:
         for parameter in parameters:

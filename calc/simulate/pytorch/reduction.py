@@ -18,7 +18,8 @@ def reduce(x: Tensor, axes: Collection[int], shape: Shape, dtype: DType | None =
     output = x.new(shape, dtype)
     runtime = x.runtime
     if runtime.hardware.is_gpu and x.elements:
-        runtime.scratch(*_scratch(x.shape, x.strides, x.dtype.bits // 8 or 1, frozenset(axes), runtime.hardware))
+        sizes = _scratch(x.shape, x.strides, x.dtype.bits // 8 or 1, frozenset(axes), runtime.hardware)
+        runtime.scratch(*sizes, gpu=x.storage.gpu)
     return output
 
 

@@ -68,10 +68,11 @@ class Runtime:
         self.devices[gpu].append(Event(buffer, True, self.moment))
         return buffer
 
-    def scratch(self, *sizes: int, optional: bool = False) -> None:
+    def scratch(self, *sizes: int, gpu: int | None = None, optional: bool = False) -> None:
         """Memory that one kernel takes and gives back."""
-        buffers = [self.allocate(size, Part.TEMPORARIES, self.gpu, optional) for size in sizes if size]
-        self.devices[self.gpu].extend(Event(buffer, False, self.moment) for buffer in reversed(buffers))
+        gpu = self.gpu if gpu is None else gpu
+        buffers = [self.allocate(size, Part.TEMPORARIES, gpu, optional) for size in sizes if size]
+        self.devices[gpu].extend(Event(buffer, False, self.moment) for buffer in reversed(buffers))
 
     def use_cublas(self) -> None:
         """Each thread takes a workspace at its first matrix product, and keeps it."""

@@ -8,10 +8,11 @@ from itertools import accumulate, pairwise
 from calc.allocators.events import Moment, Part
 from calc.errors import Error
 from calc.layers.blocks import repeated_blocks
+from calc.scenario import DEFAULT_OPTIMIZER
 from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.job import Job
 from calc.simulate.pytorch.module import Module, Values
-from calc.simulate.pytorch.optimizers import copies_held
+from calc.simulate.pytorch.optimizers import RECIPES
 from calc.simulate.pytorch.runtime import Runtime
 from calc.simulate.pytorch.tensor import Tensor, empty
 
@@ -62,7 +63,7 @@ class SplitByLayers(Job):
         module = Module(self.module.network, self.module.graph, Runtime(self.runtime.hardware, self.runtime.workspace))
         Job(module, replace(self.scenario, strategy=None, gpus=1)).run()
         costs = {run.name: run.saved_bytes for run in module.layer_runs()}
-        copies = copies_held(self.scenario.optimizer) if self.scenario.training else 1
+        copies = 2 + RECIPES[self.scenario.optimizer or DEFAULT_OPTIMIZER].state_copies if self.scenario.training else 1
         for row in module.weight_rows():
             if row.layer:
                 costs[row.layer] += row.bytes * (copies if row.trainable else 1)

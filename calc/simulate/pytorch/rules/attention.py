@@ -47,6 +47,7 @@ def _attend(call: Call, query: Tensor, key: Tensor, value: Tensor, mask: Tensor 
             return _flash(query, key, value)
         aligned = not width % (8 if half else 4) and not value.shape[-1] % (8 if half else 4)
         if capability >= ((8, 0) if query.dtype == BFLOAT16 else (5, 0)) and aligned:
+            mask = mask and _aligned(mask)
             return _efficient(query, key, value, mask)
     return _math(query, key, value, mask, drops)
 
@@ -68,11 +69,16 @@ def _flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return record(output, [query, key, value], backward, saved=[query, key, value, output, sums])
 
 
+def _aligned(mask: Tensor) -> Tensor:
+    """Its rows are padded where they don't start at a multiple of eight."""
+    if not any(stride % _MASK_ALIGNMENT for stride in mask.strides[:-1]):
+        return mask
+    padded = mask.new((*mask.shape[:-1], _round_up(mask.shape[-1] + 1, _MASK_ALIGNMENT)))
+    return record(padded.view(mask.shape, padded.strides), [mask])
+
+
 def _efficient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     batch, heads, tokens, width = query.shape
-    if mask and any(stride % _MASK_ALIGNMENT for stride in mask.strides[:-1]):
-        padded = mask.new((*mask.shape[:-1], _round_up(mask.shape[-1] + 1, _MASK_ALIGNMENT)))
-        mask = record(padded.view(mask.shape, padded.strides), [mask])
 
     def backward(grad: Tensor, edges: Sequence[Edge | None], *saved: Tensor) -> Gradients:
         query, key, value, *_ = saved
@@ -101,8 +107,8 @@ def _math(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drops:
     """The fallback is eager attention in float32."""
     runtime = query.runtime
     autocast, runtime.autocast = runtime.autocast, None
-    wide = (aten.cast(x, FLOAT32) if x.dtype.bits < 32 else x for x in (query, key, value))
-    output = aten.cast(_eager(*wide, mask, drops), query.dtype)  # type: ignore[call-arg]
+    wide = [aten.cast(x, FLOAT32) if x.dtype.bits < 32 else x for x in (query, key, value)]
+    output = aten.cast(_eager(wide[0], wide[1], wide[2], mask, drops), query.dtype)
     runtime.autocast = autocast
     return output
 

@@ -11,6 +11,7 @@ from calc.simulate.pytorch.reduction import reduce
 from calc.simulate.pytorch.rules.registry import Call, rule
 from calc.simulate.pytorch.tensor import Tensor
 
+_BACKWARD: tuple[Direction, ...] = ("input-gradient", "weight-gradient")
 _TRANSPOSED: dict[Direction, Direction] = {
     "forward": "input-gradient",
     "input-gradient": "forward",
@@ -28,8 +29,7 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
     steps = tuple(call.attribute("strides") or ones), tuple(call.attribute("dilations") or ones)
     ends = (shape, x.shape) if transposed else (x.shape, shape)
     described = Convolution("forward", ends[0], weight.shape, ends[1], groups, *steps, x.dtype.bits // 8)
-    # PyTorch has its own depthwise kernels, which take no workspace.
-    native = groups == x.shape[1] > 1 and not transposed and not last and x.dtype != FLOAT16
+    native = groups == x.shape[1] > 1 and not transposed and not last and not _suits_cudnn(x, described)
 
     def launch(direction: Direction) -> None:
         if not native:
@@ -38,10 +38,10 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
     def backward(grad: Tensor, edges: Sequence[Edge | None], x: Tensor, weight: Tensor) -> Gradients:
         operands = weight.contiguous(last), x.contiguous(last), grad.contiguous(last)
         gradients: list[Tensor | None] = [None, None, None]
-        for index, direction in enumerate(("input-gradient", "weight-gradient")):
+        for index, direction in enumerate(_BACKWARD):
             if edge := edges[index]:
                 gradients[index] = grad.formatted(edge.shape, last)
-                launch(direction)  # type: ignore[arg-type]
+                launch(direction)
         del operands
         if edges[2]:
             gradients[2] = reduce(grad, (0, *range(2, grad.rank)), edges[2].shape)
@@ -52,3 +52,9 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
     launch("forward")
     del operands
     return record(output, [x, weight, bias], backward, saved=[x, weight])
+
+
+def _suits_cudnn(x: Tensor, depthwise: Convolution) -> bool:
+    """Other depthwise convolutions run PyTorch's own kernels, which take no workspace."""
+    common = x.dtype == FLOAT16 and x.shape[1] >= 32 and depthwise.weight[-1] in (1, 3, 5)
+    return common and (depthwise.strides[-1] == 1 or x.shape[0] == 1 or x.shape[-1] <= 7)

@@ -1,5 +1,6 @@
 """Matrix products (aten/src/ATen/native/Linear.cpp and LinearAlgebra.cpp)."""
 
+import re
 from collections.abc import Sequence
 from math import prod
 
@@ -44,12 +45,26 @@ def gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
 
 @rule("Einsum")
 def einsum(call: Call, *operands: Tensor) -> Sequence[Tensor]:
-    """It becomes a batched product, for which operands that are not dense are copied."""
-    halves = [aten.to_half(operand) for operand in operands]
-    dense = [operand if operand.is_dense else aten.contiguous(operand) for operand in halves]
-    output = dense[0].new(call.shape)
-    call.runtime.use_cublas()
-    return [record(output, dense, saved=dense)] if len(dense) > 1 else one_kernel(call, *dense)
+    """Two operands are rearranged for one batched product. Any other equation counts as one kernel."""
+    terms = re.fullmatch(r"(\w+),(\w+)->(\w+)", call.attribute("equation", "").replace(" ", ""))
+    if not terms:
+        return one_kernel(call, *operands)
+    left, right, result = terms.groups()
+    batch = [axis for axis in result if axis in left and axis in right]
+    rows, columns = ([axis for axis in result if axis not in other] for other in (right, left))
+    inner = [axis for axis in left if axis not in result]
+    if sorted(left) != sorted(batch + rows + inner) or sorted(right) != sorted(batch + inner + columns):
+        return one_kernel(call, *operands)
+
+    def as_matrices(x: Tensor, axes: str, *groups: list[str]) -> Tensor:
+        shape = tuple(prod(x.shape[axes.index(axis)] for axis in group) for group in groups)
+        return aten.reshape(aten.permute(x, tuple(axes.index(axis) for group in groups for axis in group)), shape)
+
+    a, b = map(aten.to_half, operands)
+    output = product(as_matrices(a, left, batch, rows, inner), as_matrices(b, right, batch, inner, columns))
+    order = batch + rows + columns
+    output = aten.reshape(output, tuple(call.shape[result.index(axis)] for axis in order))
+    return [aten.permute(output, tuple(map(order.index, result)))]
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -83,7 +98,8 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 def _gradient(edge: Edge, grad: Tensor, other: Tensor) -> Tensor:
     """A transposed matrix gets a transposed gradient, so that a weight's needs no copy."""
     transposed = len(edge.shape) == 2 and edge.strides == (1, edge.shape[0])
-    return _gemm(edge.shape, edge.strides if transposed else None, grad, other)
+    result = _gemm(edge.shape, edge.strides if transposed else None, grad, other)
+    return result.view(result.shape, result.strides) if result.rank == 3 else result  # matmul reshapes its operands
 
 
 def _gemm(shape: Shape, strides: Shape | None, a: Tensor, b: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Views, and the copies that only move elements about."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from calc.allocators.events import Part
 from calc.dtypes import Shape
@@ -89,6 +90,12 @@ def pad(call: Call, x: Tensor) -> Tensor:
     constant = call.attribute("mode", "constant") == "constant"
     output = x.formatted(call.shape, x.is_channels_last)
     return record(output, [x], _in_the_gradients_format, saved=[] if constant else [x])
+
+
+@rule("ZeroPad")
+def zero_pad(call: Call, x: Tensor) -> Tensor:
+    shape = x.shape[:2] + tuple(map(sum, zip_longest(x.shape[2:], call.attribute("added"), fillvalue=0)))
+    return record(x.formatted(shape, x.is_channels_last), [x], _in_the_gradients_format)
 
 
 @rule("Roll", "DepthToSpace", "SpaceToDepth", "Unfold", "Col2Im", "ReverseSequence")

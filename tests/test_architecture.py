@@ -1,0 +1,78 @@
+"""Imports point one way, and the heavy libraries stay where they belong."""
+
+import ast
+import sys
+from importlib.metadata import packages_distributions
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# Each may import from itself and from those above it. docs/architecture.md has the same table.
+LEVELS = [
+    ("calc.errors", "calc.notes", "calc.dtypes", "calc.units", "calc.text", "calc.scenario", "calc.bundled"),
+    ("calc.devices",),
+    ("calc.allocators",),
+    ("calc.graph",),
+    ("calc.layers",),
+    ("calc.simulate",),
+    ("calc.result", "calc.estimation"),
+    ("calc.tables",),
+    ("calc.advice",),
+    ("calc",),  # the public names
+    ("calc.cli", "calc.ui", "calc.app"),
+    ("calibrate",),
+]
+ONLY_IN = {
+    "torch": ("calibrate",),
+    "streamlit": ("calc.ui", "calc.app", "calc.cli.app"),
+    "pandas": ("calc.ui",),
+    "altair": ("calc.ui",),
+    "pynvml": ("calc.devices.nvml",),
+}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for package in ("calc", "calibrate")
+    for path in sorted((ROOT / package).rglob("*.py"))
+}
+
+
+def is_within(module, places):
+    return any(module == place or (place != "calc" and module.startswith(f"{place}.")) for place in places)
+
+
+def level_of(module):
+    (level,) = (level for level, places in enumerate(LEVELS) if is_within(module, places))
+    return level
+
+
+def imports_of(module):
+    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in names)
+
+
+def test_imports_point_up():
+    downward = [
+        f"{module} imports {imported}"
+        for module in MODULES
+        for imported in imports_of(module)
+        if imported in MODULES and level_of(imported) > level_of(module)
+    ]
+    assert not downward
+
+
+@pytest.mark.parametrize("library", ONLY_IN)
+def test_a_library_is_imported_only_where_it_belongs(library):
+    users = {module for module in MODULES for imported in imports_of(module) if is_within(imported, [library])}
+    assert not [module for module in users if not is_within(module, ONLY_IN[library])]
+
+
+def test_no_module_hides_another_from_the_page():
+    """Streamlit puts calc/ first on the path."""
+    beside_the_app = {module.split(".")[1] for module in MODULES if module.startswith("calc.")}
+    assert not beside_the_app & {*sys.stdlib_module_names, *packages_distributions()}

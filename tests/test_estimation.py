@@ -1,0 +1,214 @@
+"""The result as a whole: its parts, its verdict, its tables, and the options that the test double can't run."""
+
+import json
+from functools import cache
+from math import prod
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as some
+from torch import nn
+
+import calc
+from calc.allocators import Part
+from calc.graph import at_sizes, example, mlp
+from calc.scenario import CHOICES
+from calc.simulate.pytorch import simulate
+from calc.units import GIB, MIB
+from tests.graph import graphs
+from tests.pytorch_sim.export import export
+
+example = cache(example)
+CUBLAS = 8_519_680
+
+
+def estimate(name, **fields):
+    return calc.estimate(example(name), calc.Scenario(**fields))
+
+
+def maybe(*values):
+    return some.sampled_from([None, None, *values])
+
+
+training = some.fixed_dictionaries(
+    {
+        "mode": some.just("train"),
+        "optimizer": maybe(*CHOICES["optimizer"]),
+        "accumulate": maybe(2, 7),
+        "checkpointing": maybe("blocks"),
+        "ema": maybe(True),
+        "validation_batch": maybe(1, 9),
+        "strategy": maybe(*CHOICES["strategy"]),
+        "loss": maybe(*CHOICES["loss"]),
+        "dropout": maybe(True, False),
+    }
+)
+inference = some.fixed_dictionaries({"forget_no_grad": maybe(True), "strategy": maybe("split", "data-parallel")})
+either = some.fixed_dictionaries(
+    {
+        "batch": some.integers(1, 40),
+        "precision": maybe(*CHOICES["precision"]),
+        "gpu": maybe("t4", "gtx-1060", "h200"),
+        "allocator": maybe("pytorch-expandable"),
+        "attention": maybe(*CHOICES["attention"]),
+    }
+)
+scenarios = some.builds(
+    lambda mode, rest: calc.Scenario(**mode, **rest, gpus=3 if mode["strategy"] else 1), training | inference, either
+)
+models = some.sampled_from(["resnet18", "mobilenet", "gpt2"])
+seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
+
+
+@seeded
+@given(models, scenarios)
+def test_the_parts_add_up_to_the_peak(name, scenario):
+    result = calc.estimate(example(name), scenario)
+    assert sum(result.parts.values()) == result.process_bytes == max(result.gpu_bytes)
+    assert sum(result.parts[part] for part in Part) == result.allocated_bytes
+    assert min(result.parts.values()) >= 0
+    assert result.allocated_bytes <= result.reserved_bytes <= result.process_bytes
+    assert result.low_bytes <= result.process_bytes <= result.high_bytes
+    assert max(sum(point.parts.values()) for point in result.timeline) == result.allocated_bytes
+    assert all(row.live_bytes > 0 for row in result.activations)
+
+
+@seeded
+@given(models, scenarios)
+def test_every_allocation_is_freed_or_accounted_for(name, scenario):
+    """After the first steps nothing more stays: only weights, inputs, optimizer state, buckets and workspaces do."""
+    for events in simulate(at_sizes(example(name), scenario), scenario, None, lambda convolution: 4096).devices:
+        live = {}
+        for buffer, allocates, moment in events:
+            assert (buffer in live) != allocates
+            if allocates:
+                live[buffer] = moment
+            else:
+                del live[buffer]
+        for buffer, moment in live.items():
+            is_bucket = buffer.part == Part.GRADIENTS and scenario.strategy in ("ddp", "zero1")
+            assert moment.step < 3
+            assert moment.step == 0 or buffer.part == Part.OPTIMIZER or buffer.size == CUBLAS or is_bucket
+
+
+def test_the_tables_of_a_network_small_enough_to_work_out_by_hand():
+    result = calc.estimate(mlp([1024, 256, 128]), calc.Scenario(mode="train", batch=64, optimizer="sgd"))
+    assert [row.parameters for row in result.weights] == [1024 * 256, 256, 256 * 128, 128]
+    rows = [(row.kind, row.shape, row.output_bytes, row.saved_bytes) for row in result.activations]
+    assert rows == [
+        ("Linear", (64, 256), 65536, 262144),  # its input
+        ("Relu", (64, 256), 65536, 65536),  # its output, which the next layer keeps too
+        ("Linear", (64, 128), 32768, 0),
+    ]
+
+
+def test_a_job_can_fit_in_less_than_it_would_reserve_if_free_to():
+    job = {"mode": "train", "batch": 32, "calibration": "none"}
+    free = estimate("resnet18", **job)
+    squeezed = estimate("resnet18", **job, budget=free.reserved_bytes - 2 * MIB)
+    assert squeezed.fits
+    assert squeezed.reserved_bytes < free.reserved_bytes
+    assert not estimate("resnet18", **job, budget=free.allocated_bytes - 2 * MIB).fits
+
+
+def test_the_verdict_follows_the_range():
+    free = estimate("resnet50", mode="train", batch=32)
+    assert (free.fits, free.verdict) == (None, None)
+    budgets = {"fits": free.high_bytes, "tight": free.process_bytes, "does not fit": free.allocated_bytes}
+    for verdict, budget in budgets.items():
+        assert estimate("resnet50", mode="train", batch=32, budget=budget).verdict == verdict
+
+
+def test_memory_that_others_hold_comes_off_the_card():
+    alone, shared = (estimate("resnet50", mode="train", batch=64, gpu="t4", occupied=held) for held in (0, 10 * GIB))
+    assert alone.capacity_bytes - shared.capacity_bytes == 10 * GIB
+    assert (alone.fits, shared.fits) == (True, False)
+    assert not estimate("resnet18", gpu="t4", occupied=20 * GIB).fits
+
+
+def test_two_models_in_one_process_share_the_context_and_the_cache():
+    jobs = [(example(name), calc.Scenario(batch=16)) for name in ("resnet18", "mobilenet")]
+    both, apart = calc.estimate_together(jobs), [calc.estimate(*job) for job in jobs]
+    assert both.parts["weights"] == pytest.approx(sum(each.parts["weights"] for each in apart), rel=0.02)
+    assert max(each.process_bytes for each in apart) < both.process_bytes < sum(each.process_bytes for each in apart)
+    assert len(both.activations) == sum(len(each.activations) for each in apart)
+
+
+def test_the_first_gpu_is_fuller_under_data_parallel():
+    first, others = estimate("gpt2", mode="train", batch=4, strategy="data-parallel", gpus=2).gpu_bytes
+    assert first > 1.5 * others
+
+
+def test_a_split_is_balanced_and_loses_no_weights():
+    job = {"mode": "train", "batch": 8, "sequence": 256, "calibration": "none"}
+    whole, split = estimate("bert", **job), estimate("bert", **job, strategy="split", gpus=3)
+    assert len(split.gpu_bytes) == 3
+    assert max(split.gpu_bytes) < 0.45 * whole.process_bytes < sum(split.gpu_bytes)
+    assert sorted(row.bytes for row in split.weights) == sorted(row.bytes for row in whole.weights)
+
+
+@pytest.mark.parametrize(("width", "bytes_each"), [("int8", 1 + 4 / 768), ("int4", 0.5 + 4 / 64)])
+def test_quantised_weights_have_their_stored_size_and_are_marked_as_a_guess(width, bytes_each):
+    result = estimate("bert", quantize=width, precision="fp16")
+    square = next(row for row in result.weights if row.shape == (768, 768))
+    assert (square.dtype, square.bytes) == (width, pytest.approx(768 * 768 * bytes_each))
+    assert any(note.guess and width in note.text for note in result.notes)
+
+
+def test_eight_bit_adam_keeps_two_bytes_a_parameter():
+    result = estimate("bert", mode="train", optimizer="adam-8bit")
+    parameters = sum(row.parameters for row in result.weights if row.trainable)
+    assert result.timeline[-1].parts["optimizer"] == pytest.approx(2.04 * parameters, rel=0.02)
+
+
+def test_a_kept_cache_is_its_own_part():
+    result = estimate("llama", batch=4, sequence=512, precision="fp16", kv_cache=True)
+    layers, key_heads, width = 30, 3, 64
+    assert result.parts["kv_cache"] == pytest.approx(2 * layers * prod((4, key_heads, 512, width)) * 2, rel=0.02)
+
+
+def test_recurrent_layers_keep_their_gates_and_are_marked_as_approximate():
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.head = nn.LSTM(32, 64, batch_first=True), nn.Linear(64, 5)
+
+        def forward(self, x):
+            return self.head(self.lstm(x)[0])
+
+    model = calc.load(export(Tagger(), (torch.zeros(1, 50, 32),)))
+    result = calc.estimate(model, calc.Scenario(mode="train", batch=16))
+    (lstm,) = (row for row in result.activations if row.kind == "LSTM")
+    assert lstm.saved_bytes >= 50 * 16 * 64 * 4 * 6
+    assert any(note.guess and "approximate" in note.text for note in result.notes)
+
+
+def test_an_operator_without_a_rule_is_counted_and_said():
+    model = graphs.model("g (float[4,1024] x) => (float[?,?] y) { y = custom.Mystery(x, w) }", w=(1024,))
+    result = calc.estimate(model, calc.Scenario(mode="train"))
+    assert [(row.output_bytes, row.exact) for row in result.activations] == [(16384, False)]
+    assert any(note.guess and "no rule for Mystery" in note.text for note in result.notes)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"mode": "train", "freeze": "layer9"}, "Did you mean layer"),
+        ({"mode": "train", "freeze": "fc"}, "Freeze fewer"),
+        ({"mode": "train", "lora": 8}, "LoRA adapts"),
+        ({"kv_cache": True}, "no attention"),
+        ({"strategy": "split", "gpus": 99}, "parts at most"),
+        ({"occupied": GIB}, "Name the card"),
+    ],
+)
+def test_an_option_that_the_model_cannot_take_gets_a_sentence(fields, words):
+    with pytest.raises(calc.Error, match=words):
+        estimate("resnet18", **fields)
+
+
+def test_the_json_holds_a_scenario_that_gives_the_same_answer():
+    result = estimate("resnet18", mode="train", gpu="t4")
+    written = json.loads(json.dumps(result.to_json()))
+    assert estimate("resnet18", **written["scenario"]).process_bytes == written["process_bytes"]
+    assert (written["scenario"]["batch"], written["scenario"]["optimizer"]) == (result.scenario.batch, "adamw")
