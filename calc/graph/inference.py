@@ -11,6 +11,9 @@ from calc.graph.rules import RULES, Call, Mismatch
 from calc.graph.rules.libraries import from_libraries
 from calc.units import format_shape
 
+# Rules state the sound case. One of these means that the file breaks the operator's definition.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
 
 def infer(call: Call) -> Sequence[TensorInfo]:
     """One tensor for each of the node's outputs. Raises Mismatch or Unknown."""
@@ -25,15 +28,18 @@ def infer(call: Call) -> Sequence[TensorInfo]:
             raise Mismatch("has more outputs than its operator gives")
         for output in outputs:
             check_possible(output)
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
-        # Rules state the sound case. Anything else is a file that breaks the operator's definition.
-        shapes = " and ".join(format_shape(tensor.shape) for tensor in call.given[:4]) or "no inputs"
-        raise Mismatch(f"has attributes or inputs that don't suit {shapes}") from None
+    except MALFORMED:
+        raise malformed(call) from None
     if not node.domain:
         outputs = with_values(call, outputs)
     if call.bound or not call.exact:
         return [replace(output, exact=False) for output in outputs]
     return outputs
+
+
+def malformed(call: Call) -> Mismatch:
+    shapes = " and ".join(format_shape(tensor.shape) for tensor in call.given[:4]) or "no inputs"
+    return Mismatch(f"has attributes or inputs that don't suit {shapes}")
 
 
 def check_possible(tensor: TensorInfo) -> None:

@@ -126,6 +126,11 @@ def test_an_unknown_operator_takes_what_the_file_declares(batch_axis):
     assert (tensor.shape, tensor.dtype.name, tensor.exact) == ((3, 9), "float16", False)
 
 
+def test_a_malformed_node_after_a_guess_is_still_sized():
+    loaded = model("g (float[1, 4] x) => (y) { a = custom.Mystery(x)  y = Gather(a) }")
+    assert sized(loaded, batch=3).tensors["y"].shape == (3, 4)
+
+
 def test_sizes_that_depend_on_data_are_bounded():
     graph = sized(
         model(
