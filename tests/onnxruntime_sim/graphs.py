@@ -99,6 +99,7 @@ HABITS = {
     "negated mask": (TOKENS, "m = IsNaN(x) n = Not(m) a = Neg(x) b = Where(n, a, x) y = Neg(b)", {}),
     "free image": (IMAGE, *CONVOLUTIONS),
     "fixed image": (FIXED_IMAGE, *CONVOLUTIONS),
+    "weights listed as inputs": (f"{FIXED_IMAGE}, float[16, 8, 1, 1] w1", *CONVOLUTIONS),
     "feed-forward": (TOKENS, *FEED_FORWARD),
     "fixed feed-forward": (FIXED_TOKENS, *FEED_FORWARD),
     "attention": (TOKENS, *ATTENTION),

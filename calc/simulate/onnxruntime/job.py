@@ -13,8 +13,10 @@ from calc.layers.scopes import module_of, scope_of
 from calc.notes import Note
 from calc.scenario import Scenario
 from calc.simulate.onnxruntime.kernels import MEASURED, OWN_IN_THE_STANDARD_DOMAIN, QUANTISED, UNMEASURED
+from calc.simulate.onnxruntime.kinds import OPAQUE
 from calc.simulate.onnxruntime.known_shapes import settle
 from calc.simulate.onnxruntime.plan import Plan, make_plan
+from calc.simulate.onnxruntime.program import Op
 from calc.simulate.onnxruntime.rows import layer_rows, weight_rows
 from calc.simulate.onnxruntime.session import Session
 from calc.simulate.simulation import Simulation
@@ -88,13 +90,14 @@ def _notes(graph: SizedGraph, scenario: Scenario, plan: Plan) -> Iterator[Note]:
     yield Note("Simulated as ONNX Runtime's CUDA provider runs it by default, with inputs and outputs on the host.")
     if scenario.precision:
         yield Note(f"Every floating-point tensor is taken as converted to {scenario.precision}.", setting="precision")
-    if on_cpu := sorted({step.op.kind for step in plan.steps if step.op.lacks_kernel}):
+    if on_cpu := sorted({step.op.node.op for step in plan.steps if step.op.lacks_kernel}):
         yield Note(f"The CUDA provider has no kernel for {', '.join(on_cpu)}: they and their weights stay on the CPU.")
-    on_card = [step.op for step in plan.steps if not step.op.on_host]
-    unmeasured = {
-        op.node.op for op in on_card if op.node.op in UNMEASURED or (op.node.domain and op.node.op not in MEASURED)
-    }
-    if unmeasured:
+    if unmeasured := {step.op.node.op for step in plan.steps if _is_unmeasured(step.op)}:
         yield Note(f"What ONNX Runtime needs inside {', '.join(sorted(unmeasured))} is a guess.", guess=True)
     if graph.cache_inputs:
         yield Note("The cache that goes in and the one that comes out are both held. I/O binding can make them one.")
+
+
+def _is_unmeasured(op: Op) -> bool:
+    foreign = bool(op.node.domain) and op.node.op not in MEASURED
+    return not op.on_host and (foreign or op.kind in UNMEASURED or op.kind.startswith(OPAQUE))

@@ -29,7 +29,7 @@ class Plan:
     steps: Sequence[Step]
     outputs: frozenset[str]
     copy_of: Mapping[str, str]  # tensors that are not in the file, and the one whose size each has
-    constants: frozenset[str]
+    stored: frozenset[str]  # weights and folded constants
 
 
 def make_plan(graph: SizedGraph) -> Plan:
@@ -42,18 +42,20 @@ def make_plan(graph: SizedGraph) -> Plan:
         name for op in program.ops for position, name in enumerate(op.inputs) if not reads_on_host(op, position)
     )
 
+    stored = frozenset({*graph.weights, *program.constants})
+
     def offset(name: str) -> int:
         """Weights inside the file load in the order of their first use; then those outside it, as they are stored."""
-        stored = graph.weights.get(name)
-        return -1 if stored is None or stored.external_offset is None else stored.external_offset
+        weight = graph.weights.get(name)
+        return -1 if weight is None or weight.external_offset is None else weight.external_offset
 
     return Plan(
-        weights=sorted((name for name in read_on_card if name in program.constants), key=offset),
+        weights=sorted((name for name in read_on_card if name in stored), key=offset),
         inputs=[name for name in graph.inputs if name in read_on_card],
         steps=_steps(program),
         outputs=program.outputs,
         copy_of=program.copy_of,
-        constants=frozenset(program.constants),
+        stored=stored,
     )
 
 

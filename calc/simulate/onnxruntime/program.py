@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from calc.graph.model import Node, SizedGraph, TensorInfo
+from calc.simulate.onnxruntime.kinds import kind_of
 
 # An axis as ONNX Runtime knows it before it sees the inputs: a number, a name, or not at all.
 Axis = int | str | None
@@ -33,8 +34,8 @@ class Program:
         self.inputs = graph.inputs
         self.outputs = frozenset(graph.outputs)
         self.tensors = dict(graph.tensors)  # only what is static in them may decide anything
-        self.known: dict[str, Known] = {}
-        self.constants = dict.fromkeys(graph.weights)  # stored or folded
+        self.known: dict[str, Known] = {name: weight.shape for name, weight in graph.weights.items()}
+        self.constants = dict.fromkeys(name for name, weight in graph.weights.items() if not weight.overridable)
         self.copy_of: dict[str, str] = {}  # tensors that a pass added, and the one whose size each has
         self.ops: dict[Op, None] = {}
         self.producer: dict[str, Op] = {}
@@ -42,7 +43,7 @@ class Program:
         self._indices = count()
         self._order: list[Op] | None = None
         for node in graph.nodes:
-            self.add(node.op, node.inputs, node.outputs, node, node.attributes)
+            self.add(kind_of(node, self.opset), node.inputs, node.outputs, node, node.attributes)
 
     def add(
         self, kind: str, inputs: Sequence[str], outputs: Sequence[str], node: Node, attributes: Mapping[str, Any]
@@ -133,11 +134,13 @@ class Program:
         value = self.tensors[name].value if name in self.constants else None
         return None if value is None else list(value.ravel().tolist())
 
-    def argument(self, op: Op, attribute: str, position: int) -> Sequence[Any] | None:
-        """What older opsets give as an attribute and newer ones as an input: empty if absent, None if not constant."""
+    def argument(self, op: Op, attribute: str, position: int) -> list[int] | None:
+        """Integers that are an attribute in older opsets and an input in newer: empty if absent, None if unknown."""
         if attribute not in op.attributes and position < len(op.inputs) and op.inputs[position]:
-            return self.values(op.inputs[position])
-        return tuple(op.attributes.get(attribute, ()))
+            found = self.values(op.inputs[position])
+        else:
+            found = op.attributes.get(attribute, ())
+        return list(found) if isinstance(found, list | tuple) and all(type(each) is int for each in found) else None
 
     def in_order(self) -> Sequence[Op]:
         if self._order is None:

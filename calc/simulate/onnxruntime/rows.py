@@ -5,6 +5,7 @@ from math import prod
 
 from calc.graph.model import TensorInfo
 from calc.layers.scopes import module_of
+from calc.simulate.onnxruntime.kinds import OPAQUE
 from calc.simulate.onnxruntime.placement import reads_on_host, writes_on_host
 from calc.simulate.onnxruntime.plan import Plan
 from calc.simulate.simulation import LayerRun, WeightRow
@@ -15,7 +16,7 @@ def weight_rows(plan: Plan, info: Callable[[str], TensorInfo]) -> list[WeightRow
     rows: dict[str, WeightRow] = {}
     for op, *_ in plan.steps:
         for position, name in enumerate(op.inputs):
-            if name in plan.constants and name not in rows and (op.lacks_kernel or not reads_on_host(op, position)):
+            if name in plan.stored and name not in rows and (op.lacks_kernel or not reads_on_host(op, position)):
                 tensor = info(name)
                 if tensor.shape:
                     rows[name] = WeightRow(
@@ -42,7 +43,7 @@ def layer_rows(plan: Plan, info: Callable[[str], TensorInfo]) -> list[LayerRun]:
             rows[op.node.name] = LayerRun(
                 name=op.node.name,
                 module=module_of(op.node),
-                kind=f"{op.kind} (CPU)" if op.on_host else op.kind,
+                kind=op.kind.removeprefix(OPAQUE) + " (CPU)" * op.on_host,
                 shape=first.shape,
                 dtype=str(first.dtype),
                 output_bytes=sum(info(name).bytes for name in fills),

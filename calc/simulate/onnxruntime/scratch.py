@@ -72,7 +72,8 @@ def _attention(op: Op, inputs: Tensors, outputs: Tensors) -> list[int]:
     y = outputs[0]
     if not op.node.domain:  # the standard operator
         return [tensor.bytes for tensor in inputs[1:3]]
-    if len(y.shape) != 3:
+    heads = op.attributes.get("num_heads")
+    if len(y.shape) != 3 or not isinstance(heads, int):
         return []
     batch, queries, _ = y.shape
     projects = op.kind != "MultiHeadAttention"
@@ -80,7 +81,7 @@ def _attention(op: Op, inputs: Tensors, outputs: Tensors) -> list[int]:
     keys = outputs[1].shape[-2] if has_cache else queries if projects or len(inputs) < 2 else prod(inputs[1].shape[1:2])
     masked = any(not tensor.dtype.floating for tensor in inputs)
     fused = not masked and (y.dtype != FLOAT32 or queries >= LEAST_TOKENS_FUSED_IN_FP32)
-    scores = 0 if fused else y.dtype.bytes_for(batch * op.attributes.get("num_heads", 1) * queries * keys)
+    scores = 0 if fused else y.dtype.bytes_for(batch * heads * queries * keys)
     rearranged = 3 * y.bytes if projects or not fused or len(inputs) > 3 else 0
     return [3 * y.bytes if projects else 0, rearranged + 2 * scores]
 

@@ -78,11 +78,13 @@ class Session:
         if op.kind not in CONVOLUTIONS and op.kind not in SCRATCH:
             return
         inputs, outputs = ([self.info(name) for name in names if name] for names in (op.inputs, op.outputs))
-        if op.kind in CONVOLUTIONS:
+        if op.kind in SCRATCH:
+            sizes = SCRATCH[op.kind](op, inputs, outputs)
+        elif len(inputs[0].shape) == len(inputs[1].shape) == len(outputs[0].shape) > 2:
             call = convolution(op, inputs, outputs)
             if call not in self.convolutions:
                 self.convolutions[call] = self.workspace(call)
             sizes = [self.convolutions[call]]
-        else:
-            sizes = SCRATCH[op.kind](op, inputs, outputs)
-        yield from (Buffer(size, Part.TEMPORARIES, COMPUTE_STREAM) for size in sizes if size)
+        else:  # a damaged node, whose output is a guess
+            sizes = []
+        yield from (Buffer(size, Part.TEMPORARIES, COMPUTE_STREAM) for size in sizes if size > 0)

@@ -9,6 +9,7 @@ from calc.dtypes import INT64
 from calc.graph.model import TensorInfo
 from calc.simulate.onnxruntime import known_shapes
 from calc.simulate.onnxruntime.kernels import RANDOM
+from calc.simulate.onnxruntime.kinds import OPAQUE
 from calc.simulate.onnxruntime.program import MOST_ROUNDS, Known, Op, Program
 
 MOST_SHARED_ELEMENTS = 8  # equal constants up to this size become one (core/optimizer/constant_sharing.h)
@@ -23,7 +24,6 @@ def simplify(program: Program, declared: Mapping[str, Known]) -> None:
         program.known[name] = known_shapes.settle(program.tensors[name].shape, None, declared.get(name))
     shared: Seen = {}
     for name in list(program.constants):
-        program.known[name] = program.tensors[name].shape
         _share(program, name, shared)
     for _ in range(MOST_ROUNDS):
         _walk(program, declared, shared)
@@ -66,7 +66,8 @@ def _share(program: Program, name: str, seen: Seen) -> None:
 def _is_constant(program: Program, op: Op) -> bool:
     if op.kind == "Shape":
         return program.is_static(op.inputs[0])
-    return op.kind not in NEVER_FOLDED and all(name in program.constants for name in op.inputs if name)
+    foldable = op.kind not in NEVER_FOLDED and not op.kind.startswith(OPAQUE)
+    return foldable and all(name in program.constants for name in op.inputs if name)
 
 
 def _fold(program: Program, op: Op, seen: Seen) -> None:

@@ -31,9 +31,9 @@ def _piece(program: Program, op: Op) -> tuple[int, Piece] | None:
     if op.kind == "Gather":
         starts, axes = program.values(op.inputs[1]), [op.attributes.get("axis", 0)]
         ends = [start + 1 or 2**63 for start in starts or ()]
-    elif op.kind == "Slice" and len(op.inputs) > 3 and program.argument(op, "steps", 4) in ((), [1]):
+    elif op.kind == "Slice" and len(op.inputs) > 3 and program.argument(op, "steps", 4) in ([], [1]):
         starts, ends = (program.values(name) or [] for name in op.inputs[1:3])
-        axes = list(program.argument(op, "axes", 3) or ())
+        axes = program.argument(op, "axes", 3) or []
     else:
         return None
     known = program.known[op.inputs[0]]
