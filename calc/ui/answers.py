@@ -1,7 +1,7 @@
 """What the views ask of the calculator, with progress while it works and the last few answers kept."""
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from time import monotonic
@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import streamlit as st
 
 from calc import advice
-from calc.errors import Error
 from calc.result import Estimate
 from calc.ui.job import Job, estimate_of
 
@@ -73,11 +72,9 @@ def limit(job: Job, setting: str) -> advice.Limit:
 def places(job: Job) -> list[str]:
     """Where the model can be frozen or cut, in the order that they end: modules, or layers that are in none."""
     names: dict[str, None] = {}
-    with suppress(Error):
-        whole = replace(job, scenario=replace(job.scenario, cut=None), beside=())
-        for row in reversed(estimate(whole).activations):
-            path = row.module.split(".")
-            names |= dict.fromkeys(".".join(path[: depth + 1]) or row.name for depth in range(len(path)))
+    for row in reversed(estimate(replace(job, beside=())).activations):
+        path = row.module.split(".")
+        names |= dict.fromkeys(".".join(path[: depth + 1]) or row.name for depth in range(len(path)))
     return list(reversed(names))
 
 

@@ -31,6 +31,7 @@ HEADROOM = 1.08  # of an axis, beyond its largest value
 
 LABEL: Mapping[str, Any] = {"fontSize": 13, "fontWeight": 600}
 
+_DWARFING = 8
 _TO_THE_RIGHT = {"align": "left", "dx": 6}
 _BAR_TOP, _BAR_BOTTOM = 20, 58  # pixels
 
@@ -57,12 +58,12 @@ def tips(*fields: str) -> list[alt.Tooltip]:
     return [alt.Tooltip(f"{field}:N") for field in fields]
 
 
-def memory_axis(unit: Unit, most: float, **axis: Any) -> dict[str, Any]:
+def memory_axis(unit: Unit, most: float, title: str | None = None, **axis: Any) -> dict[str, Any]:
     """An X's or a Y's arguments, for amounts in `unit` up to `most` bytes."""
     labels = f"datum.value ? format(datum.value, ',~g') + ' {unit.name}' : '0'"
     return {
         "type": "quantitative",
-        "title": None,
+        "title": title,
         "scale": {"domain": [0, most * HEADROOM / unit.size], "nice": False},
         "axis": {"labelExpr": labels, "tickCount": 5, **axis},
     }
@@ -79,6 +80,11 @@ def part_name(part: str, estimate: Estimate) -> str:
 def capacity_label(estimate: Estimate) -> str:
     owner = "Budget" if estimate.scenario.budget or not estimate.card else printable(estimate.card.name)
     return f"{owner}: {format_bytes(estimate.capacity_bytes or 0)}{' free' * bool(estimate.scenario.occupied)}"
+
+
+def dwarfed(estimate: Estimate) -> bool:
+    """Whether the card is so much larger than the job that its line would flatten a chart."""
+    return (estimate.capacity_bytes or 0) > _DWARFING * estimate.process_bytes
 
 
 def levels(lines: Mapping[str, int], unit: Unit, colour: str, right: bool = False) -> list[alt.Chart]:
@@ -99,27 +105,26 @@ def breakdown(estimate: Estimate, beside: Sequence[Estimate] = ()) -> None:
         {"key": part, "Part": part_name(part, estimate), "Memory": format_bytes(size), "amount": unit.of(size)}
         for part, size in sizes.items()
     ).transform_stack(stack="amount", groupby=[], as_=["from", "to"])
-    axis = memory_axis(unit, most, grid=False)
-    band: dict[str, Any] = {"y": alt.YValue(_BAR_TOP), "y2": alt.Y2Value(_BAR_BOTTOM)}
-    tooltip = tips("Part", "Memory")
-    layers = [
-        parts.mark_rect().encode(x=alt.X("from", **axis), x2=alt.X2("to:Q"), color=by_part(), tooltip=tooltip, **band)
-    ]
+    across: dict[str, Any] = {"x": alt.X("from", **memory_axis(unit, most, grid=False)), "x2": alt.X2("to:Q")}
+    band: dict[str, Any] = {"y": _BAR_TOP, "y2": _BAR_BOTTOM}
+    layers = [parts.mark_rect(**band).encode(**across, color=by_part(), tooltip=tips("Part", "Memory"))]
     if estimate.capacity_bytes is not None:
         card = of([{"from": 0, "to": unit.of(estimate.capacity_bytes), "label": capacity_label(estimate)}])
         side: dict[str, Any] = {"align": "right", "dx": -6} if estimate.capacity_bytes > most / 2 else _TO_THE_RIGHT
         layers = [
-            card.mark_rect(color=QUIET, opacity=0.1).encode(x=alt.X("from", **axis), x2=alt.X2("to:Q"), **band),
+            card.mark_rect(color=QUIET, opacity=0.1, **band).encode(**across),
             *layers,
-            card.mark_rule(color=CAPACITY, strokeWidth=2).encode(x=alt.X("to:Q"), y=alt.YValue(0), y2=band["y2"]),
+            card.mark_rule(color=CAPACITY, strokeWidth=2, y=0, y2=_BAR_BOTTOM).encode(x=alt.X("to:Q")),
             card.mark_text(color=CAPACITY, y=9, **LABEL, **side).encode(x=alt.X("to:Q"), text=alt.Text("label:N")),
         ]
     if estimate.high_bytes > estimate.process_bytes:
         likely = f"{format_bytes(estimate.low_bytes)} to {format_bytes(estimate.high_bytes)}"
         span = of([{"from": unit.of(estimate.process_bytes), "to": unit.of(estimate.high_bytes), "Likely": likely}])
-        whisker = span.encode(y=alt.YValue((_BAR_TOP + _BAR_BOTTOM) / 2), tooltip=tips("Likely"))
-        layers.append(whisker.mark_rule(color=QUIET, strokeWidth=1.5).encode(x=alt.X("from:Q"), x2=alt.X2("to:Q")))
-        layers.append(whisker.mark_tick(color=QUIET, thickness=1.5, size=14, opacity=1).encode(x=alt.X("to:Q")))
+        whisker, middle = span.encode(tooltip=tips("Likely")), (_BAR_TOP + _BAR_BOTTOM) / 2
+        layers += [
+            whisker.mark_rule(color=QUIET, strokeWidth=1.5, y=middle).encode(**across),
+            whisker.mark_rule(color=QUIET, strokeWidth=1.5, y=middle - 7, y2=middle + 7).encode(x=alt.X("to:Q")),
+        ]
     show(layers, 96, "The parts of the peak, against the card's capacity")
 
 

@@ -26,7 +26,7 @@ class Control:
         """The field's value, or an Error."""
         if self.kind == "card" and text == NO_CARD:
             return None
-        typed: object = text
+        typed: Any = text
         if self.kind == "shapes":
             typed = dict(map(_shape, filter(str.strip, text.splitlines())))
         elif self.kind == "switch" or "on" in self.options:
@@ -45,7 +45,7 @@ def _shape(line: str) -> tuple[str, str]:
 
 
 def _evidence(name: str, label: str, options: Mapping[str, str], help: str, needs: Collection[str] = ()) -> Control:
-    return Control(name, label, "choice", help, needs, {"": "From the file", **options})
+    return Control(name, label, "choice", help, needs, {"": "Automatic", **options})
 
 
 _PRECISIONS = {

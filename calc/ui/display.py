@@ -67,6 +67,10 @@ def alert(sentence: str, verdict: str | None = None) -> None:
     getattr(st, tone.alert)(plain(sentence), icon=tone.icon)
 
 
+def subject(described: Iterable[tuple[str, str]]) -> str:
+    return "  \n".join(f"**{plain(name) or '?'}** · {plain(settings)}" for name, settings in described)
+
+
 def badge(verdict: str | None) -> str:
     return f":{TONES[verdict].colour}-badge[{TONES[verdict].icon} {verdict}]" if verdict else ""
 
@@ -115,17 +119,21 @@ def _verdict_colour(verdict: str) -> str:
     return f"color: {colours[verdict]}" if verdict in colours else ""
 
 
+def explanation(problem: Exception) -> str:
+    """Markdown for whatever went wrong. A fault of ours is logged too."""
+    if isinstance(problem, Error):
+        return plain(str(problem))
+    logging.getLogger("vramplan").error("The page failed.", exc_info=problem)
+    return plain(f"{FAULT} Your settings are kept; the terminal has the details. {type(problem).__name__}: {problem}")
+
+
 @contextmanager
 def explained() -> Iterator[None]:
     """Whatever goes wrong inside becomes a sentence, and the rest of the page is still drawn."""
     try:
         yield
-    except Error as error:
-        st.error(plain(str(error)), icon=":material/error:")
-    except Exception as fault:
-        logging.getLogger("vramplan").exception("The page failed.")
-        sentence = f"{FAULT} Your settings are kept, and the terminal has the details. {type(fault).__name__}: {fault}"
-        st.error(plain(sentence), icon=":material/bug_report:")
+    except Exception as problem:
+        st.error(explanation(problem), icon=":material/error:")
 
 
 def download(label: str, content: Callable[[], str], file_name: str, **looks: Any) -> None:

@@ -24,6 +24,11 @@ BESIDE = "beside"
 _START: dict[str, Any] = {"mode": "train", "gpu": "t4"}  # what a link means where it is silent
 
 
+def attempt() -> suppress:
+    """Around a question that only improves the controls. If the job fails too, the verdict says so, once."""
+    return suppress(Exception)
+
+
 @dataclass(frozen=True)
 class Job:
     """It keys the caches, so it holds all that an answer depends on."""
@@ -34,9 +39,10 @@ class Job:
     words: tuple[str, ...] = field(default=(), compare=False)  # the models, as the command line names them
     profiles: Stored = field(default_factory=stored)
 
-    @property
-    def title(self) -> str:
-        return " and ".join(model.name for model in (self.model, *(other for other, _ in self.beside)))
+    def in_words(self) -> list[tuple[str, str]]:
+        """Each model's name and its settings."""
+        own = self.model, estimate_of(self).scenario
+        return [(model.name, advice.describe(scenario)) for model, scenario in (own, *self.beside)]
 
 
 class Draft:
@@ -45,12 +51,12 @@ class Draft:
     def __init__(self, settings: Settings, key: str, beside: bool = False) -> None:
         self.key, self.prefix = key, f"{key}." if beside else ""
         self.values: dict[str, Any] = {}  # by Scenario's field
-        self.problems: dict[str, Error] = {}  # by setting
+        self.problems: dict[str, Exception] = {}  # by setting
         self.model: Model | None = None
         try:
             self.model = models.find(key, settings)
             sizes = advice.adjustable_sizes(self.model)
-        except Error as error:
+        except Exception as error:
             self.model, sizes = None, ()
             self.problems[key if key == models.WIDTHS else BESIDE if beside else "model"] = error
         self._settings = {name.removeprefix(self.prefix): text for name, text in settings.items()
@@ -75,7 +81,7 @@ class Draft:
         if name in self.values or self.model is None or name not in advice.adjustable_sizes(self.model):
             return self.values.get(name, getattr(Scenario(), name))
         if "shapes" in self.values:
-            with suppress(Error):
+            with attempt():
                 return getattr(graph.at_sizes(self.model, self.scenario()).sizes, name)
         return getattr(graph.sizes(self.model), name)
 
@@ -101,11 +107,11 @@ class Draft:
 @lru_cache(16)
 def _suiting(model: Model, with_batch: bool) -> dict[str, Any]:
     """Training at a usual batch where the model allows it, unless the file was plainly made to be served."""
-    with suppress(Error):
+    with attempt():
         own = graph.at_sizes(model, Scenario())
         batches: list[dict[str, Any]] = [{"batch": USUAL_BATCH}] * (with_batch and own.sizes.batch == 1)
         for start in () if own.cache_inputs or only_runs_here(own) else (*batches, {}):
-            with suppress(Error):
+            with attempt():
                 estimate_of(Job(model, Scenario(**_START | start)))
                 return start
     return {"mode": "infer"}

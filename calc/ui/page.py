@@ -13,8 +13,7 @@ from calc.devices import find_card, local_cards
 from calc.errors import Error
 from calc.result import Estimate
 from calc.ui import answers, controls, display, sidebar, state, widgets
-from calc.ui.display import plain
-from calc.ui.job import BESIDE, Job, about_the_job, drafts, job_from, own_draft
+from calc.ui.job import BESIDE, Job, about_the_job, attempt, drafts, job_from, own_draft
 from calc.ui.views import calibration, cards, compare, diagnose, layers, overview, remedies, scaling
 
 _HERE = Path(__file__).parent
@@ -45,7 +44,7 @@ def show() -> None:
     st.html(_HERE / "style.css")
     state.read_url()
     _start_on_own_card()
-    with st.spinner("Reading the model…", show_time=True), display.explained():
+    with st.spinner("Reading the model…", show_time=True):
         own_draft(state.settings())  # slow only the first time
     with st.sidebar, display.explained():
         sidebar.essentials()
@@ -71,18 +70,18 @@ def _start_on_own_card() -> None:
 def _verdict() -> Job | None:
     """The job, if the settings make one that runs."""
     if refusal := st.session_state.get("refusal"):
-        st.error(plain(refusal), icon=":material/upload_file:", title="That file was not loaded")
+        st.error(refusal, icon=":material/upload_file:", title="That file was not loaded")
     try:
         job = job_from(state.settings())
         estimate = answers.estimate(job)
-    except Error as error:
-        st.error(plain(str(error)), icon=":material/error:")
+    except Exception as problem:
+        st.error(display.explanation(problem), icon=":material/error:")
         with st.container(horizontal=True):
             for label, changes in list(islice(_ways_out(), 3)):
                 widgets.action(label, changes, icon=":material/undo:")
         return None
-    with st.container(horizontal=True, wrap=False, vertical_alignment="center"):
-        st.markdown(f"**{plain(job.title)}** · {plain(advice.describe(estimate.scenario))}", width="stretch")
+    with st.container(horizontal=True, wrap=False, vertical_alignment="center", key="subject"):
+        st.markdown(display.subject(job.in_words()), width="stretch")
         with st.popover("Report", type="tertiary", icon=":material/share:"):
             _share(job, estimate)
     with st.container(key="verdict"):
@@ -102,7 +101,7 @@ def _ways_out() -> Iterator[tuple[str, state.Settings]]:
     trials = [(f"Reset “{labels[name.rpartition('.')[2]]}”", {name: ""}) for name in suspects[:_MOST_TRIALS]]
     found = False
     for label, changes in (*trials, ("Switch to inference", {"mode": "infer"})):
-        with suppress(Error):
+        with attempt():
             answers.estimate(job_from(state.changed(settings, changes)))
             found = True
             yield label, changes

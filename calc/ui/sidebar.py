@@ -1,7 +1,6 @@
 """The controls: the model, the job and the card in view, and everything else folded away."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import streamlit as st
@@ -9,12 +8,11 @@ import streamlit as st
 from calc import graph
 from calc.advice.cards import by_size
 from calc.devices import HOST, Card, cards
-from calc.errors import Error
 from calc.scenario import LARGEST_EXTENT
 from calc.text import printable
-from calc.ui import answers, controls, models, state, widgets
+from calc.ui import answers, controls, display, models, state, widgets
 from calc.ui.controls import Control
-from calc.ui.job import BESIDE, Draft, about_the_job, drafts, job_from, keys_beside, own_draft
+from calc.ui.job import BESIDE, Draft, about_the_job, attempt, drafts, job_from, keys_beside, own_draft
 from calc.units import GIB, format_shape
 
 _MOST_INPUTS = 6
@@ -82,7 +80,7 @@ def draw(control: Control, draft: Draft, **looks: Any) -> None:
             options = {"": control.placeholder or ""} | {each: printable(each) for each in _places(shown)}
             widgets.choice(name, label, options, shown or "", **looks)
         case "shapes":
-            widgets.lines(name, label, placeholder="input=1x3x224x224", height=68, **looks)
+            widgets.lines(name, label, placeholder="name=1x3x224x224", height=68, **looks)
             _inputs(draft)
 
 
@@ -96,8 +94,8 @@ def _take_upload() -> None:
     if file := st.session_state["upload"]:
         try:
             models.upload(file.name, file.getvalue())
-        except Error as error:
-            st.session_state["refusal"] = str(error)
+        except Exception as problem:
+            st.session_state["refusal"] = display.explanation(problem)
 
 
 def _choose_model(key: str) -> None:
@@ -108,7 +106,8 @@ def _choose_model(key: str) -> None:
 def _model_picker(draft: Draft) -> None:
     key, titles = draft.key, models.titles()
     if key not in titles:  # a link may spell a model's name in its own way, or name one that isn't here
-        titles = {key: f"{draft.model.name} (from the link)" if draft.model else "(not here)"} | titles
+        key = next((each for each, title in titles.items() if draft.model and title == draft.model.name), key)
+        titles = titles if key in titles else {key: "(not here)"} | titles
     widgets.choice("model", "Model", titles, key, save=_choose_model)
     if key == models.WIDTHS:
         help = "Inputs, hidden layers, outputs: fully connected, with a ReLU between each two."
@@ -135,7 +134,7 @@ def _in_pairs(draft: Draft, among: Sequence[Control]) -> None:
 
 def _places(current: str | None) -> list[str]:
     names = []
-    with suppress(Error):
+    with attempt():
         names = answers.places(job_from(state.changed(state.settings(), {"cut": "", "freeze": ""})))
     return [current, *names] if current and current not in names else names
 
@@ -144,7 +143,7 @@ def _inputs(draft: Draft) -> None:
     if draft.model is None:
         return
     chosen = {}
-    with suppress(Error):
+    with attempt():
         tensors = graph.tensors(draft.model, draft.scenario())
         chosen = {each.name: format_shape(tensors[each.name].shape) for each in draft.model.inputs}
     listed = [

@@ -15,7 +15,6 @@ from calc.ui.display import Unit
 from calc.units import format_bytes
 
 MOST_POINTS = 400
-_FAR = 6  # times the job's memory: beyond it a card's line would flatten the picture
 _SHORTEST_PHASE = 0.07  # of the width, so that the loss and the optimizer's step can be seen
 _ALONG = alt.X("at:Q", axis=None, scale={"domain": [0, 1], "nice": False})
 
@@ -26,12 +25,12 @@ class _Span(NamedTuple):
     end: float
 
 
-def show(estimate: Estimate) -> None:
+def show(estimate: Estimate, with_capacity: bool) -> None:
     spans = _spans(estimate.timeline)
     if not spans:
         return
-    process, capacity = max(1, estimate.process_bytes), estimate.capacity_bytes
-    most = max(process, capacity) if capacity and capacity <= _FAR * process else process
+    process, capacity = estimate.process_bytes, estimate.capacity_bytes if with_capacity else None
+    most = max(process, capacity or 1)
     unit, context = Unit.suiting(most), estimate.parts["context"]
     parts = [part for part in charts.PART_COLOURS if any(span.point.parts.get(part) for span in spans)]
     rows = [
@@ -57,10 +56,11 @@ def show(estimate: Estimate) -> None:
         ),
         *_phases(spans),
         *charts.levels({f"Process: {format_bytes(process)}": process}, unit, charts.QUIET),
-        *_capacity(estimate, most, unit),
         *_peak(max(rows, key=itemgetter("top"))),
         steps.mark_rect(opacity=0).encode(x2=alt.X2("end:Q"), tooltip=charts.tips("Phase", "Layer", "Allocated")),
     ]
+    if capacity is not None:
+        layers += charts.levels({charts.capacity_label(estimate): capacity}, unit, charts.CAPACITY, right=True)
     charts.show(layers, 280, "Memory over one step, stacked by kind")
 
 
@@ -92,22 +92,13 @@ def _phases(spans: Sequence[_Span]) -> list[alt.Chart]:
     ]
 
 
-def _capacity(estimate: Estimate, most: int, unit: Unit) -> list[alt.Chart]:
-    if estimate.capacity_bytes is None:
-        return []
-    label = charts.capacity_label(estimate)
-    if estimate.capacity_bytes <= most:
-        return charts.levels({label: estimate.capacity_bytes}, unit, charts.CAPACITY, right=True)
-    return charts.levels({f"{label}, far above ↑": most}, unit, charts.CAPACITY, right=True)[1:]
-
-
 def _peak(row: Mapping[str, Any]) -> list[alt.Chart]:
     middle = (row["at"] + row["end"]) / 2
     label = f"Peak: {row['Layer'] or row['Phase']}"
     marker = charts.of([{"at": middle, "top": row["top"], "label": label}]).encode(x=_ALONG)
     align: Any = "left" if middle < 0.3 else "right" if middle > 0.7 else "center"
     return [
-        marker.mark_rule(color=charts.QUIET).encode(y=alt.Y("top:Q"), y2=alt.Y2Value(-2)),
+        marker.mark_rule(color=charts.QUIET, y2=-2).encode(y=alt.Y("top:Q")),
         marker.mark_point(color=charts.QUIET, filled=True, size=50, opacity=1).encode(y=alt.Y("top:Q")),
         marker.mark_text(color=charts.QUIET, align=align, y=-10, limit=270, **charts.LABEL).encode(
             text=alt.Text("label:N")

@@ -8,7 +8,7 @@ import pytest
 import calc
 from calc import graph
 from calc.cli import main
-from calc.scenario import CHOICES
+from calc.scenario import CHOICES, DEFAULT_OPTIMIZER
 from calc.ui import controls
 from calc.ui.page import VIEWS
 from tests.advice.graphs import needs_multiples_of_32
@@ -18,8 +18,9 @@ from tests.page.driving import TINY, Page, expected, reference
 def test_it_opens_on_resnet_50_with_its_answer_and_both_tables():
     page = Page()
     assert page.verdict == expected("resnet50")
-    assert [list(table)[1] for table in page.tables] == ["Kind", "Shape"]
+    assert [list(table)[1] for table in page.tables] == ["Output", "Size"]
     assert page.url == {}
+    assert page.app.get_by_key("optimizer").value == DEFAULT_OPTIMIZER
 
 
 def test_every_field_of_a_scenario_has_a_control_that_offers_every_choice():

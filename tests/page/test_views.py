@@ -166,8 +166,17 @@ def test_local_cards_show_their_free_memory(monkeypatch):
 
 def test_a_fault_in_a_view_is_a_sentence_and_the_rest_of_the_page_stays(monkeypatch):
     page = Page(**TINY)
-    monkeypatch.setattr(timeline, "show", lambda estimate: 1 / 0)
+    monkeypatch.setattr(timeline, "show", lambda *arguments, **more: 1 / 0)
     page.app.run()
     assert not page.app.exception
     assert FAULT in page.errors[0]
     assert page.verdict
+
+
+def test_a_fault_in_the_calculator_is_told_once_and_the_controls_stay(monkeypatch):
+    page = Page(**TINY)
+    monkeypatch.setattr("calc.advice.job.estimate", lambda *job: 1 / 0)
+    page.app.get_by_key("widths").set_value("3, 5, 7").run()
+    (error,) = page.errors
+    assert FAULT in error
+    assert all(map(page.has, ("model", "batch", "cut", "beside")))

@@ -1,5 +1,7 @@
 """This machine's cards, and how well each stored calibration predicts what was measured."""
 
+from typing import Any
+
 import altair as alt
 import streamlit as st
 
@@ -59,8 +61,8 @@ def _profile(profile: Profile) -> None:
 def _scatter(profile: Profile) -> None:
     most = max(max(run.process_bytes, run.before_bytes, run.after_bytes) for run in profile.runs)
     unit = Unit.suiting(most)
-    x = alt.X("measured", **charts.memory_axis(unit, most) | {"title": "Measured"})
-    y = alt.Y("predicted", **charts.memory_axis(unit, most) | {"title": "Predicted"})
+    x = alt.X("measured", **charts.memory_axis(unit, most, "Measured"))
+    y = alt.Y("predicted", **charts.memory_axis(unit, most, "Predicted"))
     runs = charts.of(
         {
             "Run": printable(f"{run.model}, {run.mode}, {run.precision}, batch {run.batch}"),
@@ -91,7 +93,7 @@ def _local_cards() -> None:
         "Cards in this machine", None if found else "None was found: there is no NVIDIA driver, or no card."
     )
     if found:
-        columns = {
+        columns: dict[str, list[Any]] = {
             "Card": [printable(card.name) for card in found],
             "Memory": [unit.of(card.total_bytes) for card in found],
             "In use": [unit.of(card.used_bytes) for card in found],

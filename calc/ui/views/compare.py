@@ -8,7 +8,6 @@ from calc import advice
 from calc.errors import Error
 from calc.result import Estimate
 from calc.ui import answers, charts, display, models, state, widgets
-from calc.ui.display import plain
 from calc.ui.job import Job, about_the_job, job_from
 from calc.units import format_bytes
 
@@ -60,7 +59,7 @@ def _side(title: str, job: Job, estimate: Estimate, other: Estimate, action: tup
             if action:
                 widgets.action(*action)
         charts.breakdown(estimate, beside=[other])
-        st.caption(plain(f"{job.title}: {advice.describe(estimate.scenario)}"))
+        st.caption(display.subject(job.in_words()))
 
 
 def _table(first: Estimate, second: Estimate, changes: dict[str, int]) -> None:

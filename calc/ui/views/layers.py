@@ -17,22 +17,23 @@ from calc.ui.job import Job
 from calc.units import KIB, MIB, format_bytes, format_shape
 
 _CHARTED = 8
+_ROOM_FOR_LABELS = 1.35
 _DEEPEST = 8
 _SMALL = 100 * KIB  # a column with half of its sizes below this would be mostly zeros in MiB
 _LAST_LETTERS = "truncate(datum.value, 34, 'left')"  # long names differ at their ends
 _COLUMNS: Mapping[str, tuple[str, str | None]] = {  # column: (heading, help), in the order shown
     "name": ("Name", None),
     "module": ("Module", None),
-    "layers": ("Layers", None),
-    "tensors": ("Tensors", None),
-    "kind": ("Kind", None),
-    "shape": ("Shape", "~ marks a guess: the size depends on the data, or on an unknown operator."),
-    "dtype": ("Type", None),
-    "parameters": ("Parameters", None),
     "bytes": ("Size", None),
     "output_bytes": ("Output", "Newly allocated: nothing for a view, or for a result written in place."),
     "saved_bytes": ("Kept", "Kept for the backward pass."),
     "live_bytes": ("Live", "All that is allocated while the layer runs, weights included."),
+    "parameters": ("Parameters", None),
+    "layers": ("Layers", None),
+    "tensors": ("Tensors", None),
+    "shape": ("Shape", "~ marks a guess: the size depends on the data, or on an unknown operator."),
+    "kind": ("Kind", None),
+    "dtype": ("Type", None),
     "trainable": ("Trained", None),
 }
 _WEIGHED = {"bytes": "size", "output_bytes": "output", "saved_bytes": "memory kept for the backward pass"}
@@ -121,7 +122,7 @@ def _heaviest(part: str, table: Table) -> None:
         for row in rows
         for size in [row[table.weighed_by]]
     ).encode(
-        x=alt.X("amount", **charts.memory_axis(unit, most * 1.25) | {"axis": None}),
+        x=alt.X("amount:Q", axis=None, scale={"domain": [0, _ROOM_FOR_LABELS * most / unit.size], "nice": False}),
         y=alt.Y("Name:N", sort=None, title=None, axis={"labelLimit": 220, "labelExpr": _LAST_LETTERS}),
         tooltip=charts.tips("Name", "Memory"),
     )

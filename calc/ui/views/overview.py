@@ -24,8 +24,7 @@ def show(job: Job) -> None:
     _figures(estimate)
     with st.container():
         _each_gpu(estimate)
-    display.heading("Memory over one step", display.plain(advice.peak_sentence(estimate)))
-    timeline.show(estimate)
+    _step(estimate)
     _assumptions(estimate)
     display.heading("Heaviest activations")
     layers.grid(activation_table(estimate).heaviest(_HEAVIEST), "The heaviest activations")
@@ -46,9 +45,17 @@ def _figures(estimate: Estimate) -> None:
         for label, size, meaning, help in figures:
             st.metric(label, format_bytes(size), help=display.plain(help), delta_description=meaning)
         if estimate.verdict in ("tight", "does not fit"):
-            widgets.action("Make it fit", {"view": "remedies"}, type="primary", icon=":material/build:")
+            label = "Make more room" if estimate.fits else "Make it fit"
+            widgets.action(label, {"view": "remedies"}, type="primary", icon=":material/build:")
         elif (headroom := advice.headroom_bytes(estimate)) is not None:
-            st.metric("To spare", format_bytes(headroom), delta_description="left on the card")
+            st.metric("To spare", format_bytes(headroom), delta_description="at the peak")
+
+
+def _step(estimate: Estimate) -> None:
+    with st.container(horizontal=True, wrap=False):
+        display.heading("Memory over one step", display.plain(advice.peak_sentence(estimate)))
+        zoomed = estimate.verdict == "fits" and widgets.switch("zoom", "Zoom in", charts.dwarfed(estimate))
+    timeline.show(estimate, with_capacity=not zoomed)
 
 
 def _each_gpu(estimate: Estimate) -> None:
@@ -70,9 +77,9 @@ def _assumptions(estimate: Estimate) -> None:
     others = []
     for note in estimate.notes:
         if control := overrulable.pop(note.setting or "", None):
-            with st.container(horizontal=True, vertical_alignment="center"):
+            with st.container(horizontal=True, wrap=False, vertical_alignment="center"):
                 st.markdown(f"- {display.marked(note)}", width="stretch")
-                sidebar.draw(control, draft, key=f"overrule {control.name}", label_visibility="collapsed", width=190)
+                sidebar.draw(control, draft, key=f"overrule {control.name}", label_visibility="collapsed", width=175)
         else:
             others.append(note)
     display.notes([*others, Note(f"Correction for the card: {estimate.correction}.")])

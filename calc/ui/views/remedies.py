@@ -24,7 +24,7 @@ def show(job: Job) -> None:
 
 def _remedy(job: Job, remedy: advice.Remedy, place: int) -> None:
     with st.container(border=True, gap="xsmall"):
-        with st.container(horizontal=True, vertical_alignment="center"):
+        with st.container(horizontal=True, wrap=False):
             saving = f"Saves **{format_bytes(remedy.saved_bytes)}**, down to {format_bytes(remedy.process_bytes)}."
             title = f"**{plain(remedy.title)}** &nbsp;{display.badge(remedy.verdict)}"
             st.markdown(f"{title}  \n{saving} :gray[{plain(remedy.cost)}]", width="stretch")
@@ -42,13 +42,11 @@ def _limits(job: Job) -> None:
     if answers.estimate(job).capacity_bytes is None:
         st.caption("Choose a card or a budget to see the largest sizes that fit.")
         return
-    with st.container(horizontal=True, gap="xsmall"):
-        for setting in advice.adjustable_sizes(job.model):
-            with (
-                st.container(border=True, horizontal=True, vertical_alignment="center", width=300),
-                display.explained(),
-            ):
-                _limit(answers.limit(job, setting))
+    settings = advice.adjustable_sizes(job.model)
+    columns = st.columns(len(settings), gap="xsmall", border=True) if settings else ()
+    for column, setting in zip(columns, settings, strict=True):
+        with column, st.container(horizontal=True, vertical_alignment="center"), display.explained():
+            _limit(answers.limit(job, setting))
 
 
 def _limit(limit: advice.Limit) -> None:

@@ -1,13 +1,14 @@
 """Memory against one size, with the cards' capacities."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import altair as alt
 import streamlit as st
 
 from calc import advice
 from calc.advice.cards import by_size
-from calc.devices import cards
+from calc.devices import Card, cards
 from calc.notes import Note
 from calc.result import Estimate
 from calc.text import printable
@@ -57,7 +58,8 @@ def size_axis(setting: str, zero: bool = True) -> alt.X:
 
 def landmarks(most: int, taken: list[int]) -> Mapping[str, int]:
     """Well-known cards under `most` bytes, clear of each other and of the levels that are taken."""
-    known, chosen = {card.id: card for card in cards()}, []
+    known = {card.id: card for card in cards()}
+    chosen: list[Card] = []
     for card in (known[name] for name in _LANDMARKS if name in known):
         levels = [0, *taken, *(each.usable_bytes for each in chosen)]
         if card.usable_bytes <= most and all(abs(card.usable_bytes - level) > _APART * most for level in levels):
@@ -68,7 +70,9 @@ def landmarks(most: int, taken: list[int]) -> Mapping[str, int]:
 def _chart(sweep: advice.Sweep, now: Estimate, own: advice.Size | None, close: bool) -> None:
     points = [(point, point.estimate) for point in sweep.points if point.estimate]
     capacity = now.capacity_bytes
-    most = max(each.process_bytes if close else max(each.high_bytes, capacity or 1) for _, each in points)
+    most = max(1, *(each.process_bytes if close else each.high_bytes for _, each in points))
+    if capacity and not close and not all(charts.dwarfed(each) for _, each in points):
+        most = max(most, capacity)
     least = min(each.allocated_bytes for _, each in points) if close else 0
     unit = Unit.suiting(most)
     rows = [
@@ -109,7 +113,7 @@ def _table(sweep: advice.Sweep) -> None:
     estimates = [point.estimate for point in sweep.points]
     unit = Unit.suiting(max(each.process_bytes for each in estimates if each))
     figures = {"Allocated": "allocated", "Reserved": "reserved", "Process": "process", "At most": "high"}
-    columns = {
+    columns: dict[str, list[Any]] = {
         sweep.setting.capitalize(): [point.label for point in sweep.points],
         **{
             heading: [each and unit.of(getattr(each, f"{figure}_bytes")) for each in estimates]
