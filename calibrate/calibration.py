@@ -42,6 +42,7 @@ class Calibration:
     children: Children
     quick: bool = False
     sharing: bool = False
+    patience_seconds: float = 0  # for a job that arrives to finish
     progress: Progress = lambda what, done, total: None
 
     def profiles(self, allocators: Sequence[str]) -> Iterator[Profile | Failure]:
@@ -52,7 +53,7 @@ class Calibration:
             yield from self._profiles(allocators, HostInstrument(self.target), [])
             return
         with nvml.session():
-            instrument = CardInstrument(self.target, self.children, self.sharing)
+            instrument = CardInstrument(self.target, self.children, self.sharing, self.patience_seconds)
             batches = probe_batches(instrument.free_bytes, self.quick)
             found, failures = self._each(
                 "workspaces", batches, instrument.workspaces, lambda batch: "a group of probes"

@@ -21,6 +21,7 @@ from calibrate.targets import ALL, choose_allocators, find_targets, parse_alloca
 from calibrate.watch import Busy
 
 NOT_CALIBRATED, BAD_INPUT, OUR_FAULT = 1, 2, 70
+_PATIENCE_SECONDS = 30
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 app = typer.Typer(
@@ -83,6 +84,7 @@ def show(
     runs: Annotated[bool, typer.Option("--runs", help="Each measurement, against its predictions.")] = False,
 ) -> None:
     """List the stored profiles."""
+    logging.getLogger("vramplan").addHandler(logging.NullHandler())  # its warnings are among the problems below
     out, store = report.console(), stored()
     for problem in store.problems:
         out.print(problem.text)
@@ -129,7 +131,9 @@ def _measure(gpus: list[str], allocators: list[str], quick: bool, force: bool) -
         for target, chosen in wanted:
             succeeded = []
             try:
-                for outcome in Calibration(target, children, quick, force, progress).profiles(chosen):
+                for outcome in Calibration(target, children, quick, force, _PATIENCE_SECONDS, progress).profiles(
+                    chosen
+                ):
                     succeeded.append(not isinstance(outcome, Failure))
                     if isinstance(outcome, Failure):
                         errors.print(f"{target}: {report.outcome_sentence(outcome)}")
@@ -140,7 +144,8 @@ def _measure(gpus: list[str], allocators: list[str], quick: bool, force: bool) -
                 complete = False
             complete &= all(succeeded) if allocators else any(succeeded)
             if any(succeeded):
-                out.print(f'\nStored in {profile_folder()}. Plan for it with --gpu "{target.device.name}".')
+                usage = f'vramplan estimate MODEL --gpu "{target.device.name}"'
+                out.print(f"\nStored in {profile_folder()}. Use it with: {usage}")
     return complete
 
 

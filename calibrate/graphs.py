@@ -20,7 +20,6 @@ def graph_path(name: str) -> Path:
 
 def predict(job: Job, card: Card, correction: Correction) -> Estimate:
     reference = REFERENCES[job.model]
-    training = {"optimizer": "adamw", "loss": "cross-entropy", "dropout": False} if job.mode == "train" else {}
     scenario = Scenario(
         mode=job.mode,
         batch=job.batch,
@@ -28,8 +27,10 @@ def predict(job: Job, card: Card, correction: Correction) -> Estimate:
         sequence=reference.sequence,
         precision=job.precision,
         allocator=job.allocator,
-        **({"tied_embeddings": False} if job.model == "decoder" else {}),
-        **training,
+        optimizer="adamw",
+        loss="cross-entropy",
+        dropout=False,
+        tied_embeddings=False,
     )
     return estimate_on(_model(job.model), scenario, card, correction)
 

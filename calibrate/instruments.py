@@ -1,6 +1,8 @@
 """Takes one measurement at a time, on a card or on the host."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import psutil
 
@@ -10,54 +12,67 @@ from calibrate.frameworks import FRAMEWORKS
 from calibrate.messages import Job, Peaks, Probe, Task
 from calibrate.probes import measured
 from calibrate.targets import Target
-from calibrate.watch import Reading, Watch
+from calibrate.watch import Busy, Reading, Watch
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 _ATTEMPTS = 3
 
 
 class CardInstrument:
-    """Raises `Busy` as soon as somebody else wants the card, with our child already gone."""
+    """Ends its child as soon as somebody else wants the card. If they stay beyond its patience, it raises `Busy`."""
 
-    def __init__(self, target: Target, children: Children, sharing: bool) -> None:
+    def __init__(self, target: Target, children: Children, sharing: bool, patience_seconds: float) -> None:
         self._children = children
+        self._patience_seconds = patience_seconds
         self._watch = Watch(target.device.uuid, sharing)
         self._environment = {"CUDA_VISIBLE_DEVICES": target.device.uuid}  # an index could mean another card
         self.free_bytes = self._watch.free_bytes
 
     def run(self, job: Job) -> Run:
-        for _ in range(_ATTEMPTS):
-            if run := self._undisturbed_run(job):
-                return run
-        raise ChildFailed(f"was disturbed by another program {_ATTEMPTS} times")
+        task = Task(f"calibrate.frameworks.{FRAMEWORKS[job.allocator].name}:run", (job,), self._environment)
+        return self._undisturbed(lambda: self._run(job, task))
 
     def workspaces(self, probes: Sequence[Probe]) -> list[MeasuredConvolution]:
         task = Task("calibrate.frameworks.pytorch:workspaces", (probes,), self._environment)
-        self._watch.before_child()
-        try:
-            sizes = self._children.call(task, self._watch.during_child)
-        except ChildFailed:
-            self._watch.after_child(None)
-            raise
-        self._watch.after_child(None)
+        sizes: list[dict[str, int]]
+        sizes = self._undisturbed(lambda: (self._children.call(task, self._watch.during_child), None))
         return [measured(probe, found) for probe, found in zip(probes, sizes, strict=True) if found]
 
-    def _undisturbed_run(self, job: Job) -> Run | None:
-        task = Task(f"calibrate.frameworks.{FRAMEWORKS[job.allocator].name}:run", (job,), self._environment)
+    def _undisturbed(self, measure: Callable[[], tuple[Result | None, Reading | None]]) -> Result:
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            try:
+                if (result := self._watched(measure)) is not None:
+                    return result
+            except Busy:
+                if not (attempts_left and self._patience_seconds):
+                    raise
+                log.warning("Another job arrived. Waiting up to %g s for it to finish.", self._patience_seconds)
+                if not self._watch.idle_again(self._patience_seconds):
+                    raise
+        raise ChildFailed(f"was disturbed by another program {_ATTEMPTS} times")
+
+    def _watched(self, measure: Callable[[], tuple[Result | None, Reading | None]]) -> Result | None:
         self._watch.before_child()
         try:
-            with self._children.running(task, self._watch.during_child) as advance:
-                peaks: Peaks = advance()
-                reading = self._watch.reading()
-                reserved = peaks.reserved_bytes
-                if reserved is None:
-                    advance()
-                    reserved = reading.bytes - self._watch.reading().bytes
+            result, reading = measure()
         except ChildFailed:
             self._watch.after_child(None)  # it may have failed because a job took the memory
             raise
-        if self._watch.after_child(reading) and 0 < reserved <= reading.bytes:
-            return _run(job, Peaks(peaks.allocated_bytes, reserved), reading)
-        return None
+        return result if self._watch.after_child(reading) else None
+
+    def _run(self, job: Job, task: Task) -> tuple[Run | None, Reading]:
+        with self._children.running(task, self._watch.during_child) as advance:
+            peaks: Peaks = advance()
+            reading = self._watch.reading()
+            reserved = peaks.reserved_bytes
+            if reserved is None:
+                advance()
+                reserved = reading.bytes - self._watch.reading().bytes
+        possible = 0 < reserved <= reading.bytes
+        return _record(job, Peaks(peaks.allocated_bytes, reserved), reading) if possible else None, reading
 
 
 class HostInstrument:
@@ -68,10 +83,10 @@ class HostInstrument:
         # A forked child would not count the pages of torch's libraries that its parent had loaded.
         with Children(forking=False, patience_seconds=600) as children:
             resident = children.call(Task("calibrate.frameworks.pytorch:run_on_host", (job,)))
-        return _run(job, Peaks(), Reading(resident, "resident memory"))
+        return _record(job, Peaks(), Reading(resident, "resident memory"))
 
 
-def _run(job: Job, peaks: Peaks, reading: Reading) -> Run:
+def _record(job: Job, peaks: Peaks, reading: Reading) -> Run:
     return Run(
         model=job.model,
         mode=job.mode,

@@ -6,6 +6,7 @@ It counts processes instead of recognising them, because in a container NVML's p
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from calc.devices.nvml import Holder, LocalCard, read_card
@@ -41,7 +42,7 @@ class Watch:
     """Watches one card from when it was found idle. With `sharing`, it stays beside whatever runs there."""
 
     def __init__(self, uuid: str, sharing: bool = False, read: Callable[[str], LocalCard] = read_card) -> None:
-        self._read = lambda: read(uuid)
+        self._read = partial(read, uuid)
         self._sharing = sharing
         self._first = self._before = self._settled(lambda card: sharing or not activity(card))
         if not sharing and (reason := activity(self._first)):
@@ -50,6 +51,9 @@ class Watch:
     @property
     def free_bytes(self) -> int:
         return self._first.free_bytes
+
+    def idle_again(self, within_seconds: float) -> bool:
+        return not activity(self._settled(lambda card: not activity(card), within_seconds))
 
     def before_child(self) -> None:
         self._before = self._read()
@@ -86,8 +90,8 @@ class Watch:
         if len(_newcomers(self._first, card)) > ours or unlisted:
             raise Busy("another job arrived")
 
-    def _settled(self, wanted: Callable[[LocalCard], bool]) -> LocalCard:
-        deadline = time.monotonic() + _SETTLING_SECONDS
+    def _settled(self, wanted: Callable[[LocalCard], bool], seconds: float | None = None) -> LocalCard:
+        deadline = time.monotonic() + (seconds or _SETTLING_SECONDS)
         while not wanted(card := self._read()) and time.monotonic() < deadline:
             time.sleep(0.05)
         return card

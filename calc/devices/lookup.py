@@ -119,6 +119,7 @@ def _is_about(file_name: str, card: Card) -> bool:
 
 def _calibrated(profile: Profile, card: Card, mode: str) -> Correction:
     terms = profile.modes[mode]
+    borrowed = card.id == HOST and profile.device.uuid != platform.node()
     return Correction(
         f"calibrated on {profile.measured.date()} ({profile.device.name}, {profile.allocator})",
         card.usable_bytes,
@@ -127,5 +128,6 @@ def _calibrated(profile: Profile, card: Card, mode: str) -> Correction:
         profile.workspaces,
         terms.below,
         terms.above,
+        notes=(Note(f"Host memory was calibrated on another machine, {profile.device.uuid}.", guess=True),) * borrowed,
         on_host=card.id == HOST,
     )

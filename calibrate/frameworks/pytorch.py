@@ -52,7 +52,8 @@ def run(job: Job) -> Iterator[Peaks]:
     statistics = torch.cuda.memory_stats()
     if statistics["num_alloc_retries"]:  # it then settles for smaller workspaces, and empties its cache
         raise MemoryError("the card was too full for the allocator to behave as usual")
-    if settings and not any(segment.get("is_expandable") for segment in torch.cuda.memory_snapshot()):
+    segments = torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
+    if settings and not any(segment.get("is_expandable") for segment in segments):
         raise NotImplementedError("this PyTorch has no expandable segments on this platform")
     yield Peaks(statistics["allocated_bytes.all.peak"], statistics["reserved_bytes.all.peak"])
 
@@ -121,7 +122,7 @@ def _workspaces(probe: Probe) -> dict[str, int]:
     flags = False, False, torch.backends.cudnn.allow_tf32  # no benchmark, and not deterministic
     calls = {"forward": partial(torch.cudnn_convolution, x, weight, padding, stride, dilation, probe.groups, *flags)}
     # PyTorch has kernels of its own for most depthwise convolutions, and only the forward call can insist on cuDNN.
-    if torch._C._select_conv_backend(x, weight, None, *geometry).name == "Cudnn":  # type: ignore[attr-defined]
+    if torch._C._select_conv_backend(x, weight, None, *geometry).name == "Cudnn":
         backward = partial(torch.ops.aten.convolution_backward, gradient, x, weight, None, *geometry)
         calls["input-gradient"] = partial(backward, [True, False, False])
         calls["weight-gradient"] = partial(backward, [False, True, False])

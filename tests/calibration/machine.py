@@ -1,5 +1,6 @@
 """A pretend machine with a store of its own, on which the real command and other jobs run."""
 
+import signal
 import time
 from contextlib import ExitStack, suppress
 
@@ -33,7 +34,18 @@ class Machine(ExitStack):
     def intrude(self, *arguments):
         """Once it has arrived: the other job, and the process id of the child that it froze."""
         job = self.start(*arguments, module="tests.calibration.intruder")
+        job.stdout.readline()
         return job, int(job.stdout.readline())
+
+    def ambushed(self, kind):
+        """The command, caught in one of its reference jobs, and what `intrude` returns."""
+        command = self.start(*QUICK)
+        read_until(command.stderr, "pytorch: 14 measurements")
+        command.send_signal(signal.SIGSTOP)  # or it might finish before the other job has started
+        job = self.start(kind, module="tests.calibration.intruder")
+        job.stdout.readline()
+        command.send_signal(signal.SIGCONT)
+        return command, (job, int(job.stdout.readline()))
 
     def holders(self):
         """How many processes have a context on the first card."""

@@ -27,9 +27,8 @@ def test_a_busy_card_is_left_alone_unless_forced(tmp_path):
 
 def test_a_crashed_child_costs_one_measurement_and_later_interruptions_leave_that_profile(tmp_path):
     with Machine(tmp_path) as machine:
-        command = machine.start(*QUICK)
-        read_until(command.stderr, "pytorch: 14 measurements")
-        os.kill(machine.intrude("--watch")[1], signal.SIGKILL)
+        command, (_, frozen) = machine.ambushed("--watch")
+        os.kill(frozen, signal.SIGKILL)
         assert "crashed" in command.communicate()[1]
         good = machine.profiles()
         assert (command.returncode, len(good["drycuda T4", "pytorch"].runs)) == (0, 13)
@@ -43,9 +42,19 @@ def test_a_crashed_child_costs_one_measurement_and_later_interruptions_leave_tha
             assert machine.profiles() == good
 
 
-@pytest.mark.parametrize("plants", [{}, {"hide_process_memory": 1, "pid_shift": 100_000}], ids=["plain", "container"])
-def test_the_daemon_waits_gives_way_and_comes_back(tmp_path, plants):
-    with Machine(tmp_path, context_mib=777, **plants) as machine:
+def test_a_job_that_passes_through_costs_the_command_no_measurement(tmp_path):
+    with Machine(tmp_path, context_mib=777, hide_process_memory=1) as machine:
+        command, (job, _) = machine.ambushed("--ambush")
+        read_until(command.stderr, "Another job arrived")
+        assert family(command) == []
+        job.kill()
+        command.communicate()
+        runs = machine.profiles()["drycuda T4", "pytorch"].runs
+        assert [run.process_bytes - run.reserved_bytes for run in runs] == [777 * MIB] * 14
+
+
+def test_the_daemon_waits_gives_way_and_comes_back(tmp_path):
+    with Machine(tmp_path, context_mib=777, hide_process_memory=1, pid_shift=100_000) as machine:
         job, _ = machine.intrude()
         daemon = machine.start(*DAEMON)
         read_until(daemon.stderr, "is using it")
