@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from math import ceil
 
 from calc.advice.job import Beside, capacity_of, estimate_beside, with_sizes
 from calc.advice.search import Search, Trial
-from calc.advice.sizes import Ladder, Size, format_size, ladder_for
+from calc.advice.sizes import Ladder, Size, amount_of, format_size, ladder_beyond, ladder_for
 from calc.graph import CannotRun
 from calc.graph.model import Model
 from calc.result import Estimate
@@ -53,19 +54,29 @@ def limit(model: Model, scenario: Scenario, setting: str, beside: Beside = ()) -
     estimator = estimator_for(model, beside)
     ladder = ladder_for(model, scenario, setting)
     if ladder is None:
-        only = with_sizes(model, estimator(scenario))
-        size = getattr(only.scenario, setting)
-        return Limit(setting, size if fitting(only).fits else None, size if with_margin(only).fits else None, "model")
+        return _of_one_size(with_sizes(model, estimator(scenario)), setting)
     search = search_on(ladder, estimator, scenario)
-    rung = search.run()
+    while (rung := search.run()) and not search.ended_by_memory and setting != "batch":
+        if not (coarser := ladder_beyond(model, scenario, ladder, rung)):
+            break
+        ladder, search = coarser, search_on(coarser, estimator, scenario)
+    if not search.ended_by_memory and amount_of(ladder.size_at(rung)) < amount_of(ladder.base):
+        return _of_one_size(with_sizes(model, estimator(scenario)), setting)  # its own size lies between two rungs
     if not rung:
         return Limit(setting, None, None, "memory")
-    recommended = _recommended(ladder, estimator, scenario, rung)
+    # Memory can jump just past the limit, so the size keeps its distance as well as the bytes.
+    most = ceil(rung * (1 - MARGIN) ** (1 / ladder.power)) if search.ended_by_memory else rung
+    recommended = _recommended(ladder, estimator, scenario, most, as_it_is=not search.ended_by_memory)
     return Limit(setting, ladder.size_at(rung), recommended, "memory" if search.ended_by_memory else "model")
 
 
-def _recommended(ladder: Ladder, estimator: Estimator, scenario: Scenario, largest: int) -> Size | None:
-    if with_margin(estimator(ladder.scenario_at(scenario, largest))).fits:
+def _of_one_size(only: Estimate, setting: str) -> Limit:
+    size = getattr(only.scenario, setting)
+    return Limit(setting, size if fitting(only).fits else None, size if with_margin(only).fits else None, "model")
+
+
+def _recommended(ladder: Ladder, estimator: Estimator, scenario: Scenario, largest: int, as_it_is: bool) -> Size | None:
+    if as_it_is and with_margin(estimator(ladder.scenario_at(scenario, largest))).fits:
         return ladder.size_at(largest)
     for steps in dict.fromkeys((ladder.rounder(largest), ladder)):
         most = steps.rung_of(ladder.size_at(largest))

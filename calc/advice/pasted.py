@@ -11,7 +11,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),  # what `>` writes in Windows PowerShell
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_ESCAPE = r"(?:\x1b|␛|\ufffd|\^\[|ESC|#033|\\+(?:x1b|u001b|033|e))"
+_ESCAPE = r"(?:\x1b|␛|\ufffd|\^\[|ESC|#033|\\{1,4}(?:x1b|u001b|033|e))"
 _COLOUR = re.compile(rf"{_ESCAPE}\[[0-9;?]{{0,40}}[A-Za-z]|\[[0-9;]{{1,40}}m", re.IGNORECASE)
 _ESCAPED_BREAK = re.compile(r"\\{1,4}[nr]|<br ?/?>")
 _NOISE = re.compile(r"\\{1,4}t|&nbsp;|&quot;|[\\\"`*\x00\ufeff\u200b\u2500-\u257f]")  # the range: rich's frames

@@ -94,6 +94,17 @@ def ladder_for(model: Model, scenario: Scenario, setting: str) -> Ladder | None:
     return None
 
 
+def ladder_beyond(model: Model, scenario: Scenario, ladder: Ladder, rung: int) -> Ladder | None:
+    """A coarser ladder that goes on past the rung at which this one seemed to end: a fine one may run by luck."""
+    for stride in _STRIDES[_STRIDES.index(ladder.stride) + 1 :]:
+        coarser = Ladder(ladder.setting, ladder.base, stride)
+        reached = coarser.rung_of(ladder.size_at(rung))
+        further = [reached + more for more in (1, 2, 3, 5, 8)]
+        if further[-1] <= coarser.top and all(_runs(model, coarser.scenario_at(scenario, each)) for each in further):
+            return coarser
+    return None
+
+
 def _segment_periods(graph: SizedGraph, batch: int) -> tuple[Fraction, ...]:
     """A small network takes batches in the millions, and its memory moves only when a tensor needs another 2 MiB."""
     widths = {prod(tensor.shape) // batch for name, tensor in graph.tensors.items() if name not in graph.weights}

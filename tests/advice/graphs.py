@@ -26,3 +26,13 @@ def needs_multiples_of_32():
 
 def with_layer_named(name):
     return _file([helper.make_node("MatMul", ["x", name], ["y"], name)], ["batch", 64], {name: (64, 32)})
+
+
+def runs_just_above_multiples_of_32():
+    """Its two branches agree where the side leaves a remainder below 8."""
+    nodes = [
+        helper.make_node("Conv", ["x", "wide"], ["a"], "wide", strides=[32, 32]),
+        helper.make_node("Conv", ["x", "narrow"], ["b"], "narrow", strides=[32, 32]),
+        helper.make_node("Concat", ["a", "b"], ["y"], "join", axis=1),
+    ]
+    return _file(nodes, ["batch", 3, "height", "width"], {"wide": (8, 3, 32, 32), "narrow": (8, 3, 8, 8)})

@@ -124,6 +124,11 @@ def test_a_failure_on_the_host_is_not_held_against_the_model(bert):
     assert diagnosis.figures["requested"] > 64 * GIB
 
 
+@pytest.mark.parametrize("filler", ["\\", "1", " ", "[a]", "tried to allocate "])
+def test_a_message_is_found_beside_a_long_run_of_anything(filler):
+    assert explain(f"{filler * 100}\n{messages.SHARED}\n{filler * 50_000}") == explain(messages.SHARED)
+
+
 WORDS = sorted({word for message in EXPECTED for word in message.split(" ")})
 NUMBERS = st.sampled_from(["0", "0.00", "1", "9" * 20, "9" * 5000, "1.2.3", "-1", "nan", "\u0663", ""])
 RENUMBERED = st.tuples(st.sampled_from(list(EXPECTED)), st.lists(st.none() | NUMBERS, min_size=20, max_size=20)).map(

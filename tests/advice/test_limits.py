@@ -9,7 +9,7 @@ from calc.advice.cards import TOLERANCE
 from calc.advice.limits import MARGIN
 from calc.devices import cards
 from calc.graph import example, mlp
-from tests.advice.graphs import needs_multiples_of_32
+from tests.advice.graphs import needs_multiples_of_32, runs_just_above_multiples_of_32
 
 TRAIN = Scenario(mode="train", gpu="t4")
 
@@ -70,8 +70,9 @@ def test_the_largest_image_keeps_its_aspect_ratio(resnet):
     assert not fits(resnet, job, image=(round((width + 1) * 9 / 16), width + 1))
 
 
-def test_sizes_that_the_model_cannot_run_at_are_stepped_over():
-    model, job = calc.load(needs_multiples_of_32()), replace(TRAIN, batch=16, image=(256, 256))
+@pytest.mark.parametrize("build", [needs_multiples_of_32, runs_just_above_multiples_of_32])
+def test_sizes_that_the_model_cannot_run_at_are_stepped_over(build):
+    model, job = calc.load(build()), replace(TRAIN, batch=16, image=(256, 256))
     found = advice.limit(model, job, "image")
     side = found.largest[0]
     assert (side % 32, found.recommended[0] % 32, found.bound_by) == (0, 0, "memory")
