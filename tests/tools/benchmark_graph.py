@@ -22,6 +22,8 @@ from calc.graph import at_sizes, example, gallery, load
 from calc.scenario import Scenario
 from calc.units import format_bytes
 
+LLAMA = "SmolLM2 135M (Llama)"
+
 
 def seconds(work, repeats=5):
     def once():
@@ -66,21 +68,21 @@ def in_fresh_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def opening():
+def opening(title):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
-        in_fresh_process(write_with_weights, gallery()["GPT-2"], path)
+        in_fresh_process(write_with_weights, gallery()[title], path)
         (ours, held), (theirs, loaded) = (in_fresh_process(opening_cost, each, path) for each in (load, onnx.load))
         print(
-            f"Opening GPT-2, {format_bytes(path.stat().st_size)}: {ours * 1000:.0f} ms and {format_bytes(held)}; "
+            f"Opening {title}, {format_bytes(path.stat().st_size)}: {ours * 1000:.0f} ms and {format_bytes(held)}; "
             f"onnx.load {theirs * 1000:.0f} ms and {format_bytes(loaded)}: "
-            f"{theirs / ours:.0f} times faster, in {held / loaded:.1%} of the memory"
+            f"{theirs / ours:.0f} times faster, in {held / loaded:.2%} of the memory"
         )
 
 
 def stacked(copies):
     """The gallery's Llama several times over, as one graph whose weights are absent."""
-    model = onnx.load(gallery()["SmolLM2 135M (Llama)"], load_external_data=False)
+    model = onnx.load(gallery()[LLAMA], load_external_data=False)
     whole = helper.make_graph([], "stacked", model.graph.input, [])
     for copy in range(copies):
         part = onnx.compose.add_prefix_graph(model.graph, f"{copy}/", rename_inputs=False)
@@ -89,15 +91,17 @@ def stacked(copies):
     return helper.make_model(whole, opset_imports=model.opset_import).SerializeToString()
 
 
+def opened_and_sized(content):
+    return len(at_sizes(load(content), Scenario(batch=2)).nodes)
+
+
 def scaling():
-    costs = []
-    for content in map(stacked, (2, 20)):
-
-        def work(content=content):
-            return at_sizes(load(content), Scenario(batch=2))
-
-        costs.append((len(work().nodes), seconds(work, 3), traced_peak(work)))
-    (few, short, small), (many, long, large) = costs
+    """The small graph runs ten times in a row, so that both timings are as long and meet the same disturbances."""
+    shallow, deep = stacked(2), stacked(20)
+    few, many = opened_and_sized(shallow), opened_and_sized(deep)
+    short = seconds(lambda: [opened_and_sized(shallow) for _ in range(10)]) / 10
+    long = seconds(lambda: opened_and_sized(deep))
+    small, large = traced_peak(lambda: opened_and_sized(shallow)), traced_peak(lambda: opened_and_sized(deep))
     print(
         f"Opening and sizing {many:,} nodes against {few:,}: {long:.2f} s, "
         f"{long / short:.1f} times the time and {large / small:.1f} times the memory"
@@ -116,6 +120,7 @@ def sizing():
 
 
 if __name__ == "__main__":
-    opening()
+    for title in ("VGG-16", "GPT-2", LLAMA):
+        opening(title)
     scaling()
     sizing()
