@@ -10,6 +10,7 @@ OPAQUE = "unknown "  # before the operator's name, so that no rule matches
 LEAST_INPUTS = {"FusedMatMul": 2, "FusedConv": 2}  # of ONNX Runtime's own operators; the others' rules read one
 
 _Type = defs.OpSchema.AttrType
+_OPTIONAL = defs.OpSchema.FormalParameterOption.Optional
 _PYTHON_TYPES = {_Type.INT: int, _Type.INTS: tuple, _Type.STRING: str}
 
 
@@ -36,7 +37,7 @@ def _follows(node: Node, schema: defs.OpSchema) -> bool:
     if not schema.min_input <= len(node.inputs) <= schema.max_input:
         return False
     if not all(node.inputs):
-        optional = {index for index, each in enumerate(schema.inputs) if each.option.name == "Optional"}
+        optional = {index for index, each in enumerate(schema.inputs) if each.option == _OPTIONAL}
         if not all(name or index in optional for index, name in enumerate(node.inputs)):
             return False
     declared = schema.attributes if node.attributes else {}
