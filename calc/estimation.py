@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 
 from calc.allocators import Event, replay, tensorflow
 from calc.allocators.history import History
+from calc.collector import collector_paused
 from calc.devices import Card, Correction, correction_for, find_card
 from calc.errors import Error
 from calc.graph import at_sizes
@@ -45,6 +46,7 @@ def estimate_on(model: Model, scenario: Scenario, card: Card | None, correction:
     return _estimate([_settled(model, scenario)], card, correction)
 
 
+@collector_paused()
 def _settled(model: Model, scenario: Scenario) -> Job:
     """The graph at the sizes asked, and the scenario with what was left open filled in."""
     if not isinstance(model, Model):
@@ -58,6 +60,7 @@ def _settled(model: Model, scenario: Scenario) -> Job:
     return graph, replace(scenario, **sizes, optimizer=optimizer, allocator=allocator)
 
 
+@collector_paused()
 def _estimate(jobs: Sequence[Job], card: Card | None, correction: Correction) -> Estimate:
     scenario = jobs[0][1]
     notes = [*correction.notes, *_scenario_notes(jobs[0], card)]

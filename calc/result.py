@@ -50,7 +50,9 @@ class Estimate:
         rows, left = [], levels[""][1]
         for layer in self._layers:
             most, left = levels.get(layer.name, (left, left))  # a view has no events of its own
-            rows.append(ActivationRow(*(getattr(layer, each.name) for each in fields(layer)), most))
+            rows.append(
+                ActivationRow(**{each.name: getattr(layer, each.name) for each in fields(layer)}, live_bytes=most)
+            )
         return rows
 
     @cached_property

@@ -10,7 +10,16 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # Each may import from itself and from those above it. docs/architecture.md has the same table.
 LEVELS = [
-    ("calc.errors", "calc.notes", "calc.dtypes", "calc.units", "calc.text", "calc.scenario", "calc.bundled"),
+    (
+        "calc.errors",
+        "calc.notes",
+        "calc.dtypes",
+        "calc.units",
+        "calc.text",
+        "calc.scenario",
+        "calc.bundled",
+        "calc.collector",
+    ),
     ("calc.devices",),
     ("calc.allocators",),
     ("calc.graph",),

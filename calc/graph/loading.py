@@ -1,14 +1,12 @@
 """Open an ONNX file."""
 
-import gc
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
+from calc.collector import collector_paused
 from calc.errors import Error, did_you_mean
 from calc.graph import mistaken
 from calc.graph.building import build, opset_versions
@@ -74,21 +72,9 @@ def _read(content: Buffer, name: str, subject: str, folder: Path | None) -> Mode
         raise Error(f"{subject} names no operator set, so it is probably truncated. Download or copy it again.")
     if not proto.graph.output:
         raise damaged("The graph has no outputs.")
-    with _collector_paused():
+    with collector_paused():
         program = build(proto, Store(content, folder))
     return Model(name, str(proto.producer_name), opsets.get("", 1), program.inputs, Sizer(program))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Building makes many objects and no garbage. Scanning them again and again would be slower than linear."""
-    was_running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_running:
-            gc.enable()
 
 
 def _models_in(folder: Path) -> list[str]:

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from calc.errors import Error, did_you_mean
+from calc.errors import Error
 from calc.layers.attention import before_repetition, spelt_out_attentions
+from calc.layers.naming import last_named
 from calc.layers.network import NUMBER, Layer, Network
 from calc.notes import Note
 
@@ -64,14 +65,7 @@ def keep_cache(network: Network) -> None:
 
 
 def _position(network: Network, name: str, setting: str) -> int:
-    """The last layer with that name, or in that module."""
-    for index, layer in reversed(list(enumerate(network.layers))):
-        if name == layer.name or f"{layer.module}.".startswith(f"{name}.") or name in layer.outputs:
-            return index
-    known = {layer.name for layer in network.layers} | {path for layer in network.layers for path in layer.scope}
-    raise Error(
-        f"There is no layer or module {name!r} to {setting} at.{did_you_mean(name, known)} The layer table lists them."
-    )
+    return last_named([(layer.name, layer.scope, layer.outputs) for layer in network.layers], name, setting)
 
 
 def _freeze(network: Network, layers: list[Layer]) -> None:

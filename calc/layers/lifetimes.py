@@ -58,7 +58,7 @@ def releases(network: Network) -> list[list[str]]:
 
 
 def _named_locals(network: Network) -> Iterator[tuple[str, Layer, int]]:
-    """Results that nearly all code keeps in a variable: each with a layer, and how deep in its scope the function is."""
+    """What nearly all code keeps in a variable, each with a layer and the depth of the function in its scope."""
     for layer in network.of_kind("Attention"):  # the query, key and value
         yield from ((tensor, layer, len(layer.scope)) for tensor in layer.inputs[:3])
     for attention in spelt_out_attentions(network):  # and the probabilities

@@ -5,6 +5,7 @@ from itertools import pairwise
 from math import prod
 
 from calc.graph.model import Node, SizedGraph, Weight
+from calc.layers.kinds import kind_of
 from calc.layers.network import NUMBER, Layer, Network, Stored
 from calc.layers.scopes import origin_of, scope_of, shared_scope
 
@@ -59,7 +60,7 @@ def _stored(weight: Weight, graph: SizedGraph) -> Stored:
 
 
 def _layer(node: Node, graph: SizedGraph, on_host: set[str]) -> Layer:
-    kind = node.op
+    kind = kind_of(node, graph.model.opset)
     if kind == "Gather" and node.inputs[1] in on_host and not graph.tensors[node.inputs[1]].shape:
         kind = "Select"
     data = _DATA_INPUTS.get(kind, len(node.inputs))

@@ -63,7 +63,8 @@ def against_mem_tracker():
         print(
             f"{name}: {ours * 1000:.0f} ms, MemTracker {theirs:.1f} s: {theirs / ours:.0f} times faster. "
             f"Largest batch: {search / ours:.1f} estimates' time. Batch 100,000 against 1: "
-            f"{seconds(large) / seconds(small):.2f} times the time, {traced_peak(large) / traced_peak(small):.2f} the memory"
+            f"{seconds(large) / seconds(small):.2f} times the time, "
+            f"{traced_peak(large) / traced_peak(small):.2f} the memory"
         )
 
 

@@ -7,13 +7,13 @@ from weakref import WeakKeyDictionary
 from calc.devices import Card
 from calc.devices.convolution import Convolution
 from calc.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from calc.errors import Error, did_you_mean
 from calc.graph.model import Model, SizedGraph, TensorInfo
-from calc.layers.scopes import module_of, scope_of
+from calc.layers.kinds import OPAQUE
+from calc.layers.naming import last_named
+from calc.layers.scopes import scope_of
 from calc.notes import Note
 from calc.scenario import Scenario
 from calc.simulate.onnxruntime.kernels import MEASURED, OWN_IN_THE_STANDARD_DOMAIN, QUANTISED, UNMEASURED
-from calc.simulate.onnxruntime.kinds import OPAQUE
 from calc.simulate.onnxruntime.known_shapes import settle
 from calc.simulate.onnxruntime.plan import Plan, make_plan
 from calc.simulate.onnxruntime.program import Op
@@ -76,14 +76,8 @@ def _plan(graph: SizedGraph, scenario: Scenario) -> Plan:
 
 
 def _cut(graph: SizedGraph, name: str) -> SizedGraph:
-    """Up to the last node that has this name, is in this module, or computes this tensor."""
-    for index, node in reversed(list(enumerate(graph.nodes))):
-        if name == node.name or name in node.outputs or f"{module_of(node)}.".startswith(f"{name}."):
-            return replace(graph, nodes=graph.nodes[: index + 1], outputs=tuple(filter(None, node.outputs)))
-    known = {each for node in graph.nodes for each in (node.name, *scope_of(node))}
-    raise Error(
-        f"There is no layer or module {name!r} to cut at.{did_you_mean(name, known)} The layer table lists them."
-    )
+    last = last_named([(node.name, scope_of(node), node.outputs) for node in graph.nodes], name, "cut")
+    return replace(graph, nodes=graph.nodes[: last + 1], outputs=tuple(filter(None, graph.nodes[last].outputs)))
 
 
 def _notes(graph: SizedGraph, scenario: Scenario, plan: Plan) -> Iterator[Note]:

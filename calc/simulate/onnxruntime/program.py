@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from calc.graph.model import Node, SizedGraph, TensorInfo
-from calc.simulate.onnxruntime.kinds import kind_of
+from calc.layers.kinds import kind_of
 
 # An axis as ONNX Runtime knows it before it sees the inputs: a number, a name, or not at all.
 Axis = int | str | None

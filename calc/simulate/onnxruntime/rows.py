@@ -4,8 +4,8 @@ from collections.abc import Callable
 from math import prod
 
 from calc.graph.model import TensorInfo
+from calc.layers.kinds import OPAQUE
 from calc.layers.scopes import module_of
-from calc.simulate.onnxruntime.kinds import OPAQUE
 from calc.simulate.onnxruntime.placement import reads_on_host, writes_on_host
 from calc.simulate.onnxruntime.plan import Plan
 from calc.simulate.simulation import LayerRun, WeightRow

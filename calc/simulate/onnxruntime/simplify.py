@@ -7,9 +7,9 @@ import numpy
 
 from calc.dtypes import INT64
 from calc.graph.model import TensorInfo
+from calc.layers.kinds import OPAQUE
 from calc.simulate.onnxruntime import known_shapes
 from calc.simulate.onnxruntime.kernels import RANDOM
-from calc.simulate.onnxruntime.kinds import OPAQUE
 from calc.simulate.onnxruntime.program import MOST_ROUNDS, Known, Op, Program
 
 MOST_SHARED_ELEMENTS = 8  # equal constants up to this size become one (core/optimizer/constant_sharing.h)

@@ -38,7 +38,8 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
 
 
 def permute(x: Tensor, order: Shape) -> Tensor:
-    return record(x.permute(order), [x], lambda grad, _: [grad.permute(tuple(map(order.index, range(len(order)))))])
+    back = tuple(map(order.index, range(x.rank)))
+    return record(x.permute(order), [x], lambda grad, _: [grad.permute(back)])
 
 
 def transpose(x: Tensor, first: int = -2, second: int = -1) -> Tensor:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, final
 
 from calc.allocators.events import Moment, Part, Phase
 from calc.simulate.pytorch.reduction import sum_to
@@ -29,6 +29,7 @@ class Function:
         self.recompute: Callable[[], Gradients] | None = None  # stands for `saved` under checkpointing
 
 
+@final
 class Edge:
     """A tensor as the tape knows it: no memory, only where its gradient goes and what that looks like."""
 

@@ -9,8 +9,9 @@ from calc.allocators.events import Moment, Part
 from calc.dtypes import FLOAT32, INT4, INT8, DType
 from calc.graph.model import SizedGraph
 from calc.layers import Network, Stored
+from calc.layers.kinds import OPAQUE
 from calc.simulate.pytorch.autograd import Accumulator
-from calc.simulate.pytorch.rules import Call, rule_for
+from calc.simulate.pytorch.rules import Call, run
 from calc.simulate.pytorch.runtime import Runtime
 from calc.simulate.pytorch.tensor import Tensor, empty
 from calc.simulate.simulation import LayerRun, WeightRow
@@ -91,9 +92,7 @@ class Module:
         for layer, dropped in zip(network.layers[start:stop], network.releases[start:stop], strict=True):
             runtime.moment = Moment(step, phase, layer.name)
             call = Call(layer, network, self.graph, runtime, self.stored_float)
-            result = rule_for(layer.kind)(call, *map(values.get, layer.inputs))
-            values.update(zip(layer.outputs, [result] if isinstance(result, Tensor) else result, strict=False))
-            del result
+            values.update(zip(layer.outputs, run(call, *map(values.get, layer.inputs)), strict=False))
             values.pop("", None)  # outputs that the file leaves out
             if layer.name not in self._runs:
                 self._runs[layer.name] = self._describe(call, values)
@@ -122,9 +121,17 @@ class Module:
         outputs = [values[name] for name in layer.outputs if name in values]
         own = {each.storage for each in outputs} - {values[name].storage for name in layer.inputs if name}
         first = outputs[0]
-        exact = self.graph.tensors[self.network.in_file(next(filter(None, layer.outputs)))].exact
         size = sum(storage.size for storage in own)
-        return LayerRun(layer.name, layer.module, layer.kind, first.shape, first.dtype.name, size, 0, exact)
+        return LayerRun(
+            layer.name,
+            layer.module,
+            layer.kind.removeprefix(OPAQUE),
+            first.shape,
+            first.dtype.name,
+            size,
+            0,
+            call.exact,
+        )
 
     def _cast(self, dtype: DType) -> DType:
         return self.runtime.float_type if dtype == self.stored_float else dtype

@@ -2,7 +2,7 @@
 
 import sys
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, final
 
 from calc.allocators.events import Event, Part
 from calc.dtypes import DType, Shape
@@ -36,6 +36,7 @@ class Storage:
             self.buffer.part = part
 
 
+@final
 class Tensor:
     """The methods here record nothing for backward; those in `aten` do."""
 

@@ -53,7 +53,7 @@ class DataParallel(Job):
 def _summed(grads: Tensor | Gradients, edges: Sequence[Edge]) -> Gradients:
     """Each bucket is packed, then summed into a new buffer that the gradients become views of."""
     arrived = [grads] if isinstance(grads, Tensor) else list(grads)
-    totals = {}
+    totals: dict[Tensor, Tensor] = {}
     for bucket in closed_when_full(filter(None, arrived), _BUCKET_BYTES, _BUCKET_BYTES):
         packed = flat(bucket) if len(bucket) > 1 else bucket[0]
         totals |= dict.fromkeys(bucket, packed.like())

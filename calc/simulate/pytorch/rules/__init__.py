@@ -12,7 +12,7 @@ from calc.simulate.pytorch.rules import (  # noqa: F401
     reductions,
     views,
 )
-from calc.simulate.pytorch.rules.fallback import rule_for
+from calc.simulate.pytorch.rules.dispatch import run
 from calc.simulate.pytorch.rules.registry import Call
 
-__all__ = ["Call", "rule_for"]
+__all__ = ["Call", "run"]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from calc.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT8, Shape
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import Edge, Gradients, needs_grad, record
+from calc.simulate.pytorch.rules.dispatch import one_kernel
 from calc.simulate.pytorch.rules.elementwise import dropout
-from calc.simulate.pytorch.rules.fallback import one_kernel
 from calc.simulate.pytorch.rules.linear import matmul
 from calc.simulate.pytorch.rules.normalisation import softmax
 from calc.simulate.pytorch.rules.registry import Call, rule
@@ -18,7 +18,7 @@ _MASK_ALIGNMENT = 8
 
 @rule("Attention")
 def attention(call: Call, *inputs: Tensor | None) -> Tensor | Sequence[Tensor]:
-    query, key, value, mask, *cache = (*inputs, *[None] * (4 - len(inputs)))
+    query, key, value, mask, *cache = [*inputs, None, None, None]
     if not (query and key and value) or any(cache) or len(call.layer.outputs) > 1 or key.rank != query.rank:
         return one_kernel(call, *inputs)  # ONNX's own operator, with packed weights or a cache
     if heads := call.attribute("q_num_heads") if query.rank == 3 else None:

@@ -155,9 +155,8 @@ def downcast(call: Call, x: Tensor, original: Tensor) -> Tensor:
 
 
 @rule("Dropout")
-def dropout_layer(call: Call, x: Tensor) -> Sequence[Tensor]:
-    output = dropout(x) if call.runtime.training else x
-    return [output, *[output.new(x.shape, BOOL) for name in call.layer.outputs[1:] if call.network.consumers(name)]]
+def dropout_layer(call: Call, x: Tensor) -> Tensor:
+    return dropout(x) if call.runtime.training else x
 
 
 def dropout(x: Tensor) -> Tensor:

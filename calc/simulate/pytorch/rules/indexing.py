@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from calc.dtypes import FLOAT32, INT64
 from calc.simulate.pytorch.autograd import Edge, Gradients, record
-from calc.simulate.pytorch.rules.fallback import one_kernel
+from calc.simulate.pytorch.rules.dispatch import one_kernel
 from calc.simulate.pytorch.rules.registry import Call, rule
 from calc.simulate.pytorch.tensor import Tensor
 

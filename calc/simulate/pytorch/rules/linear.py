@@ -9,7 +9,7 @@ import numpy
 from calc.dtypes import FLOAT32, INT8, INT32, Shape
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import Edge, Gradients, needs_grad, record
-from calc.simulate.pytorch.rules.fallback import one_kernel
+from calc.simulate.pytorch.rules.dispatch import one_kernel
 from calc.simulate.pytorch.rules.registry import Call, rule
 from calc.simulate.pytorch.tensor import Tensor
 
@@ -39,6 +39,8 @@ def matmul_layer(call: Call, a: Tensor, b: Tensor) -> Tensor:
 @rule("Gemm")
 def gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     c, b, a = aten.to_half(c), aten.to_half(b), aten.to_half(a)
+    if a.rank != 2 or b.rank != 2:
+        return aten.reshape(matmul(a, b), call.shape)
     a, b = (aten.transpose(x) if call.attribute(flag) else x for x, flag in ((a, "transA"), (b, "transB")))
     return product(a, b, c)
 
@@ -46,7 +48,7 @@ def gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
 @rule("Einsum")
 def einsum(call: Call, *operands: Tensor) -> Sequence[Tensor]:
     """Two operands are rearranged for one batched product. Any other equation counts as one kernel."""
-    terms = re.fullmatch(r"(\w+),(\w+)->(\w+)", call.attribute("equation", "").replace(" ", ""))
+    terms = re.fullmatch(r"(\w+),(\w+)->(\w+)", str(call.attribute("equation")).replace(" ", ""))
     if not terms:
         return one_kernel(call, *operands)
     left, right, result = terms.groups()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from calc.dtypes import UINT8
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import Edge, Gradients, needs_grad, record_several
-from calc.simulate.pytorch.rules.fallback import from_any_gradient
+from calc.simulate.pytorch.rules.dispatch import from_any_gradient
 from calc.simulate.pytorch.rules.registry import Call, rule
 from calc.simulate.pytorch.tensor import Tensor
 

@@ -50,7 +50,12 @@ class Call:
 
     @property
     def shapes(self) -> list[Shape]:
-        return [self.graph.tensors[name].shape if name else (0,) for name in self.layer.outputs]
+        return [self.graph.tensors[self.network.in_file(name)].shape if name else (0,) for name in self.layer.outputs]
+
+    @property
+    def exact(self) -> bool:
+        """Whether the outputs' shapes are certain."""
+        return all(self.graph.tensors[self.network.in_file(name)].exact for name in self.layer.outputs if name)
 
     def dtype(self, index: int = 0) -> DType:
         """An output's type as the file has it, cast along with the model."""

@@ -19,7 +19,7 @@ def reshape(call: Call, x: Tensor) -> Tensor:
 
 @rule("Transpose")
 def transpose(call: Call, x: Tensor) -> Tensor:
-    return aten.permute(x, tuple(call.attribute("perm") or range(x.rank - 1, -1, -1)))
+    return aten.permute(x, tuple(axis % x.rank for axis in call.attribute("perm") or range(x.rank - 1, -1, -1)))
 
 
 @rule("Expand")

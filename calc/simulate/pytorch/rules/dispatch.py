@@ -1,0 +1,39 @@
+"""Run a layer by its rule, or as one plain kernel where it has none."""
+
+from collections.abc import Sequence
+
+from calc.layers.kinds import OPAQUE
+from calc.simulate.pytorch.autograd import Edge, Gradients, fresh_gradients, record_several
+from calc.simulate.pytorch.rules.registry import RULES, Call
+from calc.simulate.pytorch.tensor import Tensor
+
+
+def run(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
+    """A layer's outputs, by its rule if it has one that applies."""
+    try:
+        result = RULES.get(call.layer.kind, unknown)(call, *inputs)
+    except (IndexError, ValueError, TypeError, AttributeError):
+        if call.exact:
+            raise
+        result = unknown(call, *inputs)  # an assumed shape need not even have the rank that the operator takes
+    outputs = [result] if isinstance(result, Tensor) else [*result]
+    # Further outputs that ONNX offers and PyTorch's call has not, such as Dropout's mask.
+    for index, name in enumerate(call.layer.outputs[len(outputs) :], len(outputs)):
+        is_used = call.network.consumers(name) or name in call.network.outputs
+        outputs.append(call.new(index) if is_used else outputs[0])
+    return outputs
+
+
+def unknown(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
+    kind = call.layer.kind.removeprefix(OPAQUE)
+    call.runtime.note(f"There is no rule for {kind}. It is counted as one kernel that keeps its inputs for backward.")
+    return one_kernel(call, *inputs)
+
+
+def one_kernel(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
+    outputs = [call.new(index) for index in range(len(call.layer.outputs))]
+    return record_several(outputs, inputs, from_any_gradient, saved=inputs)
+
+
+def from_any_gradient(grads: Tensor | Gradients, edges: Sequence[Edge | None], *_: object) -> Gradients:
+    return fresh_gradients(grads if isinstance(grads, Tensor) else next(filter(None, grads)), edges)
