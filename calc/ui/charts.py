@@ -31,7 +31,7 @@ HEADROOM = 1.08  # of an axis, beyond its largest value
 
 LABEL: Mapping[str, Any] = {"fontSize": 13, "fontWeight": 600}
 
-_DWARFING = 8
+_DWARFING = 7  # times the job's memory
 _TO_THE_RIGHT = {"align": "left", "dx": 6}
 _BAR_TOP, _BAR_BOTTOM = 20, 58  # pixels
 
@@ -100,10 +100,11 @@ def levels(lines: Mapping[str, int], unit: Unit, colour: str, right: bool = Fals
 def breakdown(estimate: Estimate, beside: Sequence[Estimate] = ()) -> None:
     """The peak's parts end to end, its range, and the card's capacity. The scale suits those `beside` it too."""
     most = max(max(each.high_bytes, each.capacity_bytes or 0, 1) for each in (estimate, *beside))
-    unit, sizes = Unit.suiting(most), _parts(estimate)
+    unit = Unit.suiting(most)
     parts = of(
         {"key": part, "Part": part_name(part, estimate), "Memory": format_bytes(size), "amount": unit.of(size)}
-        for part, size in sizes.items()
+        for part in PART_COLOURS
+        if (size := estimate.parts.get(part))
     ).transform_stack(stack="amount", groupby=[], as_=["from", "to"])
     across: dict[str, Any] = {"x": alt.X("from", **memory_axis(unit, most, grid=False)), "x2": alt.X2("to:Q")}
     band: dict[str, Any] = {"y": _BAR_TOP, "y2": _BAR_BOTTOM}
@@ -129,14 +130,10 @@ def breakdown(estimate: Estimate, beside: Sequence[Estimate] = ()) -> None:
 
 
 def legend(estimate: Estimate) -> None:
-    """As text, which wraps on a narrow page where a chart's own legend is cut off."""
+    """As text, which wraps on a narrow page where a chart's own legend is cut off. It serves the timeline too."""
     entries = (
-        f'<span><i style="background: {PART_COLOURS[part]}"></i>{part_name(part, estimate)} '
-        f"<b>{format_bytes(size)}</b></span>"
-        for part, size in _parts(estimate).items()
+        f'<span><i style="background: {colour}"></i>{part_name(part, estimate)} <b>{format_bytes(size)}</b></span>'
+        for part, colour in PART_COLOURS.items()
+        if (size := estimate.parts.get(part, 0)) or any(point.parts.get(part) for point in estimate.timeline)
     )
     st.html(f'<div class="legend">{" ".join(entries)}</div>')
-
-
-def _parts(estimate: Estimate) -> dict[str, int]:
-    return {part: size for part in PART_COLOURS if (size := estimate.parts.get(part))}

@@ -24,13 +24,14 @@ def settings() -> Settings:
 
 
 def update(changes: Settings) -> None:
-    replace(changed(settings(), changes))
-
-
-def replace(new: Settings) -> None:
     """The whole URL is written, since after two quick changes the browser's copy may still lack the first."""
-    st.session_state["settings"] = new
-    st.query_params.from_dict(new)
+    stage(changes)
+    st.query_params.from_dict(settings())
+
+
+def stage(changes: Settings) -> None:
+    """These reach the URL with the next change. A history entry that nobody asked for would trap the Back button."""
+    st.session_state["settings"] = changed(settings(), changes)
 
 
 def changed(old: Settings, changes: Settings) -> Settings:

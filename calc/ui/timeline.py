@@ -85,10 +85,16 @@ def _spans(points: Sequence[Point]) -> list[_Span]:
 def _phases(spans: Sequence[_Span]) -> list[alt.Chart]:
     runs = [(str(phase), list(run)) for phase, run in groupby(spans, key=lambda span: span.point.moment.phase)]
     starts = charts.of({"at": run[0].start} for _, run in runs)
-    names = charts.of({"at": (run[0].start + run[-1].end) / 2, "phase": phase} for phase, run in runs)
+    names = charts.of(
+        {"at": (run[0].start + run[-1].end) / 2, "phase": phase, "row": place % 2}
+        for place, (phase, run) in enumerate(runs)
+    )
+    staggered = alt.ExprRef("width < 700 && datum.row ? 25 : 12")  # on a narrow chart neighbours would collide
     return [
         starts.mark_rule(color=charts.QUIET, opacity=0.3).encode(x=_ALONG),
-        names.mark_text(y="height", dy=12, color=charts.QUIET, fontSize=12).encode(x=_ALONG, text=alt.Text("phase:N")),
+        names.mark_text(y="height", dy=staggered, color=charts.QUIET, fontSize=12).encode(
+            x=_ALONG, text=alt.Text("phase:N")
+        ),
     ]
 
 
@@ -100,7 +106,7 @@ def _peak(row: Mapping[str, Any]) -> list[alt.Chart]:
     return [
         marker.mark_rule(color=charts.QUIET, y2=-2).encode(y=alt.Y("top:Q")),
         marker.mark_point(color=charts.QUIET, filled=True, size=50, opacity=1).encode(y=alt.Y("top:Q")),
-        marker.mark_text(color=charts.QUIET, align=align, y=-10, limit=270, **charts.LABEL).encode(
-            text=alt.Text("label:N")
-        ),
+        marker.mark_text(
+            color=charts.QUIET, align=align, y=-10, limit=alt.ExprRef("0.6 * width"), **charts.LABEL
+        ).encode(text=alt.Text("label:N")),
     ]

@@ -40,7 +40,7 @@ def test_every_field_of_a_scenario_has_a_control_that_offers_every_choice():
     ],
 )
 def test_the_controls_ask_the_library_what_they_say(changes):
-    page = Page(**TINY).upload("decoder.onnx", reference("decoder"))
+    page = Page(**TINY, view="diagnose").upload("decoder.onnx", reference("decoder"))
     for name, value in changes.items():
         page.set(name, value)
     assert page.verdict == expected(calc.load(reference("decoder")), **changes)

@@ -22,12 +22,15 @@ def show(job: Job) -> None:
         st.subheader(plain(verdicts.sentence), anchor=False)
         if card := verdicts.smallest:
             widgets.action("Use it", {"gpu": card.id, "budget": "", "occupied": ""})
-    st.caption(f"Each card is taken whole, whatever the budget. {USABLE}")
-    progress, place = st.container(), st.empty()
+    about = st.container()
+    about.caption(
+        f"Each card is taken whole. On a nearly full one PyTorch frees its cache, and so needs less. {USABLE}"
+    )
+    place = st.empty()
     with place:
         table(verdicts)
     if "batch" in advice.adjustable_sizes(job.model):
-        with progress:
+        with about:
             searched = answers.cards(job, batches=True)
         with place:
             table(searched)

@@ -22,7 +22,7 @@ def pinning(settings: state.Settings) -> state.Settings:
 def show(job: Job) -> None:
     now = state.settings()
     if _PINNED not in now:
-        state.update(pinning(now))
+        state.stage(pinning(now))
     pinned = about_the_job(dict(parse_qsl(state.settings()[_PINNED])))
     try:
         other = job_from(pinned)

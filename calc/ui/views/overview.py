@@ -25,7 +25,7 @@ def show(job: Job) -> None:
     with st.container():
         _each_gpu(estimate)
     _step(estimate)
-    _assumptions(estimate)
+    _assumptions(job, estimate)
     display.heading("Heaviest activations")
     layers.grid(activation_table(estimate).heaviest(_HEAVIEST), "The heaviest activations")
     display.heading("Heaviest weights")
@@ -69,11 +69,12 @@ def _each_gpu(estimate: Estimate) -> None:
             st.metric(f"GPU {gpu}{rest}", format_bytes(size), width=150)
 
 
-def _assumptions(estimate: Estimate) -> None:
+def _assumptions(job: Job, estimate: Estimate) -> None:
     """Each that can be overruled has its control beside it."""
     display.heading("What was assumed", "An export hides some of what PyTorch does. Overrule what you know better.")
     draft = own_draft(state.settings())
-    overrulable = {control.name: control for control in draft.applicable(controls.ASSUMPTIONS)}
+    offered = [] if job.beside else draft.applicable(controls.ASSUMPTIONS)  # a note might be about another model
+    overrulable = {control.name: control for control in offered}
     others = []
     for note in estimate.notes:
         if control := overrulable.pop(note.setting or "", None):

@@ -70,7 +70,7 @@ def landmarks(most: int, taken: list[int]) -> Mapping[str, int]:
 def _chart(sweep: advice.Sweep, now: Estimate, own: advice.Size | None, close: bool) -> None:
     points = [(point, point.estimate) for point in sweep.points if point.estimate]
     capacity = now.capacity_bytes
-    most = max(1, *(each.process_bytes if close else each.high_bytes for _, each in points))
+    most = max(1, *(each.high_bytes for _, each in points))
     if capacity and not close and not all(charts.dwarfed(each) for _, each in points):
         most = max(most, capacity)
     least = min(each.allocated_bytes for _, each in points) if close else 0
