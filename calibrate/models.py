@@ -1,6 +1,6 @@
 """The reference models.
 
-They keep no tensor in a local variable beyond its last use, and have no dropout, so their ONNX graphs tell the whole
+They have no dropout, and keep in variables only what the simulator expects, so their ONNX graphs tell the whole
 story: whatever a measurement adds to the estimate comes from the device. After a change, run
 `python -m tests.tools.export_references`.
 """
@@ -45,12 +45,8 @@ class Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         batch, tokens, _ = x.shape
         heads = (batch, tokens, self.width // HEAD_WIDTH, HEAD_WIDTH)
-        mixed = nn.functional.scaled_dot_product_attention(
-            self.query(x).view(heads).transpose(1, 2),
-            self.key(x).view(heads).transpose(1, 2),
-            self.value(x).view(heads).transpose(1, 2),
-            is_causal=self.causal,
-        )
+        query, key, value = (each(x).view(heads).transpose(1, 2) for each in (self.query, self.key, self.value))
+        mixed = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
         output: Tensor = self.out(mixed.transpose(1, 2).reshape(batch, tokens, self.width))
         return output
 
@@ -120,13 +116,13 @@ def unet() -> nn.Module:
 
 
 def transformer(width: int, causal: bool) -> list[nn.Module]:
-    layers: list[nn.Module] = [nn.Embedding(VOCABULARY, width)]
+    layers: list[nn.Module] = []
     for _ in range(3):
         layers += [
             Residual(nn.LayerNorm(width), Attention(width, causal)),
             Residual(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)),
         ]
-    return [*layers, nn.LayerNorm(width)]
+    return [nn.Sequential(nn.Embedding(VOCABULARY, width), nn.Sequential(*layers)), nn.LayerNorm(width)]
 
 
 def encoder() -> nn.Module:
