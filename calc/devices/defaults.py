@@ -26,6 +26,7 @@ _BORROWED = Note(
     "The context and workspaces are a guess from PyTorch's, since no published runs of this framework back them.",
     guess=True,
 )
+_FROM_TRAINING = Note("The workspaces of any convolutions are carried over from published training runs.", guess=True)
 _CATALOGUE_GUESSES = {"usable_bytes": "usable memory", "multiprocessors": "multiprocessor count"}
 
 
@@ -46,6 +47,8 @@ class Defaults:
         if not allocator.startswith("pytorch"):
             context_margin = max(context_margin, self.context_margin_mib * MIB)
             notes.append(_BORROWED)
+        elif mode == "infer" and self.workspace_multiple:
+            notes.append(_FROM_TRAINING)
         for field in card.guessed if card else ():
             notes.append(Note(f"This card's {_CATALOGUE_GUESSES[field]} is estimated from similar cards.", guess=True))
         of_reserved = max(self.margin_of_reserved, simulation_margin(allocator, mode))

@@ -10,8 +10,8 @@ from calc.units import MIB
 from tests.tools.derive_defaults import context_terms, published_runs
 
 
-def default(gpu, allocator="pytorch"):
-    return correction_for(calc.Scenario(allocator=allocator, calibration="default"), gpu and find_card(gpu))
+def default(gpu, allocator="pytorch", mode="train"):
+    return correction_for(calc.Scenario(mode=mode, allocator=allocator, calibration="default"), gpu and find_card(gpu))
 
 
 def estimate(name, **settings):
@@ -25,7 +25,8 @@ def test_the_shipped_contexts_are_those_that_the_published_figures_give():
 def test_every_card_has_a_plausible_context_that_is_a_guess_unless_reported():
     assert all(100 * MIB < default(card.id).context_bytes < 800 * MIB for card in cards())
     assert (default("t4").context_bytes, default("t4").notes) == (207 * MIB, ())
-    for guessed in default(None), default("h200"), default("t4", "onnxruntime"), default("t4", "tensorflow"):
+    unbacked = [default("t4", allocator, "infer") for allocator in ("pytorch", "onnxruntime", "tensorflow")]
+    for guessed in default(None), default("h200"), *unbacked:
         assert [note.guess for note in guessed.notes] == [True]
     assert any("usable memory" in note.text and note.guess for note in default("a10").notes)
 
