@@ -1,4 +1,4 @@
-"""Names from a user's file are shown as text, whatever they hold."""
+"""Words for people. Names from a user's file are shown as text, whatever they hold."""
 
 
 def printable(text: str) -> str:
@@ -6,3 +6,8 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 layer`, `12 layers`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -40,7 +40,7 @@ def fit(
     modes, judged = {}, []
     for mode in dict.fromkeys(run.mode for run in runs):
         points = [_point(run, card, allocator, workspaces) for run in runs if run.mode == mode]
-        modes[mode], after = fit_points(points, simulation_margin(allocator, mode))
+        modes[mode], after = fit_points(points, simulation_margin(allocator))
         judged += [
             JudgedRun(**point.run.model_dump(), before_bytes=point.before_bytes, after_bytes=predicted)
             for point, predicted in zip(points, after, strict=True)

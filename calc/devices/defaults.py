@@ -14,9 +14,9 @@ from calc.units import GIB, MIB
 
 SHIPPED = DATA / "default_correction.json"
 
-# What a graph can't show, such as tensors that Python variables keep alive, as a share of the reserved bytes.
-# The reference models hide nothing, so no calibration reveals it.
-_SIMULATION_MARGINS = {"train": 0.03, "infer": 0.10}
+# What a graph can't show, as a share of the reserved bytes: about the 90th percentile of the simulation's error on
+# other architectures (docs/accuracy.md). The reference models hide nothing, so no calibration reveals it.
+_SIMULATION_MARGIN = 0.03
 _OTHER_FRAMEWORKS_MARGIN = 0.20
 
 # A cautious guess. The base changes by hundreds of MiB with the build of PyTorch, and the factor with the C library.
@@ -51,7 +51,7 @@ class Defaults:
             notes.append(_FROM_TRAINING)
         for field in card.guessed if card else ():
             notes.append(Note(f"This card's {_CATALOGUE_GUESSES[field]} is estimated from similar cards.", guess=True))
-        of_reserved = max(self.margin_of_reserved, simulation_margin(allocator, mode))
+        of_reserved = max(self.margin_of_reserved, simulation_margin(allocator))
         return Correction(
             "shipped default" if card else "shipped default for a typical card",
             card.usable_bytes if card else None,
@@ -99,6 +99,6 @@ def default_correction(card: Card | None, allocator: str, mode: str) -> Correcti
     return shipped().correction(card, allocator, mode)
 
 
-def simulation_margin(allocator: str, mode: str) -> float:
+def simulation_margin(allocator: str) -> float:
     """No range is narrower than this share of the reserved bytes."""
-    return _SIMULATION_MARGINS[mode] if allocator.startswith("pytorch") else _OTHER_FRAMEWORKS_MARGIN
+    return _SIMULATION_MARGIN if allocator.startswith("pytorch") else _OTHER_FRAMEWORKS_MARGIN

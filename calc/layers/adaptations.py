@@ -7,6 +7,7 @@ from calc.layers.attention import before_repetition, spelt_out_attentions
 from calc.layers.naming import last_named
 from calc.layers.network import NUMBER, Layer, Network
 from calc.notes import Note
+from calc.text import counted
 
 
 def cut_after(network: Network, name: str) -> None:
@@ -35,7 +36,9 @@ def add_lora(network: Network, rank: int) -> None:
             adapters[weight.name] = down, up
         additions[layer] = _adapter(network, layer, *adapters[weight.name])
     network.append(additions)
-    network.notes.append(Note(f"LoRA of rank {rank} trains beside {len(adapters)} Linear layers. All else is frozen."))
+    network.notes.append(
+        Note(f"LoRA of rank {rank} trains beside {counted(len(adapters), 'Linear layer')}. All else is frozen.")
+    )
 
 
 def quantise(network: Network, width: str) -> None:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from calc.layers.network import NUMBER, Layer, Network
 from calc.layers.patterns import match
 from calc.notes import Note
+from calc.text import counted
 
-_BETWEEN_PRODUCTS = ("Add", "Mul", "Div", "Where", "Cast", "Reshape", "Dropout")
+_BETWEEN_PRODUCTS = ("Add", "Mul", "Div", "Where", "Cast", "Downcast", "Reshape", "Dropout")
 _LONGEST_CHAIN = 8
 
 
@@ -47,10 +48,12 @@ def recover_attention(network: Network, asked: str | None) -> None:
     if asked and (calls or spelt_out):
         network.notes.append(Note(f"As asked, attention is {asked}.", setting="attention"))
     elif calls:
-        text = f"Attention runs fused (scaled_dot_product_attention) in {len(calls)} layers, as the file shows."
+        text = (
+            f"Attention runs fused (scaled_dot_product_attention) in {counted(len(calls), 'layer')}, as the file shows."
+        )
         network.notes.append(Note(text, setting="attention"))
     if not asked and (eager := len(spelt_out) - len(fused)):
-        text = f"Attention runs step by step in {eager} layers, as the file spells it. Fused, it would need less."
+        text = f"Attention runs step by step in {counted(eager, 'layer')}, as the file spells it. Fused, it would need less."
         network.notes.append(Note(text, guess=network.graph.model.producer != "pytorch", setting="attention"))
 
 
@@ -70,9 +73,14 @@ def _scores(network: Network, tensor: str, steps: int) -> tuple[Layer, str] | No
         return product, NUMBER
     layer = network.producer(tensor, *_BETWEEN_PRODUCTS)
     for operand in layer.inputs if layer and steps else ():
-        if layer and network.only_consumer(operand) and (found := _scores(network, operand, steps - 1)):
+        if layer and _feeds_only(network, operand) and (found := _scores(network, operand, steps - 1)):
             return found[0], next((other for other in layer.inputs if other not in (operand, NUMBER)), found[1])
     return None
+
+
+def _feeds_only(network: Network, tensor: str) -> bool:
+    """One layer computes on it. A Downcast may also read its type."""
+    return sum(layer.inputs[0] == tensor or layer.kind != "Downcast" for layer in network.consumers(tensor)) == 1
 
 
 def _mix(network: Network, softmax: Layer) -> Layer | None:

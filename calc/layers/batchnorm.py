@@ -5,6 +5,7 @@ import re
 from calc.dtypes import INT64
 from calc.layers.network import CONVOLUTIONS, NORMALISATIONS, Layer, Network
 from calc.notes import Note
+from calc.text import counted
 
 # The older PyTorch exporter renames the weights that it folded into; tf2onnx and Paddle leave a trace in names.
 _FOLDED_NAME = re.compile(r"^onnx::Conv\w*_\d+$|batch_?norm|_bn(_offset|/|$)|weights_fused_bn", re.IGNORECASE)
@@ -26,9 +27,9 @@ def unfold_batchnorm(network: Network, folded: bool | None) -> None:
     if folded is not None:
         text = f"As asked, BatchNorm runs after {len(chosen) or 'none'} of the convolutions."
     elif evident:
-        text = f"The export folded BatchNorm into {len(chosen)} layers. It is counted as a layer of its own again."
+        text = f"The export folded BatchNorm into {counted(len(chosen), 'layer')}. It is counted as a layer of its own again."
     else:
-        text = f"The file doesn't show whether BatchNorm was folded away. It is assumed after {len(chosen)} layers."
+        text = f"The file doesn't show whether BatchNorm was folded away. It is assumed after {counted(len(chosen), 'layer')}."
     network.notes.append(Note(text, guess=folded is None and not evident, setting="batchnorm"))
 
 

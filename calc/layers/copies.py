@@ -10,6 +10,7 @@ from calc.layers.patterns import find, match
 def restore_copies(network: Network) -> None:
     _restore_contiguous(network)
     _restore_upcast(network)
+    _restore_wide_softmax(network)
     _restore_padding(network)
 
 
@@ -62,6 +63,17 @@ def _restore_upcast(network: Network) -> None:
             Layer(f"{product.name}/Downcast", "Downcast", (wide, x), product.outputs, product.scope),
         ]
     network.rewrite(replacements)
+
+
+def _restore_wide_softmax(network: Network) -> None:
+    """`softmax(x, dtype=torch.float32).to(x.dtype)`"""
+    additions = {}
+    for layer in network.of_kind("Softmax"):
+        if layer.origin.asks_float32 or layer.output in network.recast:
+            layer.attributes = {**layer.attributes, "in_float32": True}
+            additions[layer] = [_after(network, layer, layer.output, "Downcast")]
+            additions[layer][0].inputs += layer.inputs
+    network.append(additions)
 
 
 def _after(network: Network, site: Layer, tensor: str, kind: str) -> Layer:

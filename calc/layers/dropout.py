@@ -8,6 +8,7 @@ from calc.layers.network import CONVOLUTIONS, VIEWS, Layer, Network
 from calc.layers.patterns import find
 from calc.layers.tying import table_and_head
 from calc.notes import Note
+from calc.text import counted
 
 
 def restore_dropout(network: Network, asked: bool | None) -> None:
@@ -15,17 +16,18 @@ def restore_dropout(network: Network, asked: bool | None) -> None:
         if asked is False:
             network.rewrite({layer: [] for layer in written}, {layer.output: layer.inputs[0] for layer in written})
         return
-    sites = _transformer_sites(network) or (_classifier_sites(network) if asked is not False else [])
-    if not sites:
+    in_blocks, in_head = _transformer_sites(network), _classifier_sites(network)
+    if not in_blocks and not in_head:
         return
-    used = _is_customary(network) if asked is None else asked
-    if used:
-        network.append({layer: [_dropout_after(network, layer)] for layer in sites})
+    sites = [] if asked is False else in_head
+    if asked or (asked is None and _is_customary(network)):
+        sites = list(dict.fromkeys(sites + in_blocks))
         for layer in network.of_kind("Attention"):
             layer.attributes = {**layer.attributes, "dropout": True}
-    elif asked is None:
+    elif asked is None and in_blocks:
         network.doubts["dropout"] = True
-    text = f"dropout at {len(sites)} places" if used else "no dropout"
+    network.append({layer: [_dropout_after(network, layer)] for layer in sites})
+    text = f"dropout at {counted(len(sites), 'place')}" if sites else "no dropout"
     if asked is None:
         text = f"The export shows no dropout. Training is assumed to use {text}, as is usual for this kind of model."
     else:
@@ -38,8 +40,6 @@ def _is_customary(network: Network) -> bool:
 
     Vision transformers drop whole paths instead, which keeps next to nothing.
     """
-    if not _has_attention(network):
-        return True
     learnt_positions = len({layer.inputs[0] for layer in network.of_kind("Embedding")}) > 1
     rotary = network.of_kind("RotaryEmbedding") or any(find(network, "Concat(Neg(second_half), first_half)"))
     original_design = bool(network.of_kind("Relu"))
@@ -60,7 +60,9 @@ def _transformer_sites(network: Network) -> list[Layer]:
     """On the attention's probabilities, on each branch before it joins the residual stream, and on the embeddings."""
     if not _has_attention(network):
         return []
-    sites = [attention.softmax for attention in spelt_out_attentions(network)]
+    sites = [
+        network.only_consumer(each.softmax.output, "Downcast") or each.softmax for each in spelt_out_attentions(network)
+    ]
     streams = []
     for add in network.of_kind("Add"):
         branches = [name for name in add.inputs if network.producer(network.source(name), "Linear")]
@@ -81,7 +83,7 @@ def _classifier_sites(network: Network) -> list[Layer]:
         return []
     first, last = convolutions[0], convolutions[-1]
     classifies = set(network.shape(last.inputs[1])[2:]) == {1} and network.of_kind("Linear", *CONVOLUTIONS)[-1] is last
-    coarse = 1 < prod(network.shape(last.output)[2:]) < prod(network.shape(first.output)[2:])
+    coarse = 1 < prod(network.shape(last.output)[2:]) < prod(network.shape(first.inputs[0])[2:])
     features = network.producer(last.inputs[0], "Relu", "Concat")
     if classifies and coarse and features and len(network.outputs) == 1:
         return [features]
@@ -97,7 +99,7 @@ def _between_linears(network: Network, *activations: str) -> list[Layer]:
 
 
 def _dropout_after(network: Network, layer: Layer) -> Layer:
-    scope = layer.scope[:-1] if layer.kind not in ("Add", "Softmax") else layer.scope
+    scope = layer.scope[:-1] if layer.kind not in ("Add", "Softmax", "Downcast") else layer.scope
     return Layer(
         f"{layer.name}/Dropout", "Dropout", (layer.output,), (network.variant(layer.output, "dropped"),), scope
     )

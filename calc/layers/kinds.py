@@ -30,6 +30,7 @@ def kind_of(node: Node, opset: int) -> str:
 def _schema(op: str, opset: int) -> defs.OpSchema | None:
     if not defs.has(op):
         return None
+    opset = max(1, min(opset, defs.onnx_opset_version()))
     return defs.get_schema(op, opset) if defs.has(op, opset) else defs.get_schema(op)
 
 

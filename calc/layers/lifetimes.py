@@ -64,6 +64,8 @@ def _named_locals(network: Network) -> Iterator[tuple[str, Layer, int]]:
     for attention in spelt_out_attentions(network):  # and the probabilities
         depth = len(shared_scope(attention.scores.scope, attention.mix.scope))
         yield from ((tensor, attention.mix, depth) for tensor in (*attention.scores.inputs, *attention.mix.inputs))
+    for layer in network.of_kind("Concat"):  # a list of branches
+        yield from ((tensor, layer, len(layer.scope)) for tensor in layer.inputs if len(layer.inputs) > 2)
     for layer in network.layers:  # the embedded input, in the module that asked for it
         if layer.kind == "Embedding":
             yield layer.output, layer, len(layer.scope) - 1

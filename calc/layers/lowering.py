@@ -47,7 +47,10 @@ def lower(graph: SizedGraph) -> Network:
             layers.append(layer)
     _mark_buffers(layers, stored)
     _fill_scopes(layers)
-    return Network(graph, layers, stored, tuple(same_as.get(name, name) for name in graph.outputs))
+    recast = {
+        same_as[node.outputs[0]] for node in graph.nodes if node.op == "Cast" and same_as.keys() & node.outputs[:1]
+    }
+    return Network(graph, layers, stored, tuple(same_as.get(name, name) for name in graph.outputs), recast=recast)
 
 
 def _stored(weight: Weight, graph: SizedGraph) -> Stored:

@@ -65,6 +65,7 @@ class Network:
     outputs: tuple[str, ...]
     notes: list[Note] = field(default_factory=list)
     doubts: dict[str, object] = field(default_factory=dict)  # for each guess, the setting that would need more memory
+    recast: set[str] = field(default_factory=set)  # tensors that the code cast to the type that they had at export
     releases: Sequence[Sequence[str]] = ()  # for each layer, the tensors that Python drops once it has run
     _producers: dict[str, Layer] = field(default_factory=dict)
     _consumers: dict[str, list[Layer]] = field(default_factory=dict)

@@ -15,6 +15,7 @@ class Origin(NamedTuple):
     name: str = ""  # of the call's result: the nodes that spell out one call share it
     function: str = ""  # such as "gelu"
     arguments: tuple[str, ...] = ()  # the names of its tensor arguments
+    asks_float32: bool = False
 
 
 def scope_of(node: Node) -> tuple[str, ...]:
@@ -46,4 +47,8 @@ def shared_scope(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, 
 
 def origin_of(node: Node) -> Origin:
     match = _FX_NODE.match(node.metadata.get("pkg.torch.onnx.fx_node", ""))
-    return Origin(match[1], match[2], tuple(re.findall(r"%(\w+)", match[3]))) if match else Origin()
+    return (
+        Origin(match[1], match[2], tuple(re.findall(r"%(\w+)", match[3])), "torch.float32" in match[3])
+        if match
+        else Origin()
+    )

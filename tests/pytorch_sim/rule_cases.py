@@ -90,6 +90,7 @@ CASES = {
     "instance norm": on(IMAGE, nn.InstanceNorm2d(16, affine=True)),
     "rms norm written out": on(TOKENS, nn.Linear(256, 256), RootMeanSquareNorm()),
     "softmax": on(TOKENS, nn.Linear(256, 256), nn.Softmax(-1)),
+    "softmax in float32": Case(TOKENS, lambda x: x.softmax(-1, dtype=torch.float32).to(x.dtype).tanh()),
     "log softmax": on(TOKENS, nn.LogSoftmax(-1)),
     "gelu": on(TOKENS, nn.GELU()),
     "tanh gelu": on(TOKENS, nn.GELU("tanh")),

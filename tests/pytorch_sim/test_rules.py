@@ -17,6 +17,7 @@ BATCH = 32
 JOBS = {
     "infer": {},
     "infer-fp16": {"precision": "fp16"},
+    "train-bf16": {"mode": "train", "optimizer": "sgd", "loss": "mse", "precision": "bf16"},
     "train": {"mode": "train", "optimizer": "sgd", "loss": "mse"},
     "train-amp": {"mode": "train", "optimizer": "sgd", "loss": "mse", "precision": "amp-fp16"},
 }

@@ -20,6 +20,7 @@ from calc.simulate.pytorch.losses import likely_loss, total_loss
 from calc.simulate.pytorch.module import Module, Values
 from calc.simulate.pytorch.optimizers import Optimizer
 from calc.simulate.pytorch.tensor import Tensor
+from calc.text import counted
 
 STEPS = 3
 _MICRO_STEPS = 4  # further ones ask the allocator for nothing new
@@ -70,7 +71,7 @@ class Job:
             raise Error("This model has no blocks to checkpoint: it never narrows to one tensor. Leave it out.")
         for block in blocks:
             self.module.wrappers[block.start] = block.stop, partial(run_checkpointed, self.module)
-        text = f"Checkpointing covers {len(blocks)} blocks, from {blocks[0].module} to {blocks[-1].module}."
+        text = f"Checkpointing covers {counted(len(blocks), 'block')}, from {blocks[0].module} to {blocks[-1].module}."
         self.runtime.note(text, guess=False)
 
     def distribute(self) -> None:

@@ -19,5 +19,19 @@ def closed_when_full(tensors: Iterable[Tensor], first: int, later: int) -> Itera
         yield bucket
 
 
+def closed_before_full(tensors: Iterable[Tensor], limit: int) -> Iterator[list[Tensor]]:
+    """A bucket closes rather than pass its limit, so a large tensor travels alone."""
+    bucket: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if bucket and size + tensor.bytes > limit:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.bytes
+    if bucket:
+        yield bucket
+
+
 def flat(bucket: list[Tensor]) -> Tensor:
     return bucket[0].new((sum(tensor.elements for tensor in bucket),))

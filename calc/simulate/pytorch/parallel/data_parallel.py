@@ -7,7 +7,7 @@ from calc.allocators.events import Event, Part
 from calc.simulate.pytorch.autograd import Edge, Gradients, record, record_several
 from calc.simulate.pytorch.job import Job
 from calc.simulate.pytorch.module import Module, Values
-from calc.simulate.pytorch.parallel.buckets import closed_when_full, flat
+from calc.simulate.pytorch.parallel.buckets import closed_before_full, closed_when_full, flat
 from calc.simulate.pytorch.runtime import Runtime
 from calc.simulate.pytorch.tensor import Tensor
 from calc.units import MIB
@@ -54,7 +54,7 @@ def _summed(grads: Tensor | Gradients, edges: Sequence[Edge]) -> Gradients:
     """Each bucket is packed, then summed into a new buffer that the gradients become views of."""
     arrived = [grads] if isinstance(grads, Tensor) else list(grads)
     totals: dict[Tensor, Tensor] = {}
-    for bucket in closed_when_full(filter(None, arrived), _BUCKET_BYTES, _BUCKET_BYTES):
+    for bucket in closed_before_full(filter(None, arrived), _BUCKET_BYTES):
         packed = flat(bucket) if len(bucket) > 1 else bucket[0]
         totals |= dict.fromkeys(bucket, packed.like())
     return [grad and totals[grad].view(edge.shape, edge.strides) for grad, edge in zip(arrived, edges, strict=True)]

@@ -28,7 +28,9 @@ def batch_norm(call: Call, x: Tensor, weight: Tensor, bias: Tensor, *_: Tensor) 
 
 
 @rule("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
-def layer_norm(call: Call, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Sequence[Tensor]:
+def layer_norm(
+    call: Call, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *_: object
+) -> Sequence[Tensor]:
     """An input that is not contiguous is copied for the kernel, in backward again."""
     x = aten.to_float(x)
     packed = x.contiguous()
@@ -49,7 +51,8 @@ def group_norm(call: Call, x: Tensor, weight: Tensor | None = None, bias: Tensor
 
 @rule("Softmax", "LogSoftmax", "Hardmax")
 def softmax_layer(call: Call, x: Tensor) -> Tensor:
-    return softmax(x, widen=call.runtime.autocast is not None, logarithm=call.layer.kind == "LogSoftmax")
+    widen = call.runtime.autocast is not None or call.attribute("in_float32", False)
+    return softmax(x, widen=widen, logarithm=call.layer.kind == "LogSoftmax")
 
 
 def softmax(x: Tensor, *, widen: bool, logarithm: bool = False) -> Tensor:
