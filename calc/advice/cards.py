@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from calc.advice.job import Beside, Progress, capacity_of, no_progress
-from calc.advice.limits import Estimator, estimator_for, search_on
+from calc.advice.job import Beside, Estimator, Progress, capacity_of, no_progress
+from calc.advice.limits import fitting, search_on
 from calc.advice.sizes import Ladder, adjustable_sizes, ladder_for
 from calc.devices import Card, cards
 from calc.errors import Error
@@ -22,7 +22,7 @@ class CardRow:
     capacity_bytes: int
     process_bytes: int | None = None
     verdict: str | None = None
-    largest_batch: int | None = None  # it fits, and one that is at most TOLERANCE larger does not
+    largest_batch: int | None = None  # it fits, and is within about TOLERANCE of where the job stops fitting
     problem: str | None = None  # why the job can't run there at all
 
 
@@ -51,10 +51,11 @@ def compare_cards(
     model: Model, scenario: Scenario, beside: Beside = (), batches: bool = True, progress: Progress = no_progress
 ) -> CardComparison:
     """Each card is taken whole, whatever the scenario's budget. `batches=False` leaves out the searches."""
-    estimator = estimator_for(model, beside)
+    estimator = Estimator(model, beside)
     own = estimator(scenario)
     ladder = ladder_for(model, scenario, "batch") if batches and "batch" in adjustable_sizes(model) else None
     searches = _BatchSearches(ladder, estimator) if ladder else None
+    doubt = 0  # the widest range so far under the default correction: a card with twice as much to spare is not tight
     rows: list[CardRow] = []
     every_card = by_size(cards())
     for card in every_card:
@@ -62,7 +63,10 @@ def compare_cards(
         on_card = replace(scenario, gpu=card.id, budget=None, occupied=0)
         try:
             _require_precision(card, scenario)
-            result = estimator(on_card)
+            result = estimator.without_range(on_card)
+            if result.fits and (card.calibrated or not 0 < 2 * doubt < capacity_of(result) - result.process_bytes):
+                result = estimator(on_card)
+                doubt = max(doubt, 0 if card.calibrated else result.high_bytes - result.process_bytes)
         except Error as error:
             rows.append(CardRow(card, card.usable_bytes, problem=str(error)))
             continue
@@ -78,14 +82,29 @@ class _BatchSearches:
     def __init__(self, ladder: Ladder, estimator: Estimator) -> None:
         self._ladder, self._estimator = ladder, estimator
         self._answers: list[tuple[int, int]] = []  # (bytes left after the context, largest batch)
+        self._refused_bytes = 0  # the live tensors of the batch just above the last answer
 
     def largest(self, scenario: Scenario, result: Estimate, exactly: bool) -> int:
         room = max(1, capacity_of(result) - result.parts["context"])
         search = search_on(self._ladder, self._estimator, scenario, 0 if exactly else TOLERANCE)
         guess = None if exactly else self._expected(room)
-        batch = search.run_from(guess) if guess else search.run()
+        if guess and self._is_like_the_last(room, guess):
+            search.high = guess + 1
+            return search.run_from(guess, fitting(result))
+        batch = search.run_from(guess, fitting(result)) if guess else search.run()
+        refused = search.trials.get(search.high)
         self._answers.append((room, batch))
+        self._refused_bytes = (
+            round(refused.least_load * capacity_of(result)) - result.parts["context"] if refused else 0
+        )
         return batch
+
+    def _is_like_the_last(self, room: int, guess: int) -> bool:
+        """Then the last search has already shown what is too large, and this card only has to confirm the guess."""
+        last_room, last = self._answers[-1]
+        if guess * TOLERANCE < 1:
+            return guess == last and room < self._refused_bytes
+        return abs(room - last_room) <= 2 * TOLERANCE * room
 
     def _expected(self, room: int) -> int | None:
         if not self._answers:

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 
+from calc.devices import correction_for, find_card
+from calc.devices.correction import Margin
 from calc.errors import Error
-from calc.estimation import estimate, estimate_together
+from calc.estimation import estimate, estimate_on, estimate_together
 from calc.graph import at_sizes
 from calc.graph.model import Model
 from calc.result import Estimate
@@ -26,6 +28,27 @@ def estimate_beside(model: Model, scenario: Scenario, beside: Beside) -> Estimat
         return estimate(model, scenario)
     shared = {name: getattr(scenario, name) for name in OF_THE_PROCESS}
     return estimate_together([(model, scenario), *((other, replace(its, **shared)) for other, its in beside)])
+
+
+class Estimator:
+    """Estimates of one model, for scenarios that differ in their sizes or their card."""
+
+    def __init__(self, model: Model, beside: Beside) -> None:
+        self._model, self._beside = model, beside
+        self._allocator: str | None = None  # as the first estimate settled it
+
+    def __call__(self, scenario: Scenario) -> Estimate:
+        result = estimate_beside(self._model, scenario, self._beside)
+        self._allocator = result.scenario.allocator
+        return result
+
+    def without_range(self, scenario: Scenario) -> Estimate:
+        """Right about everything but `tight`. The upper end of the range can take a second simulation."""
+        if self._beside or not self._allocator:
+            return self(scenario)
+        card = find_card(scenario.gpu) if scenario.gpu else None
+        correction = correction_for(replace(scenario, allocator=self._allocator), card)
+        return estimate_on(self._model, scenario, card, replace(correction, below=Margin(), above=Margin()))
 
 
 def with_sizes(model: Model, result: Estimate) -> Estimate:

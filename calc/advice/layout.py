@@ -145,7 +145,9 @@ def of_comparison(comparison: CardComparison) -> Iterator[Block]:
     ]
     yield _without_empty_columns(("Card", ">Usable", ">Needs", "Verdict", ">Largest batch", "Calibrated"), rows)
     if any((row.largest_batch or 0) * TOLERANCE > 1 for row in comparison.rows):
-        yield Paragraph(f"Each batch fits, and was searched to within {TOLERANCE:.0%}. It leaves no margin.", "aside")
+        yield Paragraph(
+            f"Each batch fits, and is within about {TOLERANCE:.0%} of the limit. It leaves no margin.", "aside"
+        )
     yield Paragraph(comparison.sentence, "strong")
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from math import ceil
 
-from calc.advice.job import Beside, capacity_of, estimate_beside, with_sizes
+from calc.advice.job import Beside, Estimator, capacity_of, with_sizes
 from calc.advice.search import Search, Trial
 from calc.advice.sizes import Ladder, Size, amount_of, format_size, ladder_beyond, ladder_for
 from calc.graph import CannotRun
@@ -15,7 +15,6 @@ from calc.scenario import Scenario
 
 MARGIN = 0.1  # of the card, left free by a recommended size: real data and other programs vary
 
-Estimator = Callable[[Scenario], Estimate]
 Judge = Callable[[Estimate], Trial]
 
 
@@ -43,7 +42,7 @@ class Limit:
 
 def largest_batch(model: Model, scenario: Scenario) -> int:
     """A batch that fits the scenario's card or budget while the next does not; 0 where nothing fits."""
-    estimator = estimator_for(model, ())
+    estimator = Estimator(model, ())
     ladder = ladder_for(model, scenario, "batch")
     assert ladder
     return search_on(ladder, estimator, scenario).run()
@@ -51,7 +50,7 @@ def largest_batch(model: Model, scenario: Scenario) -> int:
 
 def limit(model: Model, scenario: Scenario, setting: str, beside: Beside = ()) -> Limit:
     """How far one size can grow with the rest of the scenario as it is. An image keeps its aspect ratio."""
-    estimator = estimator_for(model, beside)
+    estimator = Estimator(model, beside)
     ladder = ladder_for(model, scenario, setting)
     if ladder is None:
         return _of_one_size(with_sizes(model, estimator(scenario)), setting)
@@ -86,10 +85,6 @@ def _recommended(ladder: Ladder, estimator: Estimator, scenario: Scenario, large
     return None
 
 
-def estimator_for(model: Model, beside: Beside) -> Estimator:
-    return lru_cache(4)(partial(estimate_beside, model, beside=beside))
-
-
 def fitting(result: Estimate) -> Trial:
     capacity, process = max(1, capacity_of(result)), result.process_bytes
     return Trial(bool(result.fits), (process - result.parts["slack"]) / capacity, process / capacity)
@@ -102,11 +97,13 @@ def with_margin(result: Estimate) -> Trial:
 
 def search_on(ladder: Ladder, estimator: Estimator, scenario: Scenario, tolerance: float = 0.0) -> Search:
     start = max(1, ladder.rung_of(ladder.base))
-    attempt = partial(_attempt, ladder, estimator, scenario, fitting)
+    attempt = partial(_attempt, ladder, estimator.without_range, scenario, fitting)
     return Search(attempt, start, ladder.top, ladder.power, tolerance, ladder.periods)
 
 
-def _attempt(ladder: Ladder, estimator: Estimator, scenario: Scenario, judge: Judge, rung: int) -> Trial | None:
+def _attempt(
+    ladder: Ladder, estimator: Callable[[Scenario], Estimate], scenario: Scenario, judge: Judge, rung: int
+) -> Trial | None:
     try:
         result = estimator(ladder.scenario_at(scenario, rung))
     except CannotRun:

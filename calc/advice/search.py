@@ -73,15 +73,21 @@ class Search:
             aim = max(aim, min(size + step, self._middle)) if rose else min(aim, max(size - step, self._middle))
             size = self._on_an_edge(self._inside(aim))
 
-    def run_from(self, guess: int) -> int:
-        """Step outwards from a guess that is better than interpolation, such as a similar card's answer."""
-        size, step = self._inside(guess), max(1, int(guess * self.tolerance))
-        while True:
+    def run_from(self, guess: int, known: Trial | None = None) -> int:
+        """Step outwards from a guess that is better than interpolation, such as a similar card's answer.
+
+        `known` is the trial at `start`, which the answer then does not contradict.
+        """
+        if known:
+            self.trials[self.start] = known
+            self.low, self.high = (self.start, self.high) if known.fits else (self.low, min(self.start, self.high))
+        size, step = guess, max(1, int(guess * self.tolerance))
+        while not self._done:
+            size = self._inside(size)
             rose = self._try(size)
-            if self._done:
-                return self.best
-            size = self._inside(min(size + step, self._middle) if rose else max(size - step, self._middle))
+            size = min(size + step, self._middle) if rose else max(size - step, self._middle)
             step *= 2
+        return self.best
 
     @property
     def _done(self) -> bool:

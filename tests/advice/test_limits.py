@@ -17,7 +17,9 @@ TRAIN = Scenario(mode="train", gpu="t4")
 @pytest.fixture
 def estimates(monkeypatch):
     made = []
-    monkeypatch.setattr(job_module, "estimate", lambda *job: made.append(job) or calc.estimate(*job))
+    for name in ("estimate", "estimate_on"):
+        real = getattr(job_module, name)
+        monkeypatch.setattr(job_module, name, lambda *job, real=real: made.append(job) or real(*job))
     return made
 
 
@@ -111,6 +113,11 @@ def test_every_card_gets_its_verdict_and_a_batch_that_fits(resnet, estimates):
     assert by_id["h200"].largest_batch == pytest.approx(exact, rel=2 * TOLERANCE)
     enough = [row.card for row in comparison.rows if row.verdict == "fits"]
     assert comparison.smallest.usable_bytes == min(card.usable_bytes for card in enough) > by_id["t4"].capacity_bytes
+
+
+def test_a_cards_largest_batch_agrees_with_its_verdict(resnet):
+    for row in advice.compare_cards(resnet, Scenario(mode="train", batch=512)).rows:
+        assert (row.largest_batch >= 512) == (row.verdict != "does not fit")
 
 
 def test_a_card_without_bf16_is_not_offered_for_it():
