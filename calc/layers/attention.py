@@ -53,7 +53,7 @@ def recover_attention(network: Network, asked: str | None) -> None:
         )
         network.notes.append(Note(text, setting="attention"))
     if not asked and (eager := len(spelt_out) - len(fused)):
-        text = f"Attention runs step by step in {counted(eager, 'layer')}, as the file spells it. Fused, it would need less."
+        text = f"Attention runs step by step in {counted(eager, 'layer')}, as written. Fused needs less."
         network.notes.append(Note(text, guess=network.graph.model.producer != "pytorch", setting="attention"))
 
 

@@ -24,12 +24,13 @@ def unfold_batchnorm(network: Network, folded: bool | None) -> None:
         return
     chosen = [] if folded is False else evident + (open_cases if folded or not evident else [])
     network.append({layer: [_batchnorm_after(network, layer)] for layer in chosen})
+    count = counted(len(chosen), "layer")
     if folded is not None:
-        text = f"As asked, BatchNorm runs after {len(chosen) or 'none'} of the convolutions."
+        text = f"As asked, BatchNorm runs after {count}."
     elif evident:
-        text = f"The export folded BatchNorm into {counted(len(chosen), 'layer')}. It is counted as a layer of its own again."
+        text = f"The export folded BatchNorm into {count}. It is counted as a layer of its own again."
     else:
-        text = f"The file doesn't show whether BatchNorm was folded away. It is assumed after {counted(len(chosen), 'layer')}."
+        text = f"The file doesn't show whether BatchNorm was folded away. It is assumed after {count}."
     network.notes.append(Note(text, guess=folded is None and not evident, setting="batchnorm"))
 
 

@@ -2,7 +2,7 @@
 
     python -m tests.tools.sweep FOLDER [NAME...]
 
-Graphs and measurements are kept in the folder, so that a second run only scores. The first takes half an hour.
+Graphs and measurements are kept in the folder, so that a second run only scores. The first takes about an hour.
 """
 
 import argparse
@@ -71,11 +71,12 @@ def export_all(name, folder):
     """With each exporter and free axes, and with the older one at batch 1 and baked-in sizes."""
     architecture, model = ZOO[name], ZOO[name].build()
     sizes = {1: "sequence"} if architecture.kind != "image" else {2: "height", 3: "width"}
+    oldest = 13 if architecture.kind == "image" and architecture.resizable else 14  # 14 has fused attention
     free = {0: "batch"} | (sizes if architecture.resizable else {})
     for flavour, arguments in {
         "dynamo": ("dynamo", free),
         "script": ("script", free),
-        "fixed": ("script", {}, 14),
+        "fixed": ("script", {}, oldest),
     }.items():
         try:
             content = export(model, architecture.examples(batch=1 if flavour == "fixed" else 2), *arguments)

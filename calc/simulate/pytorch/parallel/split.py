@@ -31,7 +31,7 @@ class SplitByLayers(Job):
         for name in network.stored.keys() & network.outputs - self.module.state.keys():
             self.module.load(name)
         firsts = ", ".join(network.layers[start].name for start, _ in self._stages[1:])
-        self.runtime.note(f"The model is split before {firsts}, so that the GPUs hold about as much.", guess=False)
+        self.runtime.note(f"The model is taken to be split before {firsts}, so that the GPUs hold about as much.")
 
     def forward(self, inputs: Values) -> Values:
         values = {**self.module.state, **inputs}
