@@ -87,9 +87,9 @@ def dwarfed(estimate: Estimate) -> bool:
     return (estimate.capacity_bytes or 0) > _DWARFING * estimate.process_bytes
 
 
-def levels(lines: Mapping[str, int], unit: Unit, colour: str, right: bool = False) -> list[alt.Chart]:
-    """Dashed lines across a chart, each with its label."""
-    base = of({"amount": unit.of(size), "label": label} for label, size in lines.items()).encode(y=alt.Y("amount:Q"))
+def level(label: str, size: int, unit: Unit, colour: str, right: bool) -> list[alt.Chart]:
+    """A dashed line across a chart, with its label at the left or the right."""
+    base = of([{"amount": unit.of(size), "label": label}]).encode(y=alt.Y("amount:Q"))
     place: dict[str, Any] = {"x": "width", "align": "right", "dx": -2} if right else {"x": 0, **_TO_THE_RIGHT}
     return [
         base.mark_rule(color=colour, strokeDash=[5, 4], strokeWidth=1.5),

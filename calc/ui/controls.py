@@ -1,6 +1,6 @@
 """A control for each field of Scenario: what it is called, what it offers, and when it applies."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -142,7 +142,3 @@ FOLDS: Mapping[str, tuple[Control, ...]] = {
 CONTROLS = (MODE, *SIZES, PRECISION, OPTIMIZER, CARD, BUDGET, *(each for fold in FOLDS.values() for each in fold))
 OF_A_MODEL_BESIDE = (MODE, *SIZES, PRECISION)
 OF_ONE_MODEL = ("shapes", "cut", "freeze", *(each.name for each in ASSUMPTIONS))  # they mean nothing for another
-
-
-def applicable(controls: Collection[Control], facts: Collection[str]) -> Iterator[Control]:
-    return (control for control in controls if all(need in facts for need in control.needs))

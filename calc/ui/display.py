@@ -99,6 +99,7 @@ def table(
     height = _ROW_PIXELS * min(max(len(frame), 1), most_rows) + 36
     if "Verdict" in columns:
         frame = frame.style.map(_verdict_colour, subset="Verdict")
+        looks = {**looks, "Verdict": st.column_config.Column(width=90)}  # left alone, it may be cut to "does not"
     st.dataframe(
         frame, height=height, hide_index=True, column_config=looks, row_height=_ROW_PIXELS, placeholder="", alt=alt,
         **more,

@@ -59,22 +59,21 @@ class Draft:
         except Exception as error:
             self.model, sizes = None, ()
             self.problems[key if key == models.WIDTHS else BESIDE if beside else "model"] = error
-        self._settings = {name.removeprefix(self.prefix): text for name, text in settings.items()
-                          if name.startswith(self.prefix)}  # fmt: skip
+        self._settings = settings
         self._offered = controls.OF_A_MODEL_BESIDE if beside else controls.CONTROLS
         self.facts = {*sizes, *(() if "context" in sizes else ("no cache",))}
-        self._read()
+        self._read()  # the mode and the number of GPUs decide what else applies, so it takes two rounds
         self.values = ({"mode": "infer"} if beside else self._usual()) | self.values
         self.facts |= {self.values["mode"], *(("several gpus",) if self.values.get("gpus", 1) > 1 else ())}
         self._read()
 
     def scenario(self) -> Scenario:
-        for problem in self.problems.values():
-            raise problem
+        if self.problems:
+            raise next(iter(self.problems.values()))
         return Scenario(**self.values)
 
     def applicable(self, among: Collection[Control]) -> list[Control]:
-        return list(controls.applicable(among, self.facts))
+        return [control for control in among if self.facts.issuperset(control.needs)]
 
     def shown(self, name: str) -> Any:
         """The value in force: for a size that nobody set, the one that was chosen."""
@@ -87,14 +86,15 @@ class Draft:
 
     def _read(self) -> None:
         for control in self.applicable(self._offered):
-            if control.name not in self._settings:
+            name = self.prefix + control.name
+            if name not in self._settings:
                 continue
             try:
-                value = control.read(self._settings[control.name])
+                value = control.read(self._settings[name])
                 if control.kind == "card" and value:
                     value = find_card(value).id
             except Error as error:
-                self.problems[self.prefix + control.name] = error
+                self.problems[name] = error
                 continue
             if not control.options or as_text(value) in control.options:
                 self.values[control.name] = value

@@ -12,7 +12,7 @@ from calc import advice
 from calc.devices import find_card, local_cards
 from calc.errors import Error
 from calc.result import Estimate
-from calc.ui import answers, controls, display, sidebar, state, widgets
+from calc.ui import answers, controls, display, models, sidebar, state, widgets
 from calc.ui.job import BESIDE, Job, about_the_job, attempt, drafts, job_from, own_draft
 from calc.ui.views import calibration, cards, compare, diagnose, layers, overview, remedies, scaling
 
@@ -57,6 +57,8 @@ def show() -> None:
     with tab, display.explained():
         if job or not VIEWS[name].needs_job:
             VIEWS[name].show(job)
+        else:
+            st.caption("This view comes back when the settings make a job that runs.")
 
 
 def _start_on_own_card() -> None:
@@ -70,12 +72,12 @@ def _start_on_own_card() -> None:
 def _verdict() -> Job | None:
     """The job, if the settings make one that runs."""
     if refusal := st.session_state.get("refusal"):
-        st.error(refusal, icon=":material/upload_file:", title="That file was not loaded")
+        st.container(key="refusal").error(refusal, icon=":material/upload_file:", title="That file was not loaded")
     try:
         job = job_from(state.settings())
         estimate = answers.estimate(job)
     except Exception as problem:
-        st.error(display.explanation(problem), icon=":material/error:")
+        st.container(key="problem").error(display.explanation(problem), icon=":material/error:")
         with st.container(horizontal=True):
             for label, changes in list(islice(_ways_out(), 3)):
                 widgets.action(label, changes, icon=":material/undo:")
@@ -97,7 +99,9 @@ def _ways_out() -> Iterator[tuple[str, state.Settings]]:
     if unreadable:
         yield ("Reset it" if len(unreadable) == 1 else "Reset what can't be read"), dict.fromkeys(unreadable, "")
         return
-    suspects = [name for name in reversed(list(about_the_job(settings))) if name not in ("model", "widths", "mode")]
+    suspects = [
+        name for name in reversed(list(about_the_job(settings))) if name not in ("model", models.WIDTHS, "mode")
+    ]
     trials = [(f"Reset “{labels[name.rpartition('.')[2]]}”", {name: ""}) for name in suspects[:_MOST_TRIALS]]
     found = False
     for label, changes in (*trials, ("Switch to inference", {"mode": "infer"})):

@@ -16,6 +16,7 @@ from calc.units import format_bytes
 
 MOST_POINTS = 400
 _SHORTEST_PHASE = 0.07  # of the width, so that the loss and the optimizer's step can be seen
+_LEFT = 0.3  # of the width
 _ALONG = alt.X("at:Q", axis=None, scale={"domain": [0, 1], "nice": False})
 
 
@@ -33,7 +34,7 @@ def show(estimate: Estimate, with_capacity: bool) -> None:
     most = max(process, capacity or 1)
     unit, context = Unit.suiting(most), estimate.parts["context"]
     parts = [part for part in charts.PART_COLOURS if any(span.point.parts.get(part) for span in spans)]
-    rows = [
+    rows: list[dict[str, Any]] = [
         {
             "at": start,
             "end": end,
@@ -50,17 +51,19 @@ def show(estimate: Estimate, with_capacity: bool) -> None:
     stack = steps.transform_fold(["context", *parts], as_=["key", "amount"])
     stack = stack.transform_calculate(place=f"indexof({list(charts.PART_COLOURS)}, datum.key)")
     y = alt.Y("amount", **charts.memory_axis(unit, most))
+    peak = max(rows, key=itemgetter("top"))
+    early = peak["at"] < _LEFT  # then its marker would cross a label on the left
     layers = [
         stack.mark_area(interpolate="step-after", opacity=1).encode(
             y=y, color=charts.by_part(), order=alt.Order("place:Q")
         ),
         *_phases(spans),
-        *charts.levels({f"Process: {format_bytes(process)}": process}, unit, charts.QUIET),
-        *_peak(max(rows, key=itemgetter("top"))),
+        *charts.level(f"Process: {format_bytes(process)}", process, unit, charts.QUIET, right=early),
+        *_peak(peak),
         steps.mark_rect(opacity=0).encode(x2=alt.X2("end:Q"), tooltip=charts.tips("Phase", "Layer", "Allocated")),
     ]
     if capacity is not None:
-        layers += charts.levels({charts.capacity_label(estimate): capacity}, unit, charts.CAPACITY, right=True)
+        layers += charts.level(charts.capacity_label(estimate), capacity, unit, charts.CAPACITY, right=not early)
     charts.show(layers, 280, "Memory over one step, stacked by kind")
 
 
@@ -102,7 +105,7 @@ def _peak(row: Mapping[str, Any]) -> list[alt.Chart]:
     middle = (row["at"] + row["end"]) / 2
     label = f"Peak: {row['Layer'] or row['Phase']}"
     marker = charts.of([{"at": middle, "top": row["top"], "label": label}]).encode(x=_ALONG)
-    align: Any = "left" if middle < 0.3 else "right" if middle > 0.7 else "center"
+    align: Any = "left" if middle < _LEFT else "right" if middle > 1 - _LEFT else "center"
     return [
         marker.mark_rule(color=charts.QUIET, y2=-2).encode(y=alt.Y("top:Q")),
         marker.mark_point(color=charts.QUIET, filled=True, size=50, opacity=1).encode(y=alt.Y("top:Q")),

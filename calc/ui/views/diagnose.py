@@ -142,8 +142,7 @@ def _curve(curve: advice.Curve, answer: advice.Extrapolation, points: list[advic
         dots(list(curve.readings)).mark_point(color=charts.ACCENT, filled=True, size=80, opacity=1),
         dots([(answer.size, answer.process_bytes)]).mark_point(color=charts.ACCENT, size=260),
     ]
-    if known := scaling.landmarks(most, []):
-        layers += charts.levels(known, unit, charts.QUIET)
+    layers += scaling.card_lines(unit, most)
     charts.show(layers, 320, "Your readings, and the curve through them")
 
 

@@ -13,7 +13,6 @@ from calc.ui.views import layers
 from calc.units import format_bytes
 
 _HEAVIEST = 5
-_MOST_GPUS = 16
 
 
 def show(job: Job) -> None:
@@ -64,7 +63,7 @@ def _each_gpu(estimate: Estimate) -> None:
         return
     display.heading("Each GPU", "Cards don't pool their memory: each must hold its own share, so the fullest decides.")
     with st.container(horizontal=True):
-        for gpu, size in enumerate(listed[:_MOST_GPUS]):
+        for gpu, size in enumerate(listed):
             rest = f" to {gpus - 1}, each" if gpu == len(listed) - 1 < gpus - 1 else ""
             st.metric(f"GPU {gpu}{rest}", format_bytes(size), width=150)
 

@@ -1,14 +1,12 @@
 """Memory against one size, with the cards' capacities."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import altair as alt
 import streamlit as st
 
 from calc import advice
-from calc.advice.cards import by_size
-from calc.devices import Card, cards
+from calc.devices import cards
 from calc.notes import Note
 from calc.result import Estimate
 from calc.text import printable
@@ -56,15 +54,21 @@ def size_axis(setting: str, zero: bool = True) -> alt.X:
     return alt.X("size:Q", title=AXIS_TITLES[setting], axis={"grid": False, "tickCount": 8, **labels}, scale=scale)
 
 
-def landmarks(most: int, taken: list[int]) -> Mapping[str, int]:
-    """Well-known cards under `most` bytes, clear of each other and of the levels that are taken."""
+def card_lines(unit: Unit, most: int, least: int = 0, own: Estimate | None = None) -> list[alt.Chart]:
+    """The job's own card and a few well-known ones, as many as are in view and clear of each other."""
+    lines: dict[int, tuple[str, str]] = {}  # label and colour, by bytes
+    if own and own.capacity_bytes is not None:
+        lines[own.capacity_bytes] = charts.capacity_label(own), charts.CAPACITY
     known = {card.id: card for card in cards()}
-    chosen: list[Card] = []
     for card in (known[name] for name in _LANDMARKS if name in known):
-        levels = [0, *taken, *(each.usable_bytes for each in chosen)]
-        if card.usable_bytes <= most and all(abs(card.usable_bytes - level) > _APART * most for level in levels):
-            chosen.append(card)
-    return {f"{printable(card.name)}: {format_bytes(card.usable_bytes)}": card.usable_bytes for card in by_size(chosen)}
+        if all(abs(card.usable_bytes - level) > _APART * most for level in (0, *lines)):
+            lines[card.usable_bytes] = f"{printable(card.name)}: {format_bytes(card.usable_bytes)}", charts.QUIET
+    return [
+        layer
+        for size, (label, colour) in lines.items()
+        if least <= size <= most
+        for layer in charts.level(label, size, unit, colour, right=size < (least + most) / 2)  # away from the curve
+    ]
 
 
 def _chart(sweep: advice.Sweep, now: Estimate, own: advice.Size | None, close: bool) -> None:
@@ -102,10 +106,7 @@ def _chart(sweep: advice.Sweep, now: Estimate, own: advice.Size | None, close: b
         layers.append(
             line.mark_point(color=charts.ACCENT, size=260).transform_filter(f"datum.size == {advice.amount_of(own)}")
         )
-    if others := {label: size for label, size in landmarks(most, [capacity or 0]).items() if size >= least}:
-        layers += charts.levels(others, unit, charts.QUIET)
-    if capacity is not None and least <= capacity <= most:
-        layers += charts.levels({charts.capacity_label(now): capacity}, unit, charts.CAPACITY)
+    layers += card_lines(unit, most, least, now)
     charts.show(layers, 380, f"Memory against {sweep.setting}")
 
 
