@@ -38,10 +38,11 @@ def _restore_padding(network: Network) -> None:
 def _restore_contiguous(network: Network) -> None:
     views: dict[Layer, None] = {}
     for layer in network.layers:
+        if layer.origin.function == "_unsafe_view":  # that clone is Reshape's own copy
+            continue
         # The dynamo exporter's metadata still names the clone that a call read.
-        cloned = layer.origin.arguments[:1] and layer.origin.arguments[0].startswith("clone")
-        if cloned and layer.inputs and layer.origin.function != "_unsafe_view":  # that is Reshape's own copy
-            view = network.producer(layer.inputs[0], *VIEWS)
+        for argument, tensor in zip(layer.origin.arguments, layer.inputs, strict=False):
+            view = network.producer(tensor, *VIEWS) if argument.startswith("clone") else None
             if view and view.origin != layer.origin and len(view.outputs) == 1:
                 views[view] = None
     views |= dict.fromkeys(packed_projections(network))

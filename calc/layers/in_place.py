@@ -1,5 +1,7 @@
 """No exporter records `inplace=True` or `+=`. Convolutional networks use both wherever they can."""
 
+from dataclasses import replace
+
 from calc.layers.network import CONVOLUTIONS, NORMALISATIONS, Network
 
 _ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "Elu", "Selu", "Silu", "Mish", "HardSwish")
@@ -7,8 +9,26 @@ _MAKE_A_FRESH_TENSOR = (*CONVOLUTIONS, *NORMALISATIONS, "Add", "Linear", "Concat
 
 
 def mark_in_place(network: Network) -> None:
-    if len(network.of_kind(*CONVOLUTIONS)) < 2:  # one alone cuts a transformer's patches
-        return
+    if network.graph.model.producer == "pytorch":
+        _recover_assignments(network)
+    if len(network.of_kind(*CONVOLUTIONS)) > 1:  # one alone cuts a transformer's patches
+        _mark_as_convolutional_networks_do(network)
+
+
+def _recover_assignments(network: Network) -> None:
+    """`x[:, a:b] = y` is exported as a scatter, with a tensor of indices that PyTorch never builds."""
+    scatters = network.of_kind("ScatterND")
+    from_data = network.downstream(lambda name: name in network.graph.inputs) if scatters else set()
+    network.rewrite(
+        {
+            layer: [replace(layer, kind="Assign", inputs=layer.inputs[::2])]
+            for layer in scatters
+            if layer.inputs[1] not in from_data
+        }
+    )
+
+
+def _mark_as_convolutional_networks_do(network: Network) -> None:
     for layer in network.of_kind(*_ACTIVATIONS):
         operand = layer.inputs[0]
         layer.in_place = bool(network.producer(operand, *_MAKE_A_FRESH_TENSOR) and network.only_consumer(operand))

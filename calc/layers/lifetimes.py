@@ -1,10 +1,10 @@
 """When Python lets go of each tensor: a module's inputs and named locals live until it returns, all else until its
 last use."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from calc.layers.attention import spelt_out_attentions
+from calc.layers.locals import named_locals
 from calc.layers.network import Layer, Network
 from calc.layers.scopes import shared_scope
 
@@ -46,7 +46,7 @@ def releases(network: Network) -> list[list[str]]:
         for tensor in filter(None, layer.outputs):
             made_at[tensor] = last_held[tensor] = index
     position = {layer: index for index, layer in enumerate(network.layers)}
-    for tensor, site, depth in _named_locals(network):
+    for tensor, site, depth in named_locals(network):
         if tensor in last_held and depth > 0:
             last_held[tensor] = max(last_held[tensor], running[position[site]][depth - 1].stop - 1)
     dropped: list[list[str]] = [[] for _ in network.layers]
@@ -55,20 +55,3 @@ def releases(network: Network) -> list[list[str]]:
         if tensor not in outputs:
             dropped[index].append(tensor)
     return dropped
-
-
-def _named_locals(network: Network) -> Iterator[tuple[str, Layer, int]]:
-    """What nearly all code keeps in a variable, each with a layer and the depth of the function in its scope."""
-    for layer in network.of_kind("Attention"):  # the query, key and value
-        yield from ((tensor, layer, len(layer.scope)) for tensor in layer.inputs[:3])
-    for attention in spelt_out_attentions(network):  # and the probabilities
-        depth = len(shared_scope(attention.scores.scope, attention.mix.scope))
-        yield from ((tensor, attention.mix, depth) for tensor in (*attention.scores.inputs, *attention.mix.inputs))
-    for layer in network.of_kind("Concat"):  # a list of branches
-        yield from ((tensor, layer, len(layer.scope)) for tensor in layer.inputs if len(layer.inputs) > 2)
-    for layer in network.layers:  # the embedded input, in the module that asked for it
-        if layer.kind == "Embedding":
-            yield layer.output, layer, len(layer.scope) - 1
-        for depth, path in enumerate(layer.scope):
-            if path.endswith("embeddings") and any(path not in user.scope for user in network.consumers(layer.output)):
-                yield layer.output, layer, depth

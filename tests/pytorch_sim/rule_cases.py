@@ -63,6 +63,11 @@ class Lookup(nn.Module):
         return self.table(ids)
 
 
+def assigned(x):
+    x[:, :4] = x[:, 4:8].tanh()
+    return x
+
+
 def convolutions(activation):
     return on(IMAGE, nn.Conv2d(16, 32, 3, bias=False), nn.BatchNorm2d(32), activation, nn.Conv2d(32, 32, 3))
 
@@ -121,6 +126,7 @@ CASES = {
     "slice": Case(TOKENS, lambda x: x[:, 1:, :128].tanh()),
     "select": Case(IMAGE, lambda x: x[:, 0].tanh()),
     "split and concatenate": Case(IMAGE, lambda x: torch.cat(x.split(8, 1)[::-1], 1).tanh()),
+    "assignment to a slice": Case(IMAGE, assigned),
     "roll": Case(IMAGE, lambda x: x.roll(3, 2).tanh()),
     "embedding": Lookup(),
     "fused attention": on(TOKENS, Attention(F.scaled_dot_product_attention)),

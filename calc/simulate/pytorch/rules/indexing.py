@@ -42,6 +42,17 @@ def scatter(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     return record(x.new(x.shape), [x, updates], saved=[indices])
 
 
+@rule("Assign")
+def assign(call: Call, x: Tensor, values: Tensor) -> Tensor:
+    """It writes in place. Backward copies the whole gradient, and then the part that was written."""
+
+    def backward(grad: Tensor, edges: Sequence[Edge | None]) -> Gradients:
+        whole, part = grad.like(), edges[1] and grad.new(edges[1].shape)
+        return [whole, part and part.like()]
+
+    return record(x.detach() if x.is_dense else x.like(), [x, values], backward)
+
+
 @rule("Shape", "Size", "Range", "ConstantOfShape", "EyeLike", "OneHot", "NonZero", "NonMaxSuppression")
 @rule("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial")
 def create(call: Call, *_: Tensor | None) -> Tensor:

@@ -1,0 +1,57 @@
+"""No file shows Python's variables. These are the results that nearly all code names, and so holds until it returns."""
+
+from collections.abc import Iterator
+
+from calc.layers.attention import spelt_out_attentions
+from calc.layers.network import Layer, Network
+from calc.layers.patterns import match
+from calc.layers.scopes import shared_scope
+
+Local = tuple[str, Layer, int]  # a tensor, a layer in the function that holds it, and that function's depth
+
+
+def named_locals(network: Network) -> Iterator[Local]:
+    for find in (_of_attention, _embedded_inputs, _branches, _before_a_norm):
+        yield from find(network)
+
+
+def _of_attention(network: Network) -> Iterator[Local]:
+    """The query, key and value, and the probabilities. Text models name the scores apart from those."""
+    for layer in network.of_kind("Attention"):
+        yield from ((tensor, layer, len(layer.scope)) for tensor in layer.inputs[:3])
+    reads_text = bool(network.of_kind("Embedding"))
+    for attention in spelt_out_attentions(network):
+        depth = len(shared_scope(attention.scores.scope, attention.mix.scope))
+        scores = attention.softmax.inputs if reads_text else ()
+        yield from (
+            (tensor, attention.mix, depth) for tensor in (*attention.scores.inputs, *scores, *attention.mix.inputs)
+        )
+
+
+def _embedded_inputs(network: Network) -> Iterator[Local]:
+    """In the module that asked for them."""
+    for layer in network.layers:
+        if layer.kind == "Embedding":
+            yield layer.output, layer, len(layer.scope) - 1
+        for depth, path in enumerate(layer.scope):
+            if path.endswith("embeddings") and any(path not in user.scope for user in network.consumers(layer.output)):
+                yield layer.output, layer, depth
+
+
+def _branches(network: Network) -> Iterator[Local]:
+    """A list that is concatenated, or the parts of a tensor that was split."""
+    for layer in network.of_kind("Concat"):
+        rejoins = layer.attributes.get("axis") == 1 and any(network.producer(each, "Split") for each in layer.inputs)
+        if rejoins or len(layer.inputs) > 2:
+            yield from ((tensor, layer, len(layer.scope)) for tensor in layer.inputs)
+
+
+def _before_a_norm(network: Network) -> Iterator[Local]:
+    """In a module that is only `hidden = dense(hidden); return norm(hidden + residual)`."""
+    for norm in network.of_kind("LayerNormalization"):
+        add = network.producer(norm.inputs[0], "Add")
+        branch = add and network.source(add.inputs[0], through=frozenset({"Dropout"}))
+        if add and branch and (found := match(network, branch, "Linear(x, weight, bias)")):
+            feeder = network.producer(found.tensors["x"])
+            if feeder and norm.scope[:-1] == add.scope != shared_scope(add.scope, feeder.scope):
+                yield add.inputs[0], add, len(add.scope)
