@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from sys import intern
 from typing import Any
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto
@@ -11,6 +10,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetI
 from calc.graph.declarations import Declarations, declared_input
 from calc.graph.element_types import element_type
 from calc.graph.loops import counters
+from calc.graph.metadata import Metadata
 from calc.graph.model import Node, TensorInfo, Weight
 from calc.graph.parameters import adopt_stand_ins, possibly_tied
 from calc.graph.program import Body, Operation, Pool, Program, Step
@@ -168,7 +168,7 @@ class _Builder:
             name = self._node_names.unique(scope.prefix + (given or op))
             known = scope.names
             inputs = tuple([known.get(each) or scope.find(each, f"The node {name!r}") for each in proto.input[:]])
-            metadata = _metadata(proto) or scope.metadata
+            metadata = Metadata(proto) if proto.metadata_props else scope.metadata
             key = (domain, op, proto.overload)
             if key in self._functions:
                 self._inline(key, proto, Node(name, op, domain, inputs, outputs, _NOTHING, metadata), scope, body)
@@ -234,11 +234,6 @@ class _Builder:
 
 def _domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
-
-
-def _metadata(proto: NodeProto) -> dict[str, str]:
-    entries = proto.metadata_props[:]
-    return {key: intern(str(each.value)) for each in entries if "stack_trace" not in (key := intern(str(each.key)))}
 
 
 def _with_arguments(proto: NodeProto, arguments: Mapping[str, AttributeProto]) -> NodeProto:

@@ -102,6 +102,12 @@ def _stripped(buffer: Buffer, start: int, end: int, message: str, depth: int) ->
 
 def _header(window: bytes, position: int) -> tuple[int, int, int]:
     """A field's tag, the length of its content, and where that starts."""
+    tag, low = window[position], window[position + 1]
+    if tag & 0x87 == _DELIMITED and tag >> 3:  # nearly every field: a tag of one byte, and a length of one or two
+        if low < 0x80:
+            return tag, low, position + 2
+        if (high := window[position + 2]) < 0x80:
+            return tag, low & 0x7F | high << 7, position + 3
     tag, position = _varint(window, position)
     wire_type = tag & 7
     if tag >> 3:
