@@ -13,9 +13,11 @@ from typing import NamedTuple
 
 _LONGEST_LEAP = 256  # times the samples or pixels: where memory is still flat, a line through it says little
 _NO_USE = 0.8  # of the spread: a prediction that leaves more was of no use
-_MOST_MISSES = 2
+_MOST_MISSES = 2  # such predictions, after which it only bisects
 _PATIENCE = 3  # trials in a row that move the same end, after which the least step starts to double
 _LEVEL = 1.005  # loads within this ratio differ by rounding only
+_PLATEAU = 1.05  # sizes at least this far apart, with a level load, show that the size doesn't set the peak
+_ALIKE = 0.25  # two rates of growth that differ by less are taken to have one cause
 _NARROW = 32  # sizes, which five bisections settle
 _BASELINE = 0.03  # of the capacity: two trials that are closer give a slope that is mostly rounding
 
@@ -123,6 +125,8 @@ class Search:
         if filling := self._filling():
             return filling
         first, last = max(stretch[0], self.low), min(stretch[1] + 1, self.high)
+        if self.ended_by_memory and first >= self.high:  # the line says that `high` fits, so a jump lies before it
+            return self._middle
         return min(int(first + last) // 2, farthest)
 
     def _stretch(self) -> tuple[float, float] | None:
@@ -150,7 +154,7 @@ class Search:
             return None
         (before, earlier), (size, trial) = fitting
         growth, least_growth = trial.most_load / earlier.most_load, trial.least_load / earlier.least_load
-        if growth <= 1 or not 0.75 < (growth - 1) / max(least_growth - 1, 1e-12) < 1.25:
+        if growth <= 1 or abs((growth - 1) / max(least_growth - 1, 1e-12) - 1) >= _ALIKE:
             return None
         aim = size + (1 - trial.most_load) * (size - before) / (trial.most_load - earlier.most_load)
         return int(aim) if aim < self.high - 1 and next(reversed(self.trials)) == size else None
@@ -160,7 +164,7 @@ class Search:
         trials = list(self.trials.items())
         floor = self.trials[min(self.trials)].least_load if trials else 0
         level = [size for size, trial in trials if trial.least_load <= floor * _LEVEL]
-        is_plateau = len(level) > 1 and max(level) >= 1.05 * min(level)
+        is_plateau = len(level) > 1 and max(level) >= _PLATEAU * min(level)
         return [each for each in trials if each[0] not in level] if is_plateau else trials
 
     def _on_an_edge(self, aim: int) -> int:

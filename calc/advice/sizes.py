@@ -5,18 +5,20 @@ from fractions import Fraction
 from math import prod
 from typing import TypeAlias
 
+from calc.allocators.pytorch import OWN_SEGMENT_GRANULE
 from calc.dtypes import Shape
 from calc.errors import Error, did_you_mean
 from calc.graph import at_sizes, sizes
 from calc.graph.model import Model, SizedGraph
 from calc.scenario import LARGEST_EXTENT, Scenario
-from calc.units import MIB, format_shape
+from calc.units import format_shape
 
 Size: TypeAlias = int | tuple[int, int]
 
 SIZE_NAMES = ("batch", "image", "sequence", "context")
+USUAL_STRIDE = 32  # of an image's sides: it suits nearly every network that takes more than one size
+
 _STRIDES = (1, 2, 4, 8, 16, 32, 64, 128, 14, 28, 256, 512)  # pooling halves; vision transformers also cut at 14
-_SEGMENT = 2 * MIB
 _LARGEST_SIDE = 1 << 20
 
 
@@ -109,9 +111,9 @@ def _segment_periods(graph: SizedGraph, batch: int) -> tuple[Fraction, ...]:
     """A small network takes batches in the millions, and its memory moves only when a tensor needs another 2 MiB."""
     widths = {prod(tensor.shape) // batch for name, tensor in graph.tensors.items() if name not in graph.weights}
     sample_bytes = {width * element for width in widths for element in (2, 4) if width} | {8}  # the last: a label
-    if sum(sample_bytes) > _SEGMENT // 8:
+    if sum(sample_bytes) > OWN_SEGMENT_GRANULE // 8:  # the steps would be only a few samples wide
         return ()
-    return tuple(Fraction(_SEGMENT, size) for size in sample_bytes)
+    return tuple(Fraction(OWN_SEGMENT_GRANULE, size) for size in sample_bytes)
 
 
 def _awkward_neighbours(base: Size, stride: int) -> list[Size]:

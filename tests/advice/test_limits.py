@@ -37,6 +37,14 @@ def test_the_largest_batch_fits_and_the_next_does_not(name, job, estimates):
     assert not fits(model, job, batch=batch + 1)
 
 
+@pytest.mark.parametrize("name", ["mobilenet_v2", "vgg16"])
+def test_an_arena_that_doubles_takes_no_more_estimates(name, estimates):
+    model, job = example(name), Scenario(gpu="h200", allocator="tensorflow")
+    batch = calc.largest_batch(model, job)
+    assert 0 < len(estimates) <= 20
+    assert [fits(model, job, batch=batch + more) for more in (0, 1)] == [True, False]
+
+
 def test_the_largest_batch_is_zero_where_nothing_fits(bert):
     job = Scenario(mode="train", budget="1GiB", batch=64)
     assert calc.largest_batch(bert, job) == 0
@@ -90,7 +98,8 @@ def test_a_sequence_ends_at_the_models_positions_or_at_the_memory(bert):
 
 
 def test_a_model_of_one_size_says_so():
-    assert advice.limit(example("vit"), Scenario(gpu="t4"), "image").largest == (224, 224)
+    found = advice.limit(example("vit"), Scenario(gpu="t4"), "image")
+    assert (found.largest, found.bound_by) == ((224, 224), "model")
 
 
 def test_another_model_in_the_process_lowers_the_limit(resnet, bert):
