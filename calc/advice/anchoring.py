@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from calc.advice.cards import by_size
 from calc.advice.job import bytes_from
-from calc.advice.sizes import SIZE_NAMES, Ladder, Size, amount_of, format_size, require_size, with_setting
+from calc.advice.sizes import SIZE_NAMES, USUAL_STRIDE, Ladder, Size, amount_of, format_size, require_size, with_setting
 from calc.devices import cards
 from calc.errors import Error
 from calc.estimation import estimate
@@ -76,7 +76,7 @@ class Curve:
         """Points for a chart, over the readings and on to `size`. Those that the model can't run at are left out."""
         target = _size(self.setting, size)
         ends = [target, *(each for each, _ in self.readings)]
-        ladder = Ladder(self.setting, target, 32 if isinstance(target, tuple) else 1)
+        ladder = Ladder(self.setting, target, USUAL_STRIDE if isinstance(target, tuple) else 1)
         first, last = min(map(ladder.rung_of, ends)), max(map(ladder.rung_of, ends))
         between = (ladder.size_at(max(1, first + (last - first) * step // count)) for step in range(1, count))
         points = []

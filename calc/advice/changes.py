@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from calc.advice import extents
-from calc.advice.extents import Settings
+from calc.advice import degrees
+from calc.advice.degrees import Settings
 from calc.result import Estimate
 
 
@@ -29,14 +29,23 @@ class Change:
 
 def changes_for(now: Estimate) -> list[tuple[Change, str]]:
     """Each change that the job's framework has, with its line of code."""
-    framework = extents.framework(now)
+    framework = degrees.framework(now)
     return [(change, change.code[framework]) for change in CHANGES if framework in change.code]
+
+
+def _quantised(flag: str) -> dict[str, str]:
+    """With bitsandbytes, since its layout is the one that is simulated."""
+    config = f"config = transformers.BitsAndBytesConfig({flag}=True)"
+    return {"pytorch": f"{config}\nAutoModel.from_pretrained(name, quantization_config=config)"}
 
 
 def _everywhere(code: str) -> dict[str, str]:
     return dict.fromkeys(("pytorch", "onnxruntime", "tensorflow"), code)
 
 
+NO_COST = "It costs nothing, and is faster too."
+
+_UNMEASURED = "No measurement backs the saving."
 _ADAM = (None, "adam", "adamw", "adamw-fused")
 _FULLY_SHARD = {"pytorch": "for part in (*blocks, model):\n    torch.distributed.fsdp.fully_shard(part)"}
 
@@ -44,30 +53,30 @@ CHANGES = (
     Change(
         "Turn gradients off",
         Harm.SPEED,
-        "It costs nothing, and is faster too.",
+        NO_COST,
         {"pytorch": "with torch.no_grad():\n    output = model(inputs)"},
-        extents.when(lambda job: job.forget_no_grad, forget_no_grad=False),
+        degrees.when(lambda job: job.forget_no_grad, forget_no_grad=False),
     ),
     Change(
         "Validate at batch {validation_batch}",
         Harm.SPEED,
         "Validation may take a little longer.",
         {"pytorch": "validation_loader = DataLoader(validation_set, batch_size={validation_batch})"},
-        extents.halvings("validation_batch", lambda job: True),
+        degrees.halvings("validation_batch", lambda job: True),
     ),
     Change(
         "Use fused attention",
         Harm.SPEED,
         "Fused attention is usually faster, but its weights can't be read out.",
         {"pytorch": "torch.nn.functional.scaled_dot_product_attention(query, key, value)"},
-        extents.when(lambda job: job.attention != "fused", attention="fused"),
+        degrees.when(lambda job: job.attention != "fused", attention="fused"),
     ),
     Change(
         "Use expandable segments",
         Harm.SPEED,
         "Expandable segments cost nothing as a rule, but need Linux and must be set before CUDA starts.",
         {"pytorch": 'os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"'},
-        extents.when(lambda job: job.allocator == "pytorch", allocator="pytorch-expandable"),
+        degrees.when(lambda job: job.allocator == "pytorch", allocator="pytorch-expandable"),
     ),
     Change(
         "Grow the arena by only what is asked",
@@ -77,28 +86,28 @@ CHANGES = (
             "onnxruntime": 'options = {{"arena_extend_strategy": "kSameAsRequested"}}\n'
             'InferenceSession(path, providers=[("CUDAExecutionProvider", options)])'
         },
-        extents.when(lambda job: job.allocator == "onnxruntime", allocator="onnxruntime-exact"),
+        degrees.when(lambda job: job.allocator == "onnxruntime", allocator="onnxruntime-exact"),
     ),
     Change(
         "Use fused AdamW",
         Harm.SPEED,
-        "It costs nothing, and is faster too.",
+        NO_COST,
         {"pytorch": "optimizer = torch.optim.AdamW(model.parameters(), fused=True)"},
-        extents.when(lambda job: job.training and job.optimizer == "adamw", optimizer="adamw-fused"),
+        degrees.when(lambda job: job.training and job.optimizer == "adamw", optimizer="adamw-fused"),
     ),
     Change(
         "Use DDP instead of DataParallel",
         Harm.SPEED,
         "DDP is faster, but the program must be started with torchrun.",
         {"pytorch": "model = torch.nn.parallel.DistributedDataParallel(model)"},
-        extents.when(lambda job: job.training and job.strategy == "data-parallel", strategy="ddp"),
+        degrees.when(lambda job: job.training and job.strategy == "data-parallel", strategy="ddp"),
     ),
     Change(
         "Run at batch {batch}",
         Harm.SPEED,
         "Smaller batches give the same results, but use the GPU less well.",
         _everywhere("batch_size = {batch}"),
-        extents.halvings("batch", lambda job: not job.training),
+        degrees.halvings("batch", lambda job: not job.training),
     ),
     Change(
         "Use mixed precision ({precision})",
@@ -108,7 +117,7 @@ CHANGES = (
             "pytorch": 'with torch.autocast("{device}", torch.{dtype}):\n    loss = criterion(model(inputs), targets)',
             "tensorflow": 'keras.mixed_precision.set_global_policy("mixed_{dtype}")',
         },
-        extents.mixed_precision,
+        degrees.mixed_precision,
     ),
     Change(
         "Accumulate {accumulate} steps of batch {batch}",
@@ -119,35 +128,35 @@ CHANGES = (
             "    (criterion(model(x), y) / {accumulate}).backward()",
             "tensorflow": "keras.optimizers.AdamW(gradient_accumulation_steps={accumulate})  # batch_size={batch}",
         },
-        extents.micro_batches,
+        degrees.micro_batches,
     ),
     Change(
         "Checkpoint each block",
         Harm.SPEED,
         "Checkpointing runs the forward pass twice, so a step takes about a third longer.",
         {"pytorch": "x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)"},
-        extents.when(lambda job: job.training and not job.checkpointing, checkpointing="blocks"),
+        degrees.when(lambda job: job.training and not job.checkpointing, checkpointing="blocks"),
     ),
     Change(
         "Keep the EMA copy on the CPU",
         Harm.SPEED,
         "Each update of the average copies the weights to the host.",
         {"pytorch": 'ema = torch.optim.swa_utils.AveragedModel(model, device="cpu")'},
-        extents.when(lambda job: job.ema, ema=False),
+        degrees.when(lambda job: job.ema, ema=False),
     ),
     Change(
         "Shard the optimizer's state (ZeRO 1)",
         Harm.SPEED,
         "ZeRO gives the same results, with more traffic between the GPUs.",
         {"pytorch": "optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)"},
-        extents.when(lambda job: job.strategy == "ddp", strategy="zero1"),
+        degrees.when(lambda job: job.strategy == "ddp", strategy="zero1"),
     ),
     Change(
         "Shard the model (FSDP)",
         Harm.SPEED,
         "FSDP gives the same results, but gathers each block's weights, which needs fast links.",
         _FULLY_SHARD,
-        extents.when(lambda job: job.training and job.strategy not in (None, "fsdp", "split"), strategy="fsdp"),
+        degrees.when(lambda job: job.training and job.strategy not in (None, "fsdp", "split"), strategy="fsdp"),
     ),
     Change(
         "Convert the weights to {precision}",
@@ -158,63 +167,63 @@ CHANGES = (
             "onnxruntime": "model = onnxruntime.transformers.float16.convert_float_to_float16(model)",
             "tensorflow": 'keras.config.set_dtype_policy("{dtype}")',
         },
-        lambda now: extents.half_weights(now, training=False),
+        lambda now: degrees.half_weights(now, training=False),
     ),
     Change(
         "Drop the KV cache",
         Harm.SPEED,
         "A single pass needs no cache, but generating text without one is far slower.",
         {"pytorch": "output = model(inputs, use_cache=False)"},
-        extents.when(lambda job: job.kv_cache, kv_cache=False),
+        degrees.when(lambda job: job.kv_cache, kv_cache=False),
     ),
     Change(
         "Use 8-bit Adam",
         Harm.RESULTS,
-        "8-bit Adam needs bitsandbytes, and its rounded state can change the results a little.",
+        f"8-bit Adam needs bitsandbytes, and its rounded state can change the results a little. {_UNMEASURED}",
         {"pytorch": "optimizer = bitsandbytes.optim.AdamW8bit(model.parameters())"},
-        extents.when(lambda job: job.training and job.optimizer in _ADAM, optimizer="adam-8bit"),
+        degrees.when(lambda job: job.training and job.optimizer in _ADAM, optimizer="adam-8bit"),
     ),
     Change(
         "Train with bf16 weights",
         Harm.RESULTS,
         "bf16 weights lose small updates to rounding, which can cost accuracy.",
         {"pytorch": "model.to(torch.bfloat16)  # and the inputs"},
-        lambda now: extents.half_weights(now, training=True),
+        lambda now: degrees.half_weights(now, training=True),
     ),
     Change(
         "Use Adafactor",
         Harm.RESULTS,
         "Adafactor converges differently, so the learning rate has to be tuned again.",
         {"pytorch": "optimizer = torch.optim.Adafactor(model.parameters())"},
-        extents.when(lambda job: job.training and job.optimizer in (*_ADAM, "adam-8bit"), optimizer="adafactor"),
+        degrees.when(lambda job: job.training and job.optimizer in (*_ADAM, "adam-8bit"), optimizer="adafactor"),
     ),
     Change(
         "Quantise the weights to int8",
         Harm.RESULTS,
-        "int8 needs torchao, and costs a little accuracy.",
-        {"pytorch": "torchao.quantization.quantize_(model, Int8WeightOnlyConfig())"},
-        extents.when(lambda job: not job.training and not job.quantize, quantize="int8"),
+        f"int8 needs bitsandbytes, and costs a little accuracy. {_UNMEASURED}",
+        _quantised("load_in_8bit"),
+        degrees.when(lambda job: not job.training and not job.quantize, quantize="int8"),
     ),
     Change(
         "Quantise the weights to int4",
         Harm.RESULTS,
-        "int4 needs torchao, and costs accuracy, in small models most.",
-        {"pytorch": "torchao.quantization.quantize_(model, Int4WeightOnlyConfig())"},
-        extents.when(lambda job: not job.training and job.quantize != "int4", quantize="int4"),
+        f"int4 needs bitsandbytes, and costs accuracy, in small models most. {_UNMEASURED}",
+        _quantised("load_in_4bit"),
+        degrees.when(lambda job: not job.training and job.quantize != "int4", quantize="int4"),
     ),
     Change(
         "Shard the model over {gpus} GPUs (FSDP)",
         Harm.HARDWARE,
         "It takes {gpus} such cards, each with a batch of its own, so the effective batch grows.",
         _FULLY_SHARD,
-        extents.more_gpus("fsdp", training=True),
+        degrees.more_gpus("fsdp", training=True),
     ),
     Change(
         "Split the layers over {gpus} GPUs",
         Harm.HARDWARE,
         "It takes {gpus} such cards, and only one of them works at a time.",
         {"pytorch": 'AutoModel.from_pretrained(name, device_map="balanced")  # transformers'},
-        extents.more_gpus("split", training=False),
+        degrees.more_gpus("split", training=False),
     ),
     Change(
         "Train LoRA adapters of rank {lora}",
@@ -224,34 +233,34 @@ CHANGES = (
             "pytorch": 'config = peft.LoraConfig(r={lora}, target_modules="all-linear")\n'
             "model = peft.get_peft_model(model, config)"
         },
-        extents.when(lambda job: job.training and not job.lora and not job.freeze, lora=16),
+        degrees.when(lambda job: job.training and not job.lora and not job.freeze, lora=16),
     ),
     Change(
         "Freeze the layers up to {freeze}",
         Harm.JOB,
         "Freezing is for fine-tuning only: the early layers stop learning.",
         {"pytorch": "early_layers.requires_grad_(False)"},
-        extents.frozen_parts,
+        degrees.frozen_parts,
     ),
     Change(
         "Shrink the images to {image[0]}×{image[1]}",
         Harm.JOB,
         "Smaller images lose fine detail, and accuracy with it.",
         _everywhere("resize = torchvision.transforms.v2.Resize({image})"),
-        extents.smaller_images,
+        degrees.smaller_images,
     ),
     Change(
         "Cut sequences to {sequence} tokens",
         Harm.JOB,
         "The model doesn't see the rest of a longer text.",
         _everywhere("tokenizer(texts, truncation=True, max_length={sequence})"),
-        extents.halvings("sequence", lambda job: True, least=64),
+        degrees.halvings("sequence", lambda job: True, least=64),
     ),
     Change(
         "Limit the context to {context} tokens",
         Harm.JOB,
         "The model forgets what came before.",
         _everywhere("max_length = {context}"),
-        extents.halvings("context", lambda job: True, least=256),
+        degrees.halvings("context", lambda job: True, least=256),
     ),
 )

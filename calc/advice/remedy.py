@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from calc.advice.changes import Change, changes_for
-from calc.advice.extents import Settings
+from calc.advice.changes import NO_COST, Change, changes_for
+from calc.advice.degrees import Settings
 from calc.advice.job import Beside, Progress, estimate_beside, no_progress, with_sizes
 from calc.devices import HOST
 from calc.errors import Error
@@ -172,7 +172,7 @@ class _Trials:
         costs = [step.change.cost.format_map(values) for step in steps]
         return Remedy(
             title=" and ".join(filter(None, (", ".join(titles[:-1]), titles[-1]))),
-            cost=" ".join([cost for cost in costs if not cost.startswith("It costs nothing")] or costs[:1]),
+            cost=" ".join([cost for cost in costs if cost != NO_COST] or costs[:1]),
             code="\n".join(step.code.format_map(values) for step in steps),
             scenario=job,
             saved_bytes=self._now.process_bytes - outcome.process_bytes,

@@ -1,38 +1,32 @@
 """Small graphs with the awkward traits that advice has to cope with."""
 
-from onnx import TensorProto, helper
+from tests.graph.graphs import proto
 
-
-def _file(nodes, shape, weights):
-    stored = [
-        TensorProto(name=name, dims=dims, data_type=TensorProto.FLOAT, data_location=TensorProto.EXTERNAL)
-        for name, dims in weights.items()
-    ]
-    ends = [
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, dims)] for name, dims in (("x", shape), ("y", None))
-    ]
-    graph = helper.make_graph(nodes, "graph", *ends, stored)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()
+IMAGE = "g (float[batch, 3, height, width] x) => (y)"
+FEATURES = "g (float[batch, 64] x) => (y)"
 
 
 def needs_multiples_of_32():
-    nodes = [
-        helper.make_node("Conv", ["x", "down"], ["small"], "down", strides=[32, 32]),
-        helper.make_node("ConvTranspose", ["small", "up"], ["large"], "up", strides=[32, 32]),
-        helper.make_node("Add", ["x", "large"], ["y"], "skip"),
-    ]
-    return _file(nodes, ["batch", 3, "height", "width"], {"down": (8, 3, 32, 32), "up": (8, 3, 32, 32)})
-
-
-def with_layer_named(name):
-    return _file([helper.make_node("MatMul", ["x", name], ["y"], name)], ["batch", 64], {name: (64, 32)})
+    body = "a = Conv<strides = [32, 32]>(x, down)  b = ConvTranspose<strides = [32, 32]>(a, up)  y = Add(x, b)"
+    return proto(f"{IMAGE} {{ {body} }}", down=(8, 3, 32, 32), up=(8, 3, 32, 32)).SerializeToString()
 
 
 def runs_just_above_multiples_of_32():
     """Its two branches agree where the side leaves a remainder below 8."""
-    nodes = [
-        helper.make_node("Conv", ["x", "wide"], ["a"], "wide", strides=[32, 32]),
-        helper.make_node("Conv", ["x", "narrow"], ["b"], "narrow", strides=[32, 32]),
-        helper.make_node("Concat", ["a", "b"], ["y"], "join", axis=1),
-    ]
-    return _file(nodes, ["batch", 3, "height", "width"], {"wide": (8, 3, 32, 32), "narrow": (8, 3, 8, 8)})
+    body = "a = Conv<strides = [32, 32]>(x, wide)  b = Conv<strides = [32, 32]>(x, narrow)  y = Concat<axis = 1>(a, b)"
+    return proto(f"{IMAGE} {{ {body} }}", wide=(8, 3, 32, 32), narrow=(8, 3, 8, 8)).SerializeToString()
+
+
+def with_layer_named(name):
+    model = proto(f"{FEATURES} {{ y = MatMul(x, w) }}", **{name: (64, 32)})
+    [node] = model.graph.node
+    node.name = node.input[1] = name
+    return model.SerializeToString()
+
+
+def with_layers_in_one_module():
+    body = "a = MatMul(x, w1)  b = MatMul(a, w2)  c = MatMul(b, w3)  y = MatMul(c, w4)"
+    model = proto(f"{FEATURES} {{ {body} }}", **dict.fromkeys(("w1", "w2", "w3", "w4"), (64, 64)))
+    for node in model.graph.node:
+        node.name = f"/body/{node.output[0]}"
+    return model.SerializeToString()

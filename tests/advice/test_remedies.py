@@ -6,8 +6,10 @@ import pytest
 import calc
 from calc import Scenario, advice
 from calc.advice.changes import CHANGES
+from calc.advice.degrees import frozen_parts
 from calc.graph import example, mlp
 from tests import drycuda
+from tests.advice.graphs import with_layers_in_one_module
 
 TOO_LARGE = Scenario(mode="train", batch=960, accumulate=3, gpu="t4")
 
@@ -55,6 +57,14 @@ def test_where_one_change_is_not_enough_the_combination_needs_each_of_its_parts(
     assert not changed & {"sequence", "lora", "freeze", "gpus"}
     for name in changed - {"accumulate"}:
         assert calc.estimate(bert, replace(best.scenario, **{name: getattr(job, name)})).verdict != best.verdict
+
+
+def test_freezing_names_a_module_unless_that_would_freeze_more(bert):
+    half, _ = frozen_parts(calc.estimate(bert, Scenario(mode="train")))
+    assert half == {"freeze": "model.bert.encoder.layer.5.output.dense"}
+
+    one_module = calc.load(with_layers_in_one_module())
+    assert frozen_parts(calc.estimate(one_module, Scenario(mode="train")))[0] == {"freeze": "/body/b"}
 
 
 def test_it_says_so_when_nothing_fits():

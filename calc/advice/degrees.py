@@ -5,14 +5,15 @@ from math import isqrt
 from typing import Any
 
 from calc.advice.cards import has_bf16
-from calc.advice.sizes import Ladder
+from calc.advice.sizes import USUAL_STRIDE, Ladder
 from calc.devices import HOST
 from calc.result import Estimate
+from calc.scenario import Scenario
 
 Settings = Mapping[str, Any]
 
 
-def when(applies: Callable[[Any], object], **settings: Any) -> Callable[[Estimate], Sequence[Settings]]:
+def when(applies: Callable[[Scenario], object], **settings: Any) -> Callable[[Estimate], Sequence[Settings]]:
     return lambda now: [settings] if applies(now.scenario) else []
 
 
@@ -46,7 +47,9 @@ def micro_batches(now: Estimate) -> Sequence[Settings]:
     return [{"batch": n, "accumulate": effective // n} for n in sorted(divisors, reverse=True) if n < job.batch]
 
 
-def halvings(setting: str, applies: Callable[[Any], object], least: int = 1) -> Callable[[Estimate], list[Settings]]:
+def halvings(
+    setting: str, applies: Callable[[Scenario], object], least: int = 1
+) -> Callable[[Estimate], list[Settings]]:
     def options(now: Estimate) -> list[Settings]:
         size = (getattr(now.scenario, setting) or 0) if applies(now.scenario) else 0
         return [{setting: size >> n} for n in range(1, size.bit_length()) if size >> n >= least]
@@ -55,21 +58,27 @@ def halvings(setting: str, applies: Callable[[Any], object], least: int = 1) -> 
 
 
 def smaller_images(now: Estimate) -> Sequence[Settings]:
-    """Multiples of 32 suit nearly every network that takes more than one size."""
     if not now.scenario.image:
         return []
-    ladder = Ladder("image", now.scenario.image, 32)
+    ladder = Ladder("image", now.scenario.image, USUAL_STRIDE)
     rungs = {ladder.rung_of(ladder.base) * eighths // 8 for eighths in (7, 6, 5, 4, 3, 2)}
     return [{"image": ladder.size_at(rung)} for rung in sorted(rungs, reverse=True) if rung >= 3]
 
 
 def frozen_parts(now: Estimate) -> Sequence[Settings]:
-    layers = list(dict.fromkeys(row.layer for row in now.weights if row.trainable and row.layer))
-    order = {row.name: place for place, row in enumerate(now.activations)}
-    layers = sorted(filter(order.__contains__, layers), key=order.__getitem__)
-    if not now.scenario.training or now.scenario.lora or len(layers) < 4:
+    """Half of the layers that learn, then three quarters."""
+    if not now.scenario.training or now.scenario.lora:
         return []
-    return [{"freeze": layers[len(layers) * quarters // 4 - 1]} for quarters in (2, 3)]
+    learning = {row.layer for row in now.weights if row.trainable}
+    layers = [row for row in now.activations if row.name in learning]
+
+    def ending_at(count: int) -> str:
+        """The module's path reads better, unless it would freeze later layers too."""
+        last = layers[count - 1]
+        reaches_further = any(f"{row.module}.".startswith(f"{last.module}.") for row in layers[count:])
+        return last.module if last.module and not reaches_further else last.name
+
+    return [{"freeze": ending_at(len(layers) * quarters // 4)} for quarters in (2, 3) if len(layers) >= 4]
 
 
 def more_gpus(strategy: str, training: bool) -> Callable[[Estimate], list[Settings]]:
