@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from calc.advice.cards import CardComparison, CardRow, by_size
 from calc.advice.job import bytes_from
-from calc.devices import Card, cards, correction_for, find_card
+from calc.devices import HOST, Card, cards, correction_for, find_card
+from calc.errors import Error
 from calc.notes import Note
 from calc.scenario import Scenario
 from calc.units import format_bytes
@@ -37,6 +38,8 @@ def carry_over(
         notes.append(Note("Cached is less than allocated, so it is taken to be the unused part only.", guess=True))
         reserved += allocated
     source = find_card(measured_on) if measured_on else None
+    if source and source.id == HOST:
+        raise Error("Allocated and reserved are a GPU's figures. Name the card that they were read on, like t4.")
     rows = [_row(card, card.usable_bytes, allocated, reserved, card) for card in by_size(cards())]
     if budget is not None:
         rows.insert(0, _row(None, bytes_from(budget, "budget"), allocated, reserved, source))

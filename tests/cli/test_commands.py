@@ -45,7 +45,6 @@ class Run(NamedTuple):
 
 @pytest.fixture
 def vramplan(capsys, monkeypatch, tmp_path):
-    monkeypatch.setenv("VRAMPLAN_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.chdir(tmp_path)
 
@@ -104,6 +103,7 @@ def test_exit_codes_follow_the_verdict(vramplan):
         (f"sweep {NET} batch 1..100000+1", "larger steps"),
         (f"sweep {NET} bach", "Did you mean batch?"),
         ("gpus --allocated 2GB", "--reserved"),
+        ("gpus --allocated 1GB --reserved 2GB --gpu cpu", "a GPU's figures"),
         ("gpus --batch 8", "no model"),
         ("explain missing.log", "missing.log"),
         ("extrapolate batch 8 2GB", "SIZE=PEAK"),
