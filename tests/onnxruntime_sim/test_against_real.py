@@ -1,7 +1,5 @@
 """The simulation holds what the real ONNX Runtime holds on the test double, after loading and after each run."""
 
-from math import prod
-
 import pytest
 
 from calc.scenario import Scenario
@@ -15,7 +13,7 @@ WORKSPACE = 2  # times a convolution's largest tensor
 
 
 def planted(call):
-    return WORKSPACE * call.element_bytes * max(map(prod, (call.input, call.weight, call.output)))
+    return WORKSPACE * max(call.tensor_bytes)
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ import pytest
 from onnx import helper
 
 import calc
+from calc.allocators import Part
 from tests.onnxruntime_sim import graphs
 
 ATTRIBUTES = ("axis", "axes", "perm", "pads", "mode", "num_heads", "strides", "group", "split", "transA")
@@ -35,14 +36,13 @@ def garble(model, chance):
 @pytest.mark.parametrize("name", graphs.HABITS)
 def test_garbled(tmp_path, name):
     path, chance = graphs.save(tmp_path / "model.onnx", *graphs.HABITS[name]), random.Random(name)
+    results = []
     for _ in range(20):
         model = onnx.load(path)
         for _ in range(chance.randint(1, 3)):
             garble(model, chance)
         with contextlib.suppress(calc.Error):
-            found = calc.estimate(calc.load(model.SerializeToString()), calc.Scenario(allocator="onnxruntime"))
-            assert found.reserved_bytes >= found.allocated_bytes == sum(found.parts.values()) - overhead(found)
-
-
-def overhead(found):
-    return found.parts["slack"] + found.parts["context"]
+            results.append(calc.estimate(calc.load(model.SerializeToString()), calc.Scenario(allocator="onnxruntime")))
+    assert results, "every graph was refused before it reached the simulation"
+    for found in results:
+        assert found.reserved_bytes >= found.allocated_bytes == sum(found.parts[part] for part in Part)

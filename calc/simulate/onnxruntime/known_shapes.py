@@ -8,10 +8,12 @@ from itertools import zip_longest
 
 from calc.dtypes import Shape
 from calc.simulate.onnxruntime.program import Axis, Known, Op, Program
+from calc.simulate.onnxruntime.registry import Rules
 
 STATIC = 0  # from a rule, any number stands for the true extent
 Rule = Callable[[Program, Op, Shape], Sequence[Axis] | None]
-RULES: dict[str, Rule] = {}
+RULES = Rules[Rule]()
+rule = RULES.add
 
 
 def infer(program: Program, op: Op, name: str, declared: Known | None) -> Known:
@@ -32,14 +34,6 @@ def settle(shape: Shape, found: Sequence[Axis] | None, declared: Known | None) -
 
 def _name(axis: Axis) -> str | None:
     return axis if isinstance(axis, str) else None
-
-
-def rule(kinds: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(kinds.split(), function))
-        return function
-
-    return register
 
 
 def _derived(axes: Iterable[Axis]) -> Axis:
@@ -101,15 +95,12 @@ def _global_pool(program: Program, op: Op, shape: Shape) -> list[Axis]:
     return [*_first(program, op)[:2], *shape[2:]]
 
 
-@rule("MatMul MatMulInteger FusedMatMul")
+@rule("MatMul MatMulInteger FusedMatMul Gemm")
 def _matmul(program: Program, op: Op, shape: Shape) -> list[Axis]:
     a, b = (program.known[name] for name in op.inputs[:2])
     rows = a[-1:] if op.attributes.get("transA") else a[-2:-1]
     columns = b[-2:-1] if op.attributes.get("transB") else b[-1:] if len(b) > 1 else ()
     return [*_broadcast([a[:-2], b[:-2]]), *rows, *columns]
-
-
-RULES["Gemm"] = _matmul
 
 
 @rule("MatMulNBits MatMulBnb4 DynamicQuantizeMatMul MatMulIntegerToFloat Attention QAttention GroupQueryAttention")

@@ -7,20 +7,14 @@ from calc.devices.convolution import Convolution
 from calc.dtypes import FLOAT32
 from calc.graph.model import TensorInfo
 from calc.simulate.onnxruntime.program import Op
+from calc.simulate.onnxruntime.registry import Rules
 
 Tensors = Sequence[TensorInfo]
 Rule = Callable[[Op, Tensors, Tensors], list[int]]  # from the inputs that are present, and the outputs
-SCRATCH: dict[str, Rule] = {}
+SCRATCH = Rules[Rule]()
+rule = SCRATCH.add
 CONVOLUTIONS = ("Conv", "ConvTranspose", "FusedConv")
 LEAST_TOKENS_FUSED_IN_FP32 = 256  # contrib_ops/cpu/bert/attention_common.h
-
-
-def rule(kinds: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        SCRATCH.update(dict.fromkeys(kinds.split(), function))
-        return function
-
-    return register
 
 
 def convolution(op: Op, inputs: Tensors, outputs: Tensors) -> Convolution:
