@@ -12,6 +12,7 @@ import typer
 
 from calc.devices import profile_folder, stored
 from calc.errors import Error
+from calc.text import counted
 from calibrate import exchange, report
 from calibrate.calibration import Calibration, Failure
 from calibrate.children import Children
@@ -21,7 +22,7 @@ from calibrate.targets import ALL, choose_allocators, find_targets, parse_alloca
 from calibrate.watch import Busy
 
 NOT_CALIBRATED, BAD_INPUT, OUR_FAULT = 1, 2, 70
-_PATIENCE_SECONDS = 30
+_PATIENCE_SECONDS = 30  # for a job that only passes through the card
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 app = typer.Typer(
@@ -109,7 +110,7 @@ def export(
         sys.stdout.write(exchange.as_text(profiles))
     else:
         exchange.export(profiles, file)
-        report.console().print(f"Wrote {len(profiles)} profile{'s' * (len(profiles) != 1)} to {file}.")
+        report.console().print(f"Wrote {counted(len(profiles), 'profile')} to {file}.")
 
 
 @app.command("import")
@@ -129,11 +130,10 @@ def _measure(gpus: list[str], allocators: list[str], quick: bool, force: bool) -
     with Children() as children, report.progress_display() as progress:
         wanted = [(target, choose_allocators(allocators, target)) for target in find_targets(gpus, children)]
         for target, chosen in wanted:
+            calibration = Calibration(target, children, quick, force, _PATIENCE_SECONDS, progress)
             succeeded = []
             try:
-                for outcome in Calibration(target, children, quick, force, _PATIENCE_SECONDS, progress).profiles(
-                    chosen
-                ):
+                for outcome in calibration.profiles(chosen):
                     succeeded.append(not isinstance(outcome, Failure))
                     if isinstance(outcome, Failure):
                         errors.print(f"{target}: {report.outcome_sentence(outcome)}")

@@ -13,6 +13,7 @@ from calibrate.graphs import predict
 from calibrate.messages import Job
 
 FEWEST_MODELS = 4  # in each mode: one is left out, and a median needs three
+_LEAST_APART = 0.2  # in simulated bytes: between closer runs, the slope is mostly the noise of resident memory
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def _line(points: Sequence[Point]) -> Line:
     slopes = [
         (one.run.process_bytes - other.run.process_bytes) / (one.simulated_bytes - other.simulated_bytes)
         for one, other in combinations(points, 2)
-        if abs(one.simulated_bytes / other.simulated_bytes - 1) > 0.2
+        if abs(one.simulated_bytes / other.simulated_bytes - 1) > _LEAST_APART
     ]
     factor = round(max(1.0, median(slopes or [1.0])), 4)
     base = median(point.run.process_bytes - factor * point.simulated_bytes for point in points)

@@ -12,9 +12,10 @@ from typing import NamedTuple
 from calc.devices.nvml import Holder, LocalCard, read_card
 from calc.units import GIB, MIB, format_bytes
 
-_IDLE_PERCENT = 10
+_IDLE_PERCENT = 10  # drawing a desktop takes a few
 _DESKTOP_BYTES = 2 * GIB  # desktops have been seen to hold up to 1.8 GB
-_STEADY_BYTES = 8 * MIB
+_STEADY_BYTES = 8 * MIB  # a card that has moved by no more has spoilt no reading
+_UNLISTED_JOB_BYTES = GIB // 2  # a guess: about a job's context, and more than a desktop usually gains
 _SETTLING_SECONDS = 2  # utilisation is an average over up to a second, and a child's memory takes a moment to return
 
 
@@ -86,7 +87,8 @@ class Watch:
         if self._sharing:
             return
         # Where NVML lists no processes at all, a job shows only by the memory that it takes.
-        unlisted = not ours and card.used_bytes - self._first.used_bytes > min(GIB // 2, self.free_bytes // 4)
+        gained = card.used_bytes - self._first.used_bytes
+        unlisted = not ours and gained > min(_UNLISTED_JOB_BYTES, self.free_bytes // 4)
         if len(_newcomers(self._first, card)) > ours or unlisted:
             raise Busy("another job arrived")
 

@@ -15,6 +15,10 @@ from calc.units import format_bytes
 
 TOLERANCE = 0.02  # the last few samples of a large batch cost half of the search, and the allocator's luck decides them
 
+_SMALLER = 0.95  # of another card's memory: cards that are sold as one size differ by less
+_SIMILAR = 0.1  # of the room: between such cards the batch is in proportion to it, whatever the weights take
+_FAR_APART = 1.2  # times the room: two answers that are closer give no slope
+
 
 @dataclass(frozen=True)
 class CardRow:
@@ -38,7 +42,7 @@ class CardComparison:
     @property
     def sentence(self) -> str:
         fits, tight = _smallest(self.rows, "fits"), _smallest(self.rows, "tight")
-        if fits and tight and tight.total_bytes < 0.95 * fits.total_bytes:
+        if fits and tight and tight.total_bytes < _SMALLER * fits.total_bytes:
             return f"The smallest card that fits is the {_named(fits)}; the {_named(tight)} is tight."
         if fits:
             return f"The smallest card that fits is the {_named(fits)}."
@@ -110,11 +114,12 @@ class _BatchSearches:
         if not self._answers:
             return None
         last_room, last = self._answers[-1]
-        if abs(room - last_room) <= 0.1 * room and not last:
+        similar = abs(room - last_room) <= _SIMILAR * room
+        if similar and not last:
             return 1
         first_room, first = next((answer for answer in self._answers if answer[1]), (0, 0))
-        if last_room < 1.2 * first_room or not last:  # too close together to give a slope
-            return last * room // last_room if abs(room - last_room) <= 0.1 * room else None
+        if last_room < _FAR_APART * first_room or not last:
+            return last * room // last_room if similar else None
         return max(1, round(last + (room - last_room) * (last - first) / (last_room - first_room)))
 
 

@@ -11,7 +11,7 @@ from calc.graph.model import Model
 from calc.result import Estimate
 from calc.scenario import Scenario
 
-_STEPS = 300
+_STEPS = 300  # of progress: a hundred each for the limits, the remedies and the cards
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from calc import graph
 from calc.advice import Beside, Reading, adjustable_sizes
@@ -26,7 +26,6 @@ _SWITCH_WORDS = {"on": True, "yes": True, "true": True, "off": False, "no": Fals
 class Job:
     """Advice is about the first model."""
 
-    names: Sequence[str]  # as typed
     model: Model
     scenario: Scenario
     beside: Beside
@@ -43,7 +42,7 @@ def job_from(names: Sequence[str], settings: Settings) -> Job:
     for text in settings.get("each", ()):
         _apply(text, each)
     first, *others = ((model, Scenario(**its)) for model, its in zip(models, each, strict=True))
-    return Job(names, *first, others)
+    return Job(*first, others)
 
 
 def model_from(typed: str) -> Model:
@@ -103,11 +102,11 @@ def pasted_from(file: str | None) -> bytes:
         raise Error(f"{file} can't be read: {reason}. Give a text file with the error, or pipe it in.") from None
 
 
-def _tail(stream: Any, most: int) -> bytes:
+def _tail(stream: BinaryIO, most: int) -> bytes:
     last = b""
     while len(chunk := stream.read(most)) == most:
         last = chunk
-    return last + bytes(chunk)
+    return last + chunk
 
 
 def _apply(text: str, each: list[dict[str, Any]]) -> None:

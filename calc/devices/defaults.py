@@ -17,6 +17,7 @@ SHIPPED = DATA / "default_correction.json"
 # What a graph can't show, as a share of the reserved bytes: about the 90th percentile of the simulation's error on
 # other architectures (docs/accuracy.md). The reference models hide nothing, so no calibration reveals it.
 _SIMULATION_MARGIN = 0.03
+# Where an arena doubles, one buffer can cost a whole region: the worst miss under doubling in docs/allocators.md.
 _OTHER_FRAMEWORKS_MARGIN = 0.20
 
 # A cautious guess. The base changes by hundreds of MiB with the build of PyTorch, and the factor with the C library.
