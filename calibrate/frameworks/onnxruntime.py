@@ -27,7 +27,7 @@ def run(job: Job) -> Iterator[Peaks]:
     session.disable_fallback()
     batch = numpy.zeros(reference.input_shape(job.batch), numpy.int64 if reference.sequence else numpy.float32)
     for _ in range(STEPS):
-        session.run(None, {"input": batch})
+        session.run(None, {session.get_inputs()[0].name: batch})
     yield Peaks()
     del session  # the arena goes, and the context stays
     yield Peaks()

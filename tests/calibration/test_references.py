@@ -14,7 +14,8 @@ from calibrate.targets import find_targets
 from tests import drycuda
 
 
-def structure(model):
+def structure(content):
+    model = onnx.load_from_string(content)
     return [node.op_type for node in model.graph.node], [tuple(weight.dims) for weight in model.graph.initializer]
 
 
@@ -27,9 +28,9 @@ def measure_all():
 
 @pytest.mark.parametrize("name", REFERENCES)
 def test_the_shipped_graph_is_that_of_the_module(name):
-    from tests.tools.export_references import export
+    from tests.tools.export_references import exported
 
-    assert structure(onnx.load(graph_path(name), load_external_data=False)) == structure(export(name))
+    assert structure(graph_path(name).read_bytes()) == structure(exported(name))
 
 
 def test_the_simulator_predicts_every_reference_job():
