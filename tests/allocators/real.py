@@ -5,6 +5,7 @@ function returns, for each case, the bytes allocated and reserved after each req
 """
 
 import ctypes
+import os
 from contextlib import contextmanager
 
 
@@ -12,6 +13,15 @@ def free_bytes():
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     ctypes.CDLL(None).cudaMemGetInfo(ctypes.byref(free), ctypes.byref(total))
     return free.value
+
+
+def held_bytes():
+    """This process's memory on the first card, as nvidia-smi shows it."""
+    import pynvml
+
+    pynvml.nvmlInit()
+    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+    return sum(process.usedGpuMemory for process in processes if process.pid == os.getpid())
 
 
 @contextmanager

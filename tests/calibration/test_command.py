@@ -2,13 +2,14 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from statistics import median
 
 import pytest
 
 import calc
-from calc.bundled import DATA
 from calc.devices import LocalCard, find_card
+from calc.graph import example
 from calc.units import MIB
 from calibrate.frameworks import FRAMEWORKS
 from calibrate.messages import CudaDevice
@@ -26,10 +27,9 @@ def assert_unseen_models_are_predicted(machine, monkeypatch, **plants):
     monkeypatch.setenv("VRAMPLAN_HOME", str(machine.home))
     measured = drycuda.call(unseen.measure_unseen, cards=["t4"], **plants)
     errors, covered = {"auto": [], "default": []}, []
-    for (name, mode, precision), process_bytes in measured.items():
-        model = calc.load(DATA / "gallery" / f"{name}.onnx")
-        job = {"mode": mode, "precision": precision, "batch": unseen.BATCH, "image": unseen.SIDE, "gpu": "drycuda T4"}
-        estimates = {each: calc.estimate(model, calc.Scenario(**job, calibration=each)) for each in errors}
+    for (name, job), process_bytes in measured.items():
+        model = example(name)
+        estimates = {each: calc.estimate(model, replace(job, gpu="drycuda T4", calibration=each)) for each in errors}
         for each, estimate in estimates.items():
             errors[each].append(abs(estimate.process_bytes / process_bytes - 1))
         covered.append(process_bytes <= estimates["auto"].high_bytes)

@@ -6,6 +6,7 @@ import calc
 from calc.bundled import DATA
 from calc.devices import cards, correction_for, find_card
 from calc.devices.defaults import shipped
+from calc.graph import example
 from calc.units import MIB
 from tests.tools.derive_defaults import context_terms, published_runs
 
@@ -15,7 +16,7 @@ def default(gpu, allocator="pytorch", mode="train"):
 
 
 def estimate(name, **settings):
-    return calc.estimate(calc.load(DATA / "gallery" / f"{name}.onnx"), calc.Scenario(calibration="default", **settings))
+    return calc.estimate(example(name), calc.Scenario(calibration="default", **settings))
 
 
 def test_the_shipped_contexts_are_those_that_the_published_figures_give():

@@ -2,14 +2,13 @@
 
 import json
 import multiprocessing
-import os
 import shutil
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.allocators.real import idle_session
+from tests.allocators.real import held_bytes, idle_session
 
 STRATEGIES = {"onnxruntime": "kNextPowerOfTwo", "onnxruntime-exact": "kSameAsRequested"}
 ABSENT_WEIGHTS_BYTES = 1 << 35  # of zeros, on no disk
@@ -62,10 +61,10 @@ def _measure(job):
         session = onnxruntime.InferenceSession(_with_weights(job.path, Path(folder)), options, providers=[provider])
         session.disable_fallback()
         feed = {name: numpy.ones(*described) for name, described in job.inputs.items()}
-        reserved = [_held()]
+        reserved = [held_bytes()]
         for run in range(3):
             session.run(None, feed)
-            reserved.append(_held())
+            reserved.append(held_bytes())
             if run == 0:
                 profile = json.loads(Path(session.end_profiling()).read_text())
     figures = ("mem_bytes_requested_in_use", "mem_bytes_in_use", "mem_arena_held")
@@ -86,11 +85,3 @@ def _with_weights(path, folder):
         with (folder / Path(name).name).open("wb") as file:
             file.truncate(ABSENT_WEIGHTS_BYTES)
     return shutil.copy(path, folder)
-
-
-def _held():
-    import pynvml
-
-    pynvml.nvmlInit()
-    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
-    return sum(process.usedGpuMemory for process in processes if process.pid == os.getpid())
