@@ -35,10 +35,13 @@ def essentials() -> None:
         with st.popover("No ONNX file?", type="tertiary"):
             _export_help()
     draft = own_draft(state.settings())
-    _model_picker(draft)
+    # A group whose length varies has a container, or the controls below would move and show twice during a run.
+    with st.container():
+        _model_picker(draft)
     widgets.segments("mode", "Mode", controls.MODE.options, draft.values["mode"], width="stretch",
                      label_visibility="collapsed")  # fmt: skip
-    _in_pairs(draft, controls.SIZES)
+    with st.container():
+        _in_pairs(draft, controls.SIZES)
     _in_pairs(draft, (controls.PRECISION, controls.OPTIMIZER))
     for column, control in zip(st.columns((3, 2), gap="xsmall"), (controls.CARD, controls.BUDGET), strict=True):
         with column:
