@@ -27,3 +27,5 @@ INT8 = DType("int8", 8)
 UINT8 = DType("uint8", 8)
 INT4 = DType("int4", 4)
 BOOL = DType("bool", 8)
+
+FLOAT_TYPES = {"fp32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16}

@@ -49,8 +49,6 @@ def estimate_on(model: Model, scenario: Scenario, card: Card | None, correction:
 @collector_paused()
 def _settled(model: Model, scenario: Scenario) -> Job:
     """The graph at the sizes asked, and the scenario with what was left open filled in."""
-    if not isinstance(model, Model):
-        raise Error(f"Expected a model from calc.load, not {type(model).__name__}. Load the file first.")
     graph = at_sizes(model, scenario)
     allocator = scenario.allocator or "pytorch"
     if not scenario.allocator and not scenario.needs_pytorch and onnxruntime.only_runs_here(graph):
@@ -63,7 +61,7 @@ def _settled(model: Model, scenario: Scenario) -> Job:
 @collector_paused()
 def _estimate(jobs: Sequence[Job], card: Card | None, correction: Correction) -> Estimate:
     scenario = jobs[0][1]
-    notes = [*correction.notes, *_scenario_notes(jobs[0], card)]
+    notes = [*correction.notes, *(note for job in jobs for note in _scenario_notes(job, card))]
     context = correction.context_bytes
     if context and scenario.strategy not in (None, "split"):
         context += _NCCL_BYTES
@@ -71,8 +69,9 @@ def _estimate(jobs: Sequence[Job], card: Card | None, correction: Correction) ->
     capacity = _capacity(scenario, correction)
     room = None if capacity is None else int((capacity - context) / correction.factor)
     if scenario.allocator == "tensorflow":
-        room = tensorflow.memory_limit(room, card.compute_capability[0]) if room and card else room
-        notes += tensorflow.notes(room)
+        limit = _tensorflow_limit(scenario, card, context)
+        room = room if limit is None or room is None else min(room, limit)
+        notes += tensorflow.notes(limit)
 
     def held(history: History) -> int:
         return round(history.reserved_bytes * correction.factor)
@@ -110,7 +109,7 @@ def _estimate(jobs: Sequence[Job], card: Card | None, correction: Correction) ->
 
 
 def _simulate(job: Job, card: Card | None, correction: Correction) -> Simulation:
-    framework = onnxruntime if str(job[1].allocator).startswith("onnxruntime") else pytorch
+    framework = onnxruntime if job[1].framework == "onnxruntime" else pytorch
     simulation: Simulation = framework.simulate(*job, card, correction.workspace)
     return simulation
 
@@ -141,9 +140,16 @@ def _capacity(scenario: Scenario, correction: Correction) -> int | None:
     return None if whole is None else max(whole - scenario.occupied, 0)
 
 
+def _tensorflow_limit(scenario: Scenario, card: Card | None, context: int) -> int | None:
+    """It leaves a reserve on the card, whatever the budget."""
+    if card is None:
+        return None
+    return tensorflow.memory_limit(max(card.usable_bytes - scenario.occupied - context, 0), card.compute_capability[0])
+
+
 def _scenario_notes(job: Job, card: Card | None) -> list[Note]:
     graph, scenario = job
-    if not str(scenario.allocator).startswith("pytorch"):
+    if scenario.framework != "pytorch":
         return []
     notes = [_NOT_MODELLED]
     if onnxruntime.only_runs_here(graph):

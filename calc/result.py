@@ -63,7 +63,7 @@ class Estimate:
     @property
     def _step_shown(self) -> int:
         # After its first run ONNX Runtime holds all activations in one block, which says nothing of any layer.
-        return 1 if str(self.scenario.allocator).startswith("onnxruntime") else max(self.peak.step, 1)
+        return 1 if self.scenario.framework == "onnxruntime" else max(self.peak.step, 1)
 
     def to_json(self) -> dict[str, Any]:
         """Everything but the tables, in plain types."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from calc.dtypes import Shape
+from calc.dtypes import FLOAT_TYPES, DType, Shape
 from calc.errors import Error, did_you_mean
 from calc.units import parse_bytes, parse_image, parse_shape
 
@@ -26,6 +26,7 @@ CHOICES: Mapping[str, tuple[str, ...]] = {
 }  # fmt: skip
 DEFAULT_OPTIMIZER = "adamw"
 LARGEST_EXTENT = 2**31 - 1  # CUDA kernels index an axis with 32 bits
+MOST_BYTES = 2**60
 
 _SYNONYMS = {
     "inference": "infer", "eval": "infer", "training": "train", "float32": "fp32", "float16": "fp16", "half": "fp16",
@@ -40,7 +41,7 @@ _COUNTS = {  # field: (least, most)
     "validation_batch": (1, LARGEST_EXTENT),
     "gpus": (1, 65536),
 }
-_SWITCHES = ("ema", "forget_no_grad", "kv_cache", "batchnorm", "tied_embeddings", "dropout")
+SWITCHES = ("ema", "forget_no_grad", "kv_cache", "batchnorm", "tied_embeddings", "dropout")
 _TRAINING_ONLY = ("accumulate", "checkpointing", "freeze", "lora", "ema", "validation_batch")
 _INFERENCE_ONLY = ("forget_no_grad", "quantize", "kv_cache")
 _PYTORCH_ONLY = ("strategy", "forget_no_grad", "quantize", "kv_cache")
@@ -109,10 +110,23 @@ class Scenario:
         return self.mode == "train"
 
     @property
+    def autocast(self) -> bool:
+        return (self.precision or "").startswith("amp-")
+
+    @property
+    def float_type(self) -> DType | None:
+        """What the model is cast to, or what autocast computes in."""
+        return FLOAT_TYPES.get((self.precision or "").removeprefix("amp-"))
+
+    @property
+    def framework(self) -> str:
+        """Whose allocator it is: pytorch, onnxruntime or tensorflow."""
+        return (self.allocator or "pytorch").partition("-")[0]
+
+    @property
     def needs_pytorch(self) -> bool:
         """Whether it asks for something that ONNX Runtime has no counterpart to."""
-        autocast = (self.precision or "").startswith("amp-")
-        return self.training or autocast or any(getattr(self, name) for name in _PYTORCH_ONLY)
+        return self.training or self.autocast or self.gpu == "cpu" or any(getattr(self, name) for name in _PYTORCH_ONLY)
 
     def settings(self) -> dict[str, Any]:
         """The fields that differ from their defaults: `Scenario(**job.settings()) == job`."""
@@ -128,16 +142,18 @@ class Scenario:
             raise Error(f"{self.strategy} spreads a job over several GPUs. Set gpus to 2 or more, or leave it out.")
         if self.strategy in ("ddp", "fsdp", "zero1", "zero2") and not self.training:
             raise Error(f"{self.strategy} is a way to train. For inference, choose split or data-parallel.")
-        if self.allocator in ("onnxruntime", "onnxruntime-exact"):
+        if self.framework == "onnxruntime":
             if self.training:
                 raise Error("ONNX Runtime is simulated for inference only. Choose the pytorch allocator to train.")
-            if self.precision and self.precision.startswith("amp-"):
+            if self.autocast:
                 raise Error("ONNX Runtime has no autocast. Choose fp16 for a converted model, or use pytorch.")
             for name in _PYTORCH_ONLY:
                 if name in given:
                     raise Error(f"{name} is simulated for PyTorch only. Choose the pytorch allocator, or leave it out.")
         if self.forget_no_grad and self.quantize:
             raise Error("Quantised weights take no gradients, so no_grad changes nothing. Leave one of the two out.")
+        if self.gpu == "cpu" and self.framework != "pytorch":
+            raise Error("Host memory is estimated for PyTorch only. Leave allocator out, or choose a card.")
         if self.gpu == "cpu" and self.strategy:
             raise Error(f"{self.strategy} needs GPUs, and the job is set to run on the CPU. Choose a card.")
 
@@ -150,12 +166,12 @@ def _normalised(name: str, value: Any) -> object:
         return _choice(name, value)
     if name in _COUNTS:
         return _count(name, value, *_COUNTS[name])
-    if name in _SWITCHES:
+    if name in SWITCHES:
         if value not in (True, False):
             raise Error(f"{name} is a switch. Give True or False, not {value!r}.")
         return bool(value)
     if name in ("budget", "occupied"):
-        return _count(name, parse_bytes(value) if isinstance(value, str) else value, int(name == "budget"), 2**60)
+        return _count(name, parse_bytes(value) if isinstance(value, str) else value, int(name == "budget"), MOST_BYTES)
     if name == "image":
         extents = parse_image(value) if isinstance(value, str) else value
         extents = tuple(extents) if isinstance(extents, tuple | list) else (extents, extents)

@@ -34,7 +34,7 @@ LEVELS = [
 ]
 ONLY_IN = {
     "torch": ("calibrate",),
-    "streamlit": ("calc.ui", "calc.app", "calc.cli.app"),
+    "streamlit": ("calc.ui", "calc.app"),
     "pandas": ("calc.ui",),
     "altair": ("calc.ui",),
     "pynvml": ("calc.devices.nvml",),

@@ -212,3 +212,37 @@ def test_the_json_holds_a_scenario_that_gives_the_same_answer():
     written = json.loads(json.dumps(result.to_json()))
     assert estimate("resnet18", **written["scenario"]).process_bytes == written["process_bytes"]
     assert (written["scenario"]["batch"], written["scenario"]["optimizer"]) == (result.scenario.batch, "adamw")
+
+
+def test_a_cache_that_goes_in_and_comes_out_is_its_own_part():
+    text = """g (float[batch,4,sequence,64] x, float[batch,4,past,64] past_key) => (y, present_key) {
+        present_key = Concat<axis = 2>(past_key, x)  y = ReduceMean(present_key) }"""
+    result = calc.estimate(graphs.model(text), calc.Scenario(batch=2, sequence=8, context=1016))
+    assert result.parts["kv_cache"] == 2 * 4 * (1016 + 1024) * 64 * 4
+
+
+def test_tensorflows_reserve_comes_off_the_card_and_not_off_a_budget():
+    job = {"allocator": "tensorflow", "batch": 256, "calibration": "none"}
+    needed = estimate("resnet18", **job).reserved_bytes
+    assert estimate("resnet18", **job, gpu="a100-40gb", budget=needed).reserved_bytes == needed
+    assert not any(" -" in note.text for note in estimate("resnet18", **job, gpu="t4", occupied=20 * GIB).notes)
+
+
+def test_a_layer_has_one_name_under_both_frameworks():
+    names = [
+        [row.name for row in estimate("resnet18", allocator=each).activations] for each in ("pytorch", "onnxruntime")
+    ]
+    assert "maxpool/max_pool2d" in {*names[0]} & {*names[1]}
+
+
+def test_an_override_that_changes_nothing_says_so():
+    notes = calc.estimate(mlp([64, 32]), calc.Scenario(mode="train", dropout=True)).notes
+    assert any(note.setting == "dropout" and "changes nothing" in note.text for note in notes)
+
+
+@pytest.mark.parametrize("ask", [calc.estimate, calc.tensors, calc.largest_batch])
+def test_a_path_or_a_dictionary_in_place_of_an_object_gets_a_sentence(ask):
+    with pytest.raises(calc.Error, match="Load the file first"):
+        ask("model.onnx", calc.Scenario(gpu="t4"))
+    with pytest.raises(calc.Error, match="Build one"):
+        ask(example("resnet18"), {"gpu": "t4"})

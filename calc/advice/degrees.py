@@ -32,7 +32,7 @@ def mixed_precision(now: Estimate) -> Sequence[Settings]:
 
 def half_weights(now: Estimate, training: bool) -> Sequence[Settings]:
     """Training in plain fp16 underflows, so it is offered only where there is bf16."""
-    wide = _in_fp32(now) or (now.scenario.precision or "").startswith("amp-")
+    wide = _in_fp32(now) or now.scenario.autocast
     if not wide or now.scenario.training != training or (training and _half_type(now) != "bf16"):
         return []
     return [{"precision": _half_type(now) if framework(now) == "pytorch" else "fp16"}]

@@ -11,7 +11,7 @@ from calc.errors import Error
 from calc.estimation import estimate
 from calc.graph.model import Model
 from calc.notes import Note
-from calc.scenario import Scenario
+from calc.scenario import MOST_BYTES, Scenario
 from calc.units import MIB, format_bytes, format_shape
 
 
@@ -186,7 +186,7 @@ def _checked_against(diagnosis: Diagnosis, model: Model, scenario: Scenario) -> 
     text = f"{model.name} can't account for this: as set, it needs {expected}, and the message shows at least {shown}."
     notes = [Note(text)]
     if "batch" in adjustable_sizes(model):
-        batch = largest_batch(model, replace(scenario, budget=min(need, 2**60), occupied=0, calibration="none"))
+        batch = largest_batch(model, replace(scenario, budget=min(need, MOST_BYTES), occupied=0, calibration="none"))
         notes.append(Note(f"It would take a batch of about {batch:,}, not {result.scenario.batch:,}, to need so much."))
     advice = (
         "Check the real shapes: a whole data set may be going in as one batch, or padded to its longest sample.",

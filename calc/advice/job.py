@@ -10,7 +10,7 @@ from calc.estimation import estimate, estimate_on, estimate_together
 from calc.graph import at_sizes
 from calc.graph.model import Model
 from calc.result import Estimate
-from calc.scenario import Scenario
+from calc.scenario import MOST_BYTES, Scenario
 from calc.units import parse_bytes
 
 Beside = Sequence[tuple[Model, Scenario]]  # other models in the same process; advice leaves their settings alone
@@ -65,6 +65,6 @@ def capacity_of(result: Estimate) -> int:
 
 def bytes_from(amount: int | str, name: str) -> int:
     size = parse_bytes(amount) if isinstance(amount, str) else amount
-    if not 0 <= size <= 2**60:
+    if not 0 <= size <= MOST_BYTES:
         raise Error(f"{name} can't be {amount}. Give an amount of memory, like 2.5GiB.")
     return size

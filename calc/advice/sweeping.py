@@ -12,16 +12,16 @@ from calc.errors import Error, did_you_mean
 from calc.graph.model import Model
 from calc.notes import Note
 from calc.result import Estimate
-from calc.scenario import CHOICES, Scenario
+from calc.scenario import CHOICES, SWITCHES, Scenario
 from calc.units import format_bytes
 
 MOST_POINTS = 500
 
 _SETTINGS = tuple(field.name for field in fields(Scenario) if field.name != "shapes")
-_SWITCHES = tuple(field.name for field in fields(Scenario) if "bool" in str(field.type))
+
 _USUAL_VALUES: dict[str, Sequence[Any]] = {
     **CHOICES,
-    **dict.fromkeys(_SWITCHES, (False, True)),
+    **dict.fromkeys(SWITCHES, (False, True)),
     "checkpointing": (None, *CHOICES["checkpointing"]),
     "quantize": (None, *CHOICES["quantize"]),
     "gpus": (1, 2, 4, 8),

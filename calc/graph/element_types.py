@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from calc.dtypes import DType, Shape
+from calc.dtypes import BOOL, FLOAT32, FLOAT64, DType, Shape
 from calc.errors import Error
 from calc.graph.limits import MOST_FOLDED_FLOATS, MOST_FOLDED_INTEGERS
 
 _IRREGULAR = {
-    "FLOAT": DType("float32", 32, floating=True),
-    "DOUBLE": DType("float64", 64, floating=True),
-    "BOOL": DType("bool", 8),
+    "FLOAT": FLOAT32,
+    "DOUBLE": FLOAT64,
+    "BOOL": BOOL,
     "STRING": DType("string", 64),  # a pointer: the text itself stays on the host
 }
 

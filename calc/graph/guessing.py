@@ -23,6 +23,7 @@ ASSUMED_LENGTH = 256  # where nothing in the file bounds a length: about three s
 _TAKE_LENGTHS = frozenset({"ConstantOfShape", "Expand", "OneHot", "Range", "Reshape", "Resize"})
 _MOST_LENGTHS = 2  # in one tensor: a height and a width
 _LONGEST_SHAPE = 8  # a tensor with more elements is data
+_INPUTS_CONSULTED = 8  # a decoder's hundreds of cache inputs name no further axes
 _DEEPEST_ARITHMETIC = 24
 _UNDECLARED = Declared(None, None)
 
@@ -112,7 +113,10 @@ class Guesser:
     def _resolved(self, axes: Sequence[int | str], call: Call, fallback: Shape) -> Shape:
         """A named axis has the extent that it has in the graph's inputs or the node's own."""
         named: dict[int | str, int] = {}
-        for source in (*(each.name for each in self._program.inputs[:_LONGEST_SHAPE]), *filter(None, call.node.inputs)):
+        for source in (
+            *(each.name for each in self._program.inputs[:_INPUTS_CONSULTED]),
+            *filter(None, call.node.inputs),
+        ):
             named |= zip(self._declared(source).axes or (), self._tensors[source].shape, strict=False)
         named.pop(UNNAMED, None)
         if len(fallback) != len(axes):

@@ -24,7 +24,9 @@ _MOST_NODE_LISTS = 16
 
 def at_sizes(model: Model, scenario: Scenario) -> SizedGraph:
     """Raises CannotRun where the model can't run at these sizes, and `calc.Error` where it has no such control."""
-    return model.sizer.sized(model, scenario)
+    if not isinstance(scenario, Scenario):
+        raise Error(f"Expected a calc.Scenario, not {type(scenario).__name__}. Build one: calc.Scenario(batch=8).")
+    return _sizer(model).sized(model, scenario)
 
 
 def tensors(model: Model, scenario: Scenario | None = None) -> Mapping[str, TensorInfo]:
@@ -34,7 +36,13 @@ def tensors(model: Model, scenario: Scenario | None = None) -> Mapping[str, Tens
 
 def sizes(model: Model) -> Sizes:
     """The size controls that the model has, at their defaults."""
-    return controls.as_sizes(model.sizer.defaults)
+    return controls.as_sizes(_sizer(model).defaults)
+
+
+def _sizer(model: Model) -> "Sizer":
+    if not isinstance(model, Model):
+        raise Error(f"Expected a model from calc.load, not {type(model).__name__}. Load the file first.")
+    return model.sizer
 
 
 class Sizer:

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from onnx import AttributeProto, TensorProto, numpy_helper
 
 from calc.dtypes import FLOAT32, INT64, Shape
-from calc.errors import Error
 from calc.graph.element_types import NUMPY_TYPES, element_type, is_small
 from calc.graph.limits import HIGHEST_RANK, MOST_ELEMENTS
 from calc.graph.model import TensorInfo
+from calc.graph.structure import damaged
 from calc.graph.wire import SKIPPED_AT, Buffer
 
 _LITERALS = {"value_int": INT64, "value_ints": INT64, "value_float": FLOAT32, "value_floats": FLOAT32}
@@ -89,10 +89,7 @@ class Store:
 
 def checked_shape(shape: Shape, name: str) -> Shape:
     if len(shape) > HIGHEST_RANK or min(shape, default=0) < 0 or prod(shape) > MOST_ELEMENTS:
-        raise Error(
-            f"The tensor {name!r} has the impossible shape {list(shape[: HIGHEST_RANK + 1])}. "
-            "The file is damaged: export or download it again."
-        )
+        raise damaged(f"The tensor {name!r} has the impossible shape {list(shape[: HIGHEST_RANK + 1])}.")
     return shape
 
 

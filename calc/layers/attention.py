@@ -8,7 +8,7 @@ from calc.notes import Note
 from calc.text import counted
 
 _BETWEEN_PRODUCTS = ("Add", "Mul", "Div", "Where", "Cast", "Downcast", "Reshape", "Dropout")
-_LONGEST_CHAIN = 8
+_LONGEST_CHAIN = 8  # layers on either side of the softmax: a scale, a bias, a mask, casts and reshapes
 
 
 @dataclass(frozen=True)

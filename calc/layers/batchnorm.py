@@ -1,6 +1,7 @@
 """Exporters fold BatchNorm into the convolution before it. PyTorch runs both, and training keeps both inputs."""
 
 import re
+from dataclasses import replace
 
 from calc.dtypes import INT64
 from calc.layers.network import CONVOLUTIONS, NORMALISATIONS, Layer, Network
@@ -13,6 +14,7 @@ _OWN_NAME = re.compile(r"(weight|bias|\.[wb]_\d+|BiasAdd/ReadVariableOp.*)$")
 
 
 def unfold_batchnorm(network: Network, folded: bool | None) -> None:
+    _drop_spelt_out_statistics(network)
     candidates = [layer for layer in network.of_kind(*CONVOLUTIONS, "Linear") if _has_stored_bias(network, layer)]
     evident = [layer for layer in candidates if _shows_folding(layer)]
     open_cases = [
@@ -32,6 +34,12 @@ def unfold_batchnorm(network: Network, folded: bool | None) -> None:
     else:
         text = f"The file doesn't show whether BatchNorm was folded away. It is assumed after {count}."
     network.notes.append(Note(text, guess=folded is None and not evident, setting="batchnorm"))
+
+
+def _drop_spelt_out_statistics(network: Network) -> None:
+    """Without running statistics, as in weight standardisation, the export computes what the kernel does itself."""
+    layers = [layer for layer in network.of_kind("BatchNormalization") if network.producer(layer.inputs[3])]
+    network.rewrite({layer: [replace(layer, inputs=layer.inputs[:3])] for layer in layers})
 
 
 def _has_stored_bias(network: Network, layer: Layer) -> bool:

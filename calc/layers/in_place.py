@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from calc.layers.network import CONVOLUTIONS, NORMALISATIONS, Network
+from calc.layers.patterns import match
 
 _ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "Elu", "Selu", "Silu", "Mish", "HardSwish")
 _MAKE_A_FRESH_TENSOR = (*CONVOLUTIONS, *NORMALISATIONS, "Add", "Linear", "Concat")
@@ -36,7 +37,7 @@ def _mark_as_convolutional_networks_do(network: Network) -> None:
         # `out += identity` has the branch first, `x + block(x)` second.
         branch, shortcut = layer.inputs
         layer.in_place = bool(
-            network.producer(branch, "BatchNormalization", "Mul")
+            (network.producer(branch, "BatchNormalization") or match(network, branch, "Mul(x, gate)"))
             and network.only_consumer(branch)
             and network.producer(shortcut)
             and len(network.shape(branch)) > 3

@@ -18,7 +18,7 @@ def _over_last_axes(network: Network, found: Match) -> bool:
     """A norm over the channels of an image is written by hand, and really runs step by step."""
     mean = found.first("ReduceMean")
     axes = network.graph.tensors[mean.arguments[0]].value if mean.arguments else mean.attributes.get("axes")
-    return axes is not None and max(axes, key=lambda axis: axis % 64, default=0) in (-1, _rank(network, mean) - 1)
+    return axes is not None and not {-1, _rank(network, mean) - 1}.isdisjoint(axes)
 
 
 def _rank(network: Network, layer: Layer) -> int:

@@ -27,6 +27,7 @@ def recover_linears(network: Network) -> None:
 def _bias_after(network: Network, product: Layer) -> tuple[Layer, str]:
     if (add := network.only_consumer(product.output, "Add")) and add.origin.name == product.origin.name:
         for operand in add.inputs:
-            if operand in network.stored and len(network.shape(operand)) == 1:
+            computed_for_it = add.scope == product.scope and operand not in (product.output, NUMBER)
+            if (operand in network.stored or computed_for_it) and len(network.shape(operand)) == 1:
                 return add, operand
     return product, NUMBER

@@ -7,7 +7,7 @@ from math import prod
 from calc.graph.model import Node, SizedGraph, Weight
 from calc.layers.kinds import kind_of
 from calc.layers.network import NUMBER, Layer, Network, Stored
-from calc.layers.scopes import origin_of, scope_of, shared_scope
+from calc.layers.scopes import name_of, origin_of, scope_of, shared_scope
 
 # How many of an operator's inputs are data. The rest are axes, bounds and shapes.
 _DATA_INPUTS = {
@@ -71,12 +71,7 @@ def _layer(node: Node, graph: SizedGraph, on_host: set[str]) -> Layer:
     if kind in _TAKE_NUMBERS:
         inputs = tuple(NUMBER if name in on_host and _is_single(name, graph) else name for name in inputs)
     scope, origin = scope_of(node), origin_of(node)
-    return Layer(_name(node, scope), kind, inputs, node.outputs, scope, node.attributes, node.inputs[data:], origin)
-
-
-def _name(node: Node, scope: tuple[str, ...]) -> str:
-    """The dynamo exporter's names, such as node_Conv_296, say nothing without their module."""
-    return f"{scope[-1]}/{node.name.removeprefix('node_')}" if scope and "/" not in node.name else node.name
+    return Layer(name_of(node), kind, inputs, node.outputs, scope, node.attributes, node.inputs[data:], origin)
 
 
 def _is_single(tensor: str, graph: SizedGraph) -> bool:

@@ -19,6 +19,7 @@ from calc.layers.linear import recover_linears
 from calc.layers.lowering import lower
 from calc.layers.network import Network
 from calc.layers.tying import tie_embeddings
+from calc.notes import Note
 from calc.scenario import Scenario
 
 
@@ -63,6 +64,7 @@ def _run_passes(structure: _Structure, choices: Choices) -> Network:
     mark_in_place(network)
     if choices.training:
         restore_dropout(network, choices.dropout)
+    _note_idle_overrides(network, choices)
     _make_names_unique(network)
     if choices.cut:
         cut_after(network, choices.cut)
@@ -85,6 +87,13 @@ def _at_default_sizes(graph: SizedGraph) -> SizedGraph:
     except Error:
         return graph
     return default if default.nodes is graph.nodes else graph
+
+
+def _note_idle_overrides(network: Network, choices: Choices) -> None:
+    answered = {note.setting for note in network.notes}
+    for setting in ("batchnorm", "attention", "tied_embeddings", "dropout"):
+        if getattr(choices, setting) and setting not in answered:
+            network.notes.append(Note(f"Setting {setting} changes nothing in this model and mode.", setting=setting))
 
 
 def _make_names_unique(network: Network) -> None:

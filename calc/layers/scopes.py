@@ -38,6 +38,12 @@ def module_of(node: Node) -> str:
     return scope[-1] if scope else ""
 
 
+def name_of(node: Node) -> str:
+    """The layer's. The dynamo exporter's names, such as node_Conv_296, say nothing without their module."""
+    module = "" if "/" in node.name else module_of(node)
+    return f"{module}/{node.name.removeprefix('node_')}" if module else node.name
+
+
 def shared_scope(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...]:
     depth = 0
     while depth < min(len(first), len(second)) and first[depth] == second[depth]:

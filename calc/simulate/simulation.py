@@ -24,7 +24,7 @@ class WeightRow:
 
 @dataclass(frozen=True, slots=True)
 class LayerRun:
-    """One layer in the last forward pass. Its events carry its name in their moment."""
+    """One layer in a forward pass. Its events carry its name in their moment."""
 
     name: str
     module: str

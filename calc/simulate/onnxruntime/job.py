@@ -6,11 +6,11 @@ from weakref import WeakKeyDictionary
 
 from calc.devices import Card
 from calc.devices.convolution import Convolution
-from calc.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from calc.dtypes import FLOAT_TYPES, DType
 from calc.graph.model import Model, SizedGraph, TensorInfo
 from calc.layers.kinds import OPAQUE
 from calc.layers.naming import last_named
-from calc.layers.scopes import scope_of
+from calc.layers.scopes import name_of, scope_of
 from calc.notes import Note
 from calc.scenario import Scenario
 from calc.simulate.onnxruntime.kernels import MEASURED, OWN_IN_THE_STANDARD_DOMAIN, QUANTISED, UNMEASURED
@@ -21,7 +21,6 @@ from calc.simulate.onnxruntime.rows import layer_rows, weight_rows
 from calc.simulate.onnxruntime.session import Session
 from calc.simulate.simulation import Simulation
 
-PRECISIONS = {"fp32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16}
 MOST_PLANS = 4  # kept for each model
 
 _recent_plans: WeakKeyDictionary[Model, dict[Hashable, Plan]] = WeakKeyDictionary()
@@ -39,7 +38,7 @@ def simulate(
     graph: SizedGraph, scenario: Scenario, card: Card | None, workspace: Callable[[Convolution], int]
 ) -> Simulation:
     plan = _plan(graph, scenario)
-    dtype = PRECISIONS.get(scenario.precision or "")
+    dtype = scenario.float_type
 
     def info(name: str) -> TensorInfo:
         return _converted(graph.tensors[plan.copy_of.get(name, name)], dtype)
@@ -55,7 +54,7 @@ def simulate(
 
 
 def _converted(info: TensorInfo, dtype: DType | None) -> TensorInfo:
-    if dtype is None or info.dtype not in PRECISIONS.values():
+    if dtype is None or info.dtype not in FLOAT_TYPES.values():
         return info
     return TensorInfo(info.shape, dtype, info.exact, info.value)
 
@@ -68,7 +67,7 @@ def _plan(graph: SizedGraph, scenario: Scenario) -> Plan:
     recent = _recent_plans.get(graph.model, {})
     if key in recent:
         return recent[key]
-    if dtype := PRECISIONS.get(scenario.precision or ""):
+    if dtype := scenario.float_type:
         graph = replace(graph, tensors={name: _converted(info, dtype) for name, info in graph.tensors.items()})
     plan = make_plan(_cut(graph, scenario.cut) if scenario.cut else graph)
     _recent_plans[graph.model] = dict([*recent.items(), (key, plan)][-MOST_PLANS:])  # a new dict: threads share it
@@ -76,7 +75,7 @@ def _plan(graph: SizedGraph, scenario: Scenario) -> Plan:
 
 
 def _cut(graph: SizedGraph, name: str) -> SizedGraph:
-    last = last_named([(node.name, scope_of(node), node.outputs) for node in graph.nodes], name, "cut")
+    last = last_named([(name_of(node), scope_of(node), node.outputs) for node in graph.nodes], name, "cut")
     return replace(graph, nodes=graph.nodes[: last + 1], outputs=tuple(filter(None, graph.nodes[last].outputs)))
 
 

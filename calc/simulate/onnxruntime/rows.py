@@ -5,7 +5,7 @@ from math import prod
 
 from calc.graph.model import TensorInfo
 from calc.layers.kinds import OPAQUE
-from calc.layers.scopes import module_of
+from calc.layers.scopes import module_of, name_of
 from calc.simulate.onnxruntime.placement import reads_on_host, writes_on_host
 from calc.simulate.onnxruntime.plan import Plan
 from calc.simulate.simulation import LayerRun, WeightRow
@@ -22,7 +22,7 @@ def weight_rows(plan: Plan, info: Callable[[str], TensorInfo]) -> list[WeightRow
                     rows[name] = WeightRow(
                         name=plan.copy_of.get(name, name),
                         module=module_of(op.node),
-                        layer=op.node.name,
+                        layer=name_of(op.node),
                         shape=tensor.shape,
                         dtype=str(tensor.dtype),
                         parameters=prod(tensor.shape),
@@ -41,7 +41,7 @@ def layer_rows(plan: Plan, info: Callable[[str], TensorInfo]) -> list[LayerRun]:
                 continue
             first = info(op.outputs[0])
             rows[op.node.name] = LayerRun(
-                name=op.node.name,
+                name=name_of(op.node),
                 module=module_of(op.node),
                 kind=op.kind.removeprefix(OPAQUE) + " (CPU)" * op.on_host,
                 shape=first.shape,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from calc.allocators import Buffer, Event, Moment, Part, Phase
 from calc.devices.convolution import Convolution
 from calc.graph.model import SizedGraph, TensorInfo
+from calc.layers.scopes import name_of
 from calc.simulate.onnxruntime.memory_pattern import pattern_size
 from calc.simulate.onnxruntime.plan import Plan
 from calc.simulate.onnxruntime.program import Op
@@ -58,7 +59,7 @@ class Session:
         for op, allocates, frees, _ in self.plan.steps:
             if op.on_host:
                 continue
-            moment = Moment(1, Phase.FORWARD, op.node.name)
+            moment = Moment(1, Phase.FORWARD, name_of(op.node))
             results, scratch = self._buffers(allocates), list(self._scratch(op))
             live |= results
             dying = [live.pop(name) for name in frees if name in live]

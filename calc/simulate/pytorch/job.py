@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from calc.allocators.events import Event, Moment, Part, Phase
-from calc.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from calc.dtypes import FLOAT32
 from calc.errors import Error
 from calc.graph import at_sizes
 from calc.layers.blocks import repeated_blocks
@@ -24,7 +24,6 @@ from calc.text import counted
 
 STEPS = 3
 _MICRO_STEPS = 4  # further ones ask the allocator for nothing new
-_TYPES = {"fp32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16}
 _LOSS_NAMES = {"cross-entropy": "cross-entropy", "mse": "mean squared error", "none": "a plain sum"}
 
 
@@ -35,9 +34,8 @@ class Job:
 
     def __init__(self, module: Module, scenario: Scenario) -> None:
         self.module, self.runtime, self.scenario = module, module.runtime, scenario
-        mixed, _, precision = (scenario.precision or "").rpartition("-")
-        self.runtime.float_type = FLOAT32 if mixed else _TYPES.get(precision, module.stored_float)
-        self.autocast = _TYPES[precision] if mixed else None
+        self.runtime.float_type = FLOAT32 if scenario.autocast else scenario.float_type or self.runtime.stored_float
+        self.autocast = scenario.float_type if scenario.autocast else None
         self.held: list[object] = []  # what stays on the card and is not read again
 
     def run(self) -> list[list[Event]]:
@@ -142,6 +140,9 @@ class Job:
     def zero_grad(self) -> None:
         for accumulator in self.module.accumulators.values():
             accumulator.grad = None
+
+    def note_that_all_gpus_are_alike(self) -> None:
+        self.runtime.note(f"Each of the {self.scenario.gpus} GPUs needs this much, for its own batch.", guess=False)
 
     def enter(self, phase: Phase) -> None:
         self.runtime.moment = Moment(self.runtime.moment.step, phase)

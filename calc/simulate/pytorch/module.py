@@ -35,7 +35,7 @@ def stored_float_type(network: Network) -> DType:
 class Module:
     def __init__(self, network: Network, graph: SizedGraph, runtime: Runtime) -> None:
         self.network, self.graph, self.runtime = network, graph, runtime
-        self.stored_float = stored_float_type(network)
+        runtime.stored_float = stored_float_type(network)
         self.state: Values = {}
         self.accumulators: dict[str, Accumulator] = {}  # of the trainable parameters
         self.wrappers: dict[int, tuple[int, Wrapper]] = {}  # start: (stop, wrapper)
@@ -55,7 +55,7 @@ class Module:
 
     def new_state(self, stored: Stored) -> Tensor:
         info = self.graph.tensors.get(stored.name)  # a constant with a size baked in changes with that size
-        dtype = {"int8": INT8, "int4": INT4}.get(stored.quantised or "", self._cast(stored.dtype))
+        dtype = {"int8": INT8, "int4": INT4}.get(stored.quantised or "", self.runtime.cast_with_model(stored.dtype))
         return empty(self.runtime, info.shape if info else stored.shape, dtype)
 
     def new_inputs(self, graph: SizedGraph, copies: int = 1) -> Values:
@@ -65,7 +65,7 @@ class Module:
             info = graph.tensors[name]
             self.runtime.part = Part.KV_CACHE if name in graph.cache_inputs else Part.ACTIVATIONS
             shape = tuple(extent * copies for extent in info.shape[:1]) + info.shape[1:]
-            inputs[name] = empty(self.runtime, shape, self._cast(info.dtype))
+            inputs[name] = empty(self.runtime, shape, self.runtime.cast_with_model(info.dtype))
         return inputs
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Values:
@@ -74,6 +74,8 @@ class Module:
         return self.outputs(values)
 
     def outputs(self, values: Values) -> Values:
+        for name in self.graph.cache_outputs.intersection(self.network.outputs):
+            values[name].storage.relabel(Part.KV_CACHE)
         return {name: values[name] for name in self.network.outputs}
 
     def run(self, values: Values, start: int, stop: int) -> None:
@@ -91,7 +93,7 @@ class Module:
         runtime.part = Part.ACTIVATIONS
         for layer, dropped in zip(network.layers[start:stop], network.releases[start:stop], strict=True):
             runtime.moment = Moment(step, phase, layer.name)
-            call = Call(layer, network, self.graph, runtime, self.stored_float)
+            call = Call(layer, network, self.graph, runtime)
             values.update(zip(layer.outputs, run(call, *map(values.get, layer.inputs)), strict=False))
             values.pop("", None)  # outputs that the file leaves out
             if layer.name not in self._runs:
@@ -132,6 +134,3 @@ class Module:
             0,
             call.exact,
         )
-
-    def _cast(self, dtype: DType) -> DType:
-        return self.runtime.float_type if dtype == self.stored_float else dtype

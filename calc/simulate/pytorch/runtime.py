@@ -41,7 +41,8 @@ class Hardware:
 class Runtime:
     hardware: Hardware
     workspace: Callable[[Convolution], int]
-    float_type: DType = FLOAT32  # the model's
+    stored_float: DType = FLOAT32  # the type of the file's weights
+    float_type: DType = FLOAT32  # and what the model is cast to
 
     devices: list[list[Event]] = field(default_factory=lambda: [[]])
     gpu: int = 0  # the one that kernels run on
@@ -85,6 +86,9 @@ class Runtime:
             self.convolutions[call] = self.workspace(call)
         if size := self.convolutions[call]:
             self.scratch(size, optional=True)
+
+    def cast_with_model(self, dtype: DType) -> DType:
+        return self.float_type if dtype == self.stored_float else dtype
 
     def note(self, text: str, *, guess: bool = True, setting: str | None = None) -> None:
         self.notes[Note(text, guess, setting)] = None

@@ -11,6 +11,8 @@ from calc.simulate.pytorch.parallel.buckets import closed_when_full, flat
 from calc.simulate.pytorch.tensor import Tensor
 from calc.units import MIB
 
+_FIRST_BUCKET, _LATER_BUCKETS = MIB, 25 * MIB  # its defaults
+
 
 class DistributedDataParallel(Job):
     """Every GPU holds the whole job, and a second copy of the gradients in buckets."""
@@ -21,16 +23,14 @@ class DistributedDataParallel(Job):
         self.runtime.part = Part.GRADIENTS
         self._buckets = [flat(self.trainable())] if self.trainable() else []
         self._passes = 0
-        self.runtime.note(
-            f"Each of the {self.scenario.gpus} GPUs needs this much, for a batch of its own.", guess=False
-        )
+        self.note_that_all_gpus_are_alike()
 
     def forward(self, inputs: Values) -> Values:
         self._passes += 1
         if self._passes == 2:  # it has seen the order in which gradients arrive, and makes its buckets anew
             self.runtime.part = Part.GRADIENTS
             self._buckets.clear()
-            self._buckets += map(flat, closed_when_full(reversed(self.trainable()), MIB, 25 * MIB))
+            self._buckets += map(flat, closed_when_full(reversed(self.trainable()), _FIRST_BUCKET, _LATER_BUCKETS))
         return super().forward(inputs)
 
 

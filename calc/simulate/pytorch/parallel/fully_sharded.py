@@ -56,9 +56,7 @@ class FullySharded(Job):
         self._root = _Unit([name for name in self._shards if name not in owned], previous)
         self._units: set[_Unit] = set()
         self._in_flight: Tensor | None = None  # the last collective's buffer, held until the next one has started
-        self.runtime.note(
-            f"Each of the {self.scenario.gpus} GPUs needs this much, for a batch of its own.", guess=False
-        )
+        self.note_that_all_gpus_are_alike()
 
     def optimised(self) -> Sequence[Tensor]:
         return [self._shards[name] for name in self.module.accumulators]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from calc.allocators.allocator import round_up
 from calc.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT8, Shape
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import Edge, Gradients, needs_grad, record
@@ -59,9 +60,9 @@ def _flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         query, key, value, output, _ = saved
         packed = grad.permute(_HEADS_FIRST).contiguous(), output.permute(_HEADS_FIRST).contiguous()
         gradients = [x.like() for x in (query, key, value)]
-        rows = batch * heads * _round_up(tokens, 128)
+        rows = batch * heads * round_up(tokens, 128)
         grouped = [grad.dtype.bytes_for(batch * heads * key.shape[2] * width)] * 2 * (key.shape[1] != heads)
-        grad.runtime.scratch(4 * rows, 4 * rows * _round_up(width, 32), *grouped)
+        grad.runtime.scratch(4 * rows, 4 * rows * round_up(width, 32), *grouped)
         del packed
         return [gradient.view(gradient.shape, gradient.strides) for gradient in gradients]
 
@@ -73,7 +74,7 @@ def _aligned(mask: Tensor) -> Tensor:
     """Its rows are padded where they don't start at a multiple of eight."""
     if not any(stride % _MASK_ALIGNMENT for stride in mask.strides[:-1]):
         return mask
-    padded = mask.new((*mask.shape[:-1], _round_up(mask.shape[-1] + 1, _MASK_ALIGNMENT)))
+    padded = mask.new((*mask.shape[:-1], round_up(mask.shape[-1] + 1, _MASK_ALIGNMENT)))
     return record(padded.view(mask.shape, padded.strides), [mask])
 
 
@@ -84,14 +85,14 @@ def _efficient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -
         query, key, value, *_ = saved
         packed = grad.permute(_HEADS_FIRST).contiguous()
         gradients = [_tokens_first(grad, (batch, heads, *x.shape[2:])) for x in (query, key, value)]
-        bias = edges[3] and grad.new((batch, heads, tokens, _round_up(key.shape[2], 16)))
+        bias = edges[3] and grad.new((batch, heads, tokens, round_up(key.shape[2], 16)))
         if grad.dtype == FLOAT32:  # (grad * output).sum(-1), transposed
             products = packed.like()
             sums = [products.new((batch, tokens, heads)), products.new((batch, heads, tokens))][1]
             del products
         else:
             sums = packed.new((batch, heads, tokens), FLOAT32)
-        tiles = _round_up(tokens, 64) // 64 * (_round_up(width, 64) // 64)
+        tiles = round_up(tokens, 64) // 64 * (round_up(width, 64) // 64)
         sums.new((batch * heads * tiles * (4 * 64 * 64 + 16),), UINT8)
         if key.shape[1] != heads:
             gradients[1:] = [_tokens_first(grad, x.shape) for x in (key, value)]
@@ -99,7 +100,7 @@ def _efficient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -
 
     output = _tokens_first(query, (batch, heads, tokens, value.shape[-1]))
     trains = any(map(needs_grad, (query, key, value)))
-    sums = query.new((batch, heads, _round_up(tokens, 32) * trains), FLOAT32)
+    sums = query.new((batch, heads, round_up(tokens, 32) * trains), FLOAT32)
     return record(output, [query, key, value, mask], backward, saved=[query, key, value, mask, output, sums])
 
 
@@ -126,7 +127,3 @@ def _eager(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drops
 
 def _tokens_first(like: Tensor, shape: Shape) -> Tensor:
     return like.new(tuple(shape[axis] for axis in _HEADS_FIRST)).permute(_HEADS_FIRST)
-
-
-def _round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple

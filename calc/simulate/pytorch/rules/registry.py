@@ -1,6 +1,7 @@
 """One rule for each kind of layer: what it allocates, what it keeps for backward, and what backward allocates."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from calc.dtypes import DType, Shape
@@ -27,21 +28,14 @@ def rule(*kinds: str) -> Callable[[AnyRule], AnyRule]:
     return register
 
 
+@dataclass(slots=True)
 class Call:
     """A layer at the sizes asked."""
 
-    __slots__ = ("graph", "layer", "network", "runtime", "stored_float")
-
-    def __init__(
-        self, layer: Layer, network: Network, graph: SizedGraph, runtime: Runtime, stored_float: DType
-    ) -> None:
-        self.layer, self.network, self.graph, self.runtime, self.stored_float = (
-            layer,
-            network,
-            graph,
-            runtime,
-            stored_float,
-        )
+    layer: Layer
+    network: Network
+    graph: SizedGraph
+    runtime: Runtime
 
     @property
     def shape(self) -> Shape:
@@ -60,7 +54,7 @@ class Call:
     def dtype(self, index: int = 0) -> DType:
         """An output's type as the file has it, cast along with the model."""
         dtype = self.graph.tensors[self.network.in_file(self.layer.outputs[index])].dtype
-        return self.runtime.float_type if dtype == self.stored_float else dtype
+        return self.runtime.cast_with_model(dtype)
 
     def new(self, index: int = 0) -> Tensor:
         """An output as the file has it."""

@@ -71,8 +71,6 @@ def split(call: Call, x: Tensor) -> Sequence[Tensor]:
 def concatenate(call: Call, *pieces: Tensor) -> Tensor:
     """Backward only narrows the gradient, so the whole of it lives as long as any piece."""
     output = _concatenated(pieces, call.shape)
-    if call.layer.output in call.graph.cache_outputs:
-        output.storage.relabel(Part.KV_CACHE)
     return record(output, pieces, lambda grad, edges: [edge and grad.view(edge.shape, grad.strides) for edge in edges])
 
 
