@@ -1,13 +1,14 @@
 """Run the stages: graph and shapes, layers, allocation events, allocator, estimate."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 from calc.allocators import Event, replay, tensorflow
 from calc.allocators.history import History
 from calc.collector import collector_paused
 from calc.devices import Card, Correction, correction_for, find_card
+from calc.dtypes import BFLOAT16
 from calc.errors import Error
 from calc.graph import at_sizes
 from calc.graph.model import Model, SizedGraph
@@ -33,8 +34,8 @@ def estimate(model: Model, scenario: Scenario | None = None) -> Estimate:
 
 def estimate_together(jobs: Sequence[tuple[Model, Scenario]]) -> Estimate:
     """Several models that take turns in one process. The first scenario says where it runs."""
-    if not jobs:
-        raise Error("There is no model to estimate. Give at least one, each with its scenario.")
+    if not jobs or not all(isinstance(job, tuple | list) and len(job) == 2 for job in jobs):
+        raise Error("Give at least one model, each with its scenario: [(model, scenario), ...].")
     graph, first = _settled(*jobs[0])
     others = [_settled(model, replace(each, allocator=first.allocator)) for model, each in jobs[1:]]
     card = find_card(first.gpu) if first.gpu else None
@@ -53,6 +54,9 @@ def _settled(model: Model, scenario: Scenario) -> Job:
     allocator = scenario.allocator or "pytorch"
     if not scenario.allocator and not scenario.needs_pytorch and onnxruntime.only_runs_here(graph):
         allocator = "onnxruntime"
+    if scenario.optimizer and not scenario.training:
+        idle = Note("The optimizer counts only in training, and this is inference.", setting="mode")
+        graph = replace(graph, notes=(*graph.notes, idle))
     optimizer = (scenario.optimizer or DEFAULT_OPTIMIZER) if scenario.training else None
     sizes = {} if scenario.shapes else asdict(graph.sizes)  # filled in, they might contradict a shape given outright
     return graph, replace(scenario, **sizes, optimizer=optimizer, allocator=allocator)
@@ -85,7 +89,7 @@ def _estimate(jobs: Sequence[Job], card: Card | None, correction: Correction) ->
     low, high = correction.range(process, fullest.reserved_bytes, simulation.convolutions)
     if high > process:
         high += sum(_doubt(job, each, card, correction) for job, each in zip(jobs, simulations, strict=True))
-    fits = None if capacity is None else all(fitting)
+    fits = None if capacity is None else all(fitting) and context <= capacity
     return Estimate(
         scenario=scenario,
         allocated_bytes=fullest.allocated_bytes,
@@ -134,7 +138,10 @@ def _doubt(job: Job, simulation: Simulation, card: Card | None, correction: Corr
 
 
 def _capacity(scenario: Scenario, correction: Correction) -> int | None:
-    whole = scenario.budget or correction.capacity_bytes
+    card, budget = correction.capacity_bytes, scenario.budget
+    if card is not None and budget and scenario.occupied:  # the others hold part of the card, not of the budget
+        return max(min(budget, card - scenario.occupied), 0)
+    whole = budget or card
     if scenario.occupied and whole is None:
         raise Error("occupied is the part of a card that others hold. Name the card with gpu, or give a budget.")
     return None if whole is None else max(whole - scenario.occupied, 0)
@@ -147,17 +154,20 @@ def _tensorflow_limit(scenario: Scenario, card: Card | None, context: int) -> in
     return tensorflow.memory_limit(max(card.usable_bytes - scenario.occupied - context, 0), card.compute_capability[0])
 
 
-def _scenario_notes(job: Job, card: Card | None) -> list[Note]:
+def _scenario_notes(job: Job, card: Card | None) -> Iterator[Note]:
     graph, scenario = job
+    if card and scenario.budget and scenario.budget > card.total_bytes:
+        text = f"The verdict is for the budget, which is more than the {card.name}'s {format_bytes(card.total_bytes)}."
+        yield Note(text, guess=True, setting="budget")
     if scenario.framework != "pytorch":
-        return []
-    notes = [_NOT_MODELLED]
+        return
     if onnxruntime.only_runs_here(graph):
         text = "Only ONNX Runtime can run this graph. These figures put its operators through PyTorch's allocator."
-        notes.append(Note(text, guess=True, setting="allocator"))
-    if card and (0, 0) < card.compute_capability < (8, 0) and "bf16" in (scenario.precision or ""):
-        notes.append(Note(f"The {card.name} has no native bfloat16: it is slow or refused there. Use fp16."))
-    return notes
+        advice = " Quantised weights don't train: for training, export the model before it is optimised."
+        yield Note(text + advice * scenario.training, guess=True, setting="allocator")
+    if card and (0, 0) < card.compute_capability < (8, 0) and scenario.float_type == BFLOAT16:
+        yield Note(f"The {card.name} has no native bfloat16: it is slow or refused there. Use fp16.")
+    yield _NOT_MODELLED
 
 
 def _names(jobs: Sequence[Job]) -> list[str]:

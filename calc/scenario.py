@@ -162,6 +162,8 @@ _DEFAULTS: Mapping[str, Any] = {each.name: {} if each.name == "shapes" else each
 
 
 def _normalised(name: str, value: Any) -> object:
+    if name == "checkpointing" and isinstance(value, bool):
+        return "blocks" if value else None
     if name in CHOICES:
         return _choice(name, value)
     if name in _COUNTS:
@@ -200,6 +202,8 @@ def _choice(name: str, value: object) -> str:
 
 
 def _count(name: str, value: Any, least: int, most: int) -> int:
+    if isinstance(value, str) and re.fullmatch(r"\s*\d{1,3}(,\d{3})+\s*", value):
+        value = value.replace(",", "")
     try:
         whole = isinstance(value, str) or (isinstance(value, float) and value.is_integer())
         count = int(value) if whole else operator.index(value)

@@ -246,3 +246,33 @@ def test_a_path_or_a_dictionary_in_place_of_an_object_gets_a_sentence(ask):
         ask("model.onnx", calc.Scenario(gpu="t4"))
     with pytest.raises(calc.Error, match="Build one"):
         ask(example("resnet18"), {"gpu": "t4"})
+
+
+def test_a_growing_cache_is_held_once_and_is_split_with_its_layers():
+    layers = range(4)
+    inputs = ", ".join(f"float[batch,4,past,64] past_key_{n}" for n in layers)
+    nodes = " ".join(
+        f"k{n} = MatMul(x{n}, w{n}) present_key_{n} = Concat<axis = 2>(past_key_{n}, k{n}) x{n + 1} = Relu(k{n})"
+        for n in layers
+    )
+    outputs = ", ".join(f"present_key_{n}" for n in layers)
+    text = f"g (float[batch,4,sequence,64] x0, {inputs}) => (x4, {outputs}) {{ {nodes} }}"
+    model, one_layer = graphs.model(text, **{f"w{n}": (64, 64) for n in layers}), 64 * MIB
+    job = {"batch": 16, "sequence": 1, "context": 4095, "calibration": "none"}
+    assert calc.estimate(model, calc.Scenario(**job)).parts["kv_cache"] == pytest.approx(5 * one_layer, rel=0.01)
+    assert calc.estimate(model, calc.Scenario(**job, gpus=2)).parts["kv_cache"] == pytest.approx(
+        3 * one_layer, rel=0.01
+    )
+
+
+def test_others_hold_part_of_the_card_and_not_of_a_budget():
+    assert estimate("resnet18", gpu="t4", budget=8 * GIB, occupied=4 * GIB).capacity_bytes == 8 * GIB
+    assert estimate("resnet18", gpu="t4", budget=8 * GIB, occupied=10 * GIB).capacity_bytes < 5 * GIB
+
+
+def test_a_budget_beyond_the_card_is_pointed_out():
+    assert any(note.setting == "budget" for note in estimate("resnet18", gpu="t4", budget=24 * GIB).notes)
+
+
+def test_parameters_are_counted_as_pytorch_counts_them():
+    assert sum(row.parameters for row in estimate("resnet18").weights) == 11_689_512

@@ -1,6 +1,6 @@
 """From a scenario's size controls to the shape of each input."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from calc.dtypes import Shape
 from calc.errors import Error
@@ -20,6 +20,7 @@ CONTROLS: Mapping[str, tuple[Role, ...]] = {
 }
 USUAL_IMAGE = 224
 USUAL_TOKENS = 128
+USUAL_DEPTH = 32  # slices of a volume, or frames of a clip
 USUAL_SAMPLES = 16_000  # a second of speech
 
 _LACKS = {"batch": "batch axis", "image": "image input", "sequence": "sequence axis", "context": "KV cache that grows"}
@@ -44,6 +45,8 @@ def _usual(meaning: str, axes: Axes) -> int:
         return USUAL_TOKENS if axes.baked.get(Role.SEQUENCE) == 1 else 0
     if meaning in (Role.HEIGHT, Role.WIDTH):
         return USUAL_IMAGE
+    if any(len(each) == 5 and each[2].meaning == meaning for each in axes.by_input.values()):
+        return 3 if "channel" in meaning.lower() else USUAL_DEPTH
     ends_an_input = any(len(each) == 3 and each[-1].meaning == meaning for each in axes.by_input.values())
     return 3 if "channel" in meaning.lower() else USUAL_TOKENS if ends_an_input else 1
 
@@ -106,10 +109,22 @@ def input_shapes(
     for name, declared in axes.by_input.items():
         shape = [extents[meaning] if meaning else baked or 0 for meaning, baked in declared]
         if given and name in given:
-            won = {at: shape[at] for at, axis in enumerate(declared) if axis.meaning in winning}
+            own = {Role.SEQUENCE} if _has_a_length_of_its_own(name, axes, given) else set()
+            won = {at: shape[at] for at, axis in enumerate(declared) if axis.meaning in {*winning} - own}
             shape = [won.get(at, extent) for at, extent in enumerate(given[name])]
         shapes.append((name, tuple(shape)))
     return tuple(shapes)
+
+
+def _has_a_length_of_its_own(name: str, axes: Axes, given: Collection[str]) -> bool:
+    """As a decoder's input has, where the file names its length apart from that of the inputs left to the control."""
+
+    def lengths(inputs: Iterable[Input]) -> set[int | str | None]:
+        pairs = (pair for each in inputs for pair in zip(each.axes, axes.by_input[each.name], strict=False))
+        return {declared for declared, axis in pairs if axis.meaning == Role.SEQUENCE}
+
+    others = lengths(each for each in axes.inputs if each.name not in given)
+    return bool(others) and others.isdisjoint(lengths(each for each in axes.inputs if each.name == name))
 
 
 def list_inputs(axes: Axes) -> str:

@@ -79,7 +79,9 @@ def _freeze(network: Network, layers: list[Layer]) -> None:
 def _inner_linears(network: Network, what: str) -> list[Layer]:
     linears = network.of_kind("Linear")[:-1]
     if not linears:
-        raise Error(f"{what} the Linear layers before the output layer, and this model has none. Leave it out.")
+        raise Error(
+            f"{what} the Linear layers before the output layer, and this model has no unquantised ones. Leave it out."
+        )
     return linears
 
 

@@ -14,12 +14,12 @@ _NUMBERED = re.compile(r"\d[a-z]?$")
 
 def repeated_blocks(network: Network) -> list[Invocation]:
     """From the modules' names where they tell, else from the places where the graph narrows to one tensor."""
-    named = _named_blocks(network)
+    named = named_blocks(network)
     return named if len(named) > 1 else _segments(network)
 
 
-def _named_blocks(network: Network) -> list[Invocation]:
-    """The outermost numbered modules with several weighted modules that are not themselves a row of like blocks."""
+def named_blocks(network: Network) -> list[Invocation]:
+    """The outermost numbered modules with several weighted modules that are not mostly a row of like blocks."""
     weighted: dict[Invocation, set[str]] = defaultdict(set)
     kinds: dict[Invocation, set[str]] = defaultdict(set)
     chains = [[call for call in calls if _NUMBERED.search(call.module)] for calls in invocations(network.layers)]
@@ -36,7 +36,8 @@ def _named_blocks(network: Network) -> list[Invocation]:
             inner[outer][call] = None
 
     def blocks_in(call: Invocation) -> list[Invocation]:
-        is_row = len({frozenset(kinds[each]) for each in inner[call]}) < len(inner[call])
+        alike = len({frozenset(kinds[each]) for each in inner[call]}) < len(inner[call])
+        is_row = alike and 2 * sum(len(weighted[each]) for each in inner[call]) > len(weighted[call])
         return [block for each in inner[call] for block in blocks_in(each)] if is_row else [call]
 
     return [block for call in inner[None] for block in blocks_in(call)]

@@ -40,6 +40,8 @@ def _is_customary(network: Network) -> bool:
 
     Vision transformers drop whole paths instead, which keeps next to nothing.
     """
+    if any(packed_projections(network)) and not network.graph.sizes.image:
+        return True  # nn.Transformer's default
     learnt_positions = len({layer.inputs[0] for layer in network.of_kind("Embedding")}) > 1
     rotary = network.of_kind("RotaryEmbedding") or any(find(network, "Concat(Neg(second_half), first_half)"))
     original_design = bool(network.of_kind("Relu"))

@@ -33,6 +33,8 @@ def _mark_as_convolutional_networks_do(network: Network) -> None:
     for layer in network.of_kind(*_ACTIVATIONS):
         operand = layer.inputs[0]
         layer.in_place = bool(network.producer(operand, *_MAKE_A_FRESH_TENSOR) and network.only_consumer(operand))
+        if layer.kind == "Silu" and network.producer(operand, "GroupNormalization"):  # diffusion models' F.silu
+            layer.in_place = False
     for layer in network.of_kind("Add"):
         # `out += identity` has the branch first, `x + block(x)` second.
         branch, shortcut = layer.inputs

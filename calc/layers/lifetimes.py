@@ -40,15 +40,18 @@ def releases(network: Network) -> list[list[str]]:
     running = invocations(network.layers)
     for index, (layer, calls) in enumerate(zip(network.layers, running, strict=True)):
         for tensor in layer.inputs:
-            if tensor in made_at:
+            if tensor in network.graph.cache_inputs:  # a cache drops each old tensor once it has the longer one
+                last_held[tensor] = index
+            elif tensor in made_at:
                 received_by = next((call for call in calls if call.start > made_at[tensor]), None)
                 last_held[tensor] = max(last_held[tensor], received_by.stop - 1 if received_by else index)
         for tensor in filter(None, layer.outputs):
             made_at[tensor] = last_held[tensor] = index
     position = {layer: index for index, layer in enumerate(network.layers)}
     for tensor, site, depth in named_locals(network):
-        if tensor in last_held and depth > 0:
-            last_held[tensor] = max(last_held[tensor], running[position[site]][depth - 1].stop - 1)
+        if tensor in last_held:
+            stop = running[position[site]][depth - 1].stop if depth else len(network.layers)
+            last_held[tensor] = max(last_held[tensor], stop - 1)
     dropped: list[list[str]] = [[] for _ in network.layers]
     outputs = set(network.outputs)
     for tensor, index in last_held.items():

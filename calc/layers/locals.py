@@ -1,6 +1,7 @@
 """No file shows Python's variables. These are the results that nearly all code names, and so holds until it returns."""
 
 from collections.abc import Iterator
+from itertools import permutations
 
 from calc.layers.attention import spelt_out_attentions
 from calc.layers.network import Layer, Network
@@ -11,8 +12,12 @@ Local = tuple[str, Layer, int]  # a tensor, a layer in the function that holds i
 
 
 def named_locals(network: Network) -> Iterator[Local]:
+    if not any(layer.scope for layer in network.layers):
+        return  # without module names, nothing tells when a function returns
+    yield from _skips(network)
     for find in (_of_attention, _embedded_inputs, _branches, _before_a_norm):
-        yield from find(network)
+        # At the top level these are as likely to be in a loop, or to be named anew.
+        yield from (local for local in find(network) if local[2] > 0)
 
 
 def _of_attention(network: Network) -> Iterator[Local]:
@@ -44,6 +49,16 @@ def _branches(network: Network) -> Iterator[Local]:
         rejoins = layer.attributes.get("axis") == 1 and any(network.producer(each, "Split") for each in layer.inputs)
         if rejoins or len(layer.inputs) > 2:
             yield from ((tensor, layer, len(layer.scope)) for tensor in layer.inputs)
+
+
+def _skips(network: Network) -> Iterator[Local]:
+    """What a U-Net joins to its upsampled features is named in the function that runs both halves."""
+    for layer in network.of_kind("Concat"):
+        for upsampled, skip in permutations(layer.inputs if len(layer.inputs) == 2 else (), 2):
+            made = network.producer(skip)
+            if made and network.producer(network.source(upsampled, frozenset({"Pad"})), "Resize", "ConvTranspose"):
+                yield skip, layer, len(shared_scope(made.scope, layer.scope))
+                yield upsampled, layer, len(layer.scope)
 
 
 def _before_a_norm(network: Network) -> Iterator[Local]:

@@ -66,10 +66,10 @@ def _run_passes(structure: _Structure, choices: Choices) -> Network:
         restore_dropout(network, choices.dropout)
     _note_idle_overrides(network, choices)
     _make_names_unique(network)
-    if choices.cut:
-        cut_after(network, choices.cut)
     if choices.freeze:
         freeze_through(network, choices.freeze)
+    if choices.cut:
+        cut_after(network, choices.cut)
     if choices.lora:
         add_lora(network, choices.lora)
     if choices.quantize:

@@ -181,3 +181,14 @@ def test_typed_layer_widths(typed):
 def test_widths_that_make_no_network(typed):
     with pytest.raises(Error, match="width"):
         mlp(typed)
+
+
+def test_a_decoders_length_can_be_given_apart_from_the_encoders():
+    pair = model("""g (int64[batch, source] input_ids, int64[batch, target] decoder_input_ids) => (y) {
+        y = Concat<axis = 1>(input_ids, decoder_input_ids) }""")
+    assert shape(pair, batch=4, sequence=512, shapes={"decoder_input_ids": (8, 32)}) == (4, 544)
+
+
+def test_a_volume_gets_a_usual_depth():
+    volume = model("g (float[batch, 1, depth, height, width] x) => (y) { y = Relu(x) }")
+    assert shape(volume, image=(64, 64)) == (1, 1, 32, 64, 64)

@@ -169,3 +169,8 @@ def test_blocks_are_found_without_names():
 def test_scopes_come_from_the_older_exporters_names():
     nodes = at_sizes(calc.load(exported(ConvNet)), calc.Scenario()).nodes
     assert ("blocks", "blocks.2", "blocks.2.conv1") in map(scope_of, nodes)
+
+
+def test_nn_transformer_trains_with_its_default_dropout():
+    content = export(nn.Sequential(nn.TransformerEncoderLayer(64, 4, 128)), (torch.zeros(2, 16, 64),))
+    assert kinds(network_of(content))["Dropout"] >= 3

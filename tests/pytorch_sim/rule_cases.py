@@ -93,6 +93,9 @@ CASES = {
     "layer norm": on(TOKENS, nn.LayerNorm(256)),
     "group norm": on(IMAGE, nn.GroupNorm(4, 16)),
     "instance norm": on(IMAGE, nn.InstanceNorm2d(16, affine=True)),
+    "in place after instance norm": on(
+        IMAGE, nn.Conv2d(16, 32, 3), nn.InstanceNorm2d(32, affine=True), nn.LeakyReLU(inplace=True), nn.Conv2d(32, 1, 3)
+    ),
     "rms norm written out": on(TOKENS, nn.Linear(256, 256), RootMeanSquareNorm()),
     "softmax": on(TOKENS, nn.Linear(256, 256), nn.Softmax(-1)),
     "softmax in float32": Case(TOKENS, lambda x: x.softmax(-1, dtype=torch.float32).to(x.dtype).tanh()),

@@ -11,6 +11,8 @@ import os
 from collections import defaultdict
 from pathlib import Path
 
+from transformers.integrations import sdpa_attention
+
 import calc
 from tests import drycuda
 from tests.pytorch_sim.export import export, without_weights
@@ -69,6 +71,7 @@ def measure_all(name):
 
 def export_all(name, folder):
     """With each exporter and free axes, and with the older one at batch 1 and baked-in sizes."""
+    sdpa_attention.use_gqa_in_sdpa = lambda *_, **__: False  # the older exporter can't write that: repeat the heads
     architecture, model = ZOO[name], ZOO[name].build()
     sizes = {1: "sequence"} if architecture.kind != "image" else {2: "height", 3: "width"}
     oldest = 13 if architecture.kind == "image" and architecture.resizable else 14  # 14 has fused attention

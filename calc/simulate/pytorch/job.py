@@ -66,7 +66,7 @@ class Job:
     def checkpoint(self) -> None:
         blocks = repeated_blocks(self.module.network)
         if not blocks:
-            raise Error("This model has no blocks to checkpoint: it never narrows to one tensor. Leave it out.")
+            raise Error("No repeated blocks were found in this model, so none can be checkpointed. Leave it out.")
         for block in blocks:
             self.module.wrappers[block.start] = block.stop, partial(run_checkpointed, self.module)
         text = f"Checkpointing covers {counted(len(blocks), 'block')}, from {blocks[0].module} to {blocks[-1].module}."
@@ -76,7 +76,7 @@ class Job:
         """Wrap the loaded model for several GPUs."""
 
     def new_inputs(self) -> Values:
-        return self.module.new_inputs(self.module.graph)
+        return self.module.new_inputs()
 
     def trainable(self) -> list[Tensor]:
         return [self.module.state[name] for name in self.module.accumulators]

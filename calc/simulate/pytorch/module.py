@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import prod
 
 from calc.allocators.events import Moment, Part
-from calc.dtypes import FLOAT32, INT4, INT8, DType
+from calc.dtypes import BOOL, FLOAT32, INT4, INT8, DType
 from calc.graph.model import SizedGraph
 from calc.layers import Network, Stored
 from calc.layers.kinds import OPAQUE
@@ -58,25 +58,37 @@ class Module:
         dtype = {"int8": INT8, "int4": INT4}.get(stored.quantised or "", self.runtime.cast_with_model(stored.dtype))
         return empty(self.runtime, info.shape if info else stored.shape, dtype)
 
-    def new_inputs(self, graph: SizedGraph, copies: int = 1) -> Values:
+    def new_inputs(self, copies: int = 1) -> Values:
         """One batch on the card, or `copies` of them end to end."""
+        return self._new(
+            [name for name in self.graph.inputs if name not in self.graph.cache_inputs], Part.ACTIVATIONS, copies
+        )
+
+    def new_caches(self, start: int, stop: int) -> Values:
+        """What the last pass left in the cache for these layers. This pass replaces it."""
+        read = (name for layer in self.network.layers[start:stop] for name in layer.inputs)
+        return self._new([name for name in dict.fromkeys(read) if name in self.graph.cache_inputs], Part.KV_CACHE)
+
+    def _new(self, names: list[str], part: Part, copies: int = 1) -> Values:
+        self.runtime.part = part
         inputs = {}
-        for name in graph.inputs:
-            info = graph.tensors[name]
-            self.runtime.part = Part.KV_CACHE if name in graph.cache_inputs else Part.ACTIVATIONS
+        for name in names:
+            info = self.graph.tensors[name]
             shape = tuple(extent * copies for extent in info.shape[:1]) + info.shape[1:]
             inputs[name] = empty(self.runtime, shape, self.runtime.cast_with_model(info.dtype))
         return inputs
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Values:
-        values = {**self.state, **inputs}
+        values = {**self.state, **inputs, **self.new_caches(0, len(self.network.layers))}
         self.run(values, 0, len(self.network.layers))
         return self.outputs(values)
 
     def outputs(self, values: Values) -> Values:
-        for name in self.graph.cache_outputs.intersection(self.network.outputs):
-            values[name].storage.relabel(Part.KV_CACHE)
-        return {name: values[name] for name in self.network.outputs}
+        # A cache that is only handed through was never made.
+        outputs = {name: values[name] for name in self.network.outputs if name in values}
+        for name in self.graph.cache_outputs.intersection(outputs):
+            outputs[name].storage.relabel(Part.KV_CACHE)
+        return outputs
 
     def run(self, values: Values, start: int, stop: int) -> None:
         """Run a stretch of layers, and the blocks among them through their wrappers."""
@@ -115,7 +127,9 @@ class Module:
             module, layer = (users[0].module, users[0].name) if users else ("", "")
             size = tensor.bytes + (self._scales[name].bytes if name in self._scales else 0)
             dtype = tensor.dtype.name
-            rows.append(WeightRow(name, module, layer, tensor.shape, dtype, tensor.elements, size, stored.trainable))
+            is_quantised = tensor.rank > 1 and tensor.dtype.bits <= 8 and tensor.dtype != BOOL
+            parameters = tensor.elements if stored.parameter or is_quantised else 0  # as PyTorch counts: no buffers
+            rows.append(WeightRow(name, module, layer, tensor.shape, dtype, parameters, size, stored.trainable))
         return rows
 
     def _describe(self, call: Call, values: Values) -> LayerRun:

@@ -29,7 +29,7 @@ class DataParallel(Job):
         return [*super().run(), *_Replica(module, alone).run()]
 
     def new_inputs(self) -> Values:
-        return self.module.new_inputs(self.module.graph, copies=self.scenario.gpus)
+        return self.module.new_inputs(copies=self.scenario.gpus)
 
     def forward(self, inputs: Values) -> Values:
         self.runtime.part = Part.TEMPORARIES

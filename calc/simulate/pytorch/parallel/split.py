@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from calc.allocators.events import Moment, Part
 from calc.errors import Error
-from calc.layers.blocks import repeated_blocks
+from calc.layers.blocks import named_blocks, repeated_blocks
 from calc.scenario import DEFAULT_OPTIMIZER
 from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.job import Job
@@ -35,6 +35,9 @@ class SplitByLayers(Job):
 
     def forward(self, inputs: Values) -> Values:
         values = {**self.module.state, **inputs}
+        for gpu, stage in enumerate(self._stages):
+            self.runtime.gpu = gpu
+            values = self.module.new_caches(*stage) | values
         for gpu, (start, stop) in enumerate(self._stages):
             layers = self.module.network.layers[start:stop]
             self.runtime.gpu, self.runtime.part = gpu, Part.ACTIVATIONS
@@ -49,7 +52,7 @@ class SplitByLayers(Job):
     def _boundaries(self) -> list[int]:
         """Where a stage may start: at a layer with weights, but never inside a block."""
         network = self.module.network
-        blocks = repeated_blocks(network)
+        blocks = repeated_blocks(network) if self.scenario.checkpointing else named_blocks(network)
         inside = {index for block in blocks for index in range(block.start + 1, block.stop)}
         weighted = {index for index, layer in enumerate(network.layers) if network.stored.keys() & layer.inputs}
         places = sorted((weighted - inside | {block.start for block in blocks}) - {0})
@@ -62,7 +65,11 @@ class SplitByLayers(Job):
         """What each layer holds for the whole step, from a run on one GPU."""
         module = Module(self.module.network, self.module.graph, Runtime(self.runtime.hardware, self.runtime.workspace))
         Job(module, replace(self.scenario, strategy=None, gpus=1)).run()
-        costs = {run.name: run.saved_bytes for run in module.layer_runs()}
+        graph, costs = module.graph, {run.name: run.saved_bytes for run in module.layer_runs()}
+        for layer in module.network.layers:
+            costs[layer.name] += sum(
+                graph.tensors[name].bytes for name in graph.cache_inputs.intersection(layer.inputs)
+            )
         copies = 2 + RECIPES[self.scenario.optimizer or DEFAULT_OPTIMIZER].state_copies if self.scenario.training else 1
         for row in module.weight_rows():
             if row.layer:

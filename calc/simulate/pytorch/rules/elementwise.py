@@ -46,7 +46,7 @@ def _chain(temporaries: int) -> Backward:
     return backward
 
 
-_CHAINS = [_chain(temporaries) for temporaries in range(3)]
+_CHAINS = [_chain(temporaries) for temporaries in range(5)]
 
 
 @rule(*_UNARY)
@@ -61,6 +61,7 @@ def unary(call: Call, x: Tensor, *_: Tensor | None) -> Tensor:
         output = x.detach()
         copies = keeps == "input" and call.layer.kind not in _RECOVERABLE_FROM_OUTPUT and needs_grad(x)
         kept = x.like() if copies else output
+        temporaries += 2 * x.is_view  # backward copies the base's gradient, and then the view's part of it
     return record(output, [x], _CHAINS[temporaries], saved=[kept])
 
 

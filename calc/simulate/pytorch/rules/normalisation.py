@@ -46,6 +46,8 @@ def group_norm(call: Call, x: Tensor, weight: Tensor | None = None, bias: Tensor
     x = aten.contiguous(x)
     output = x.like()
     statistics = _statistics(x, (x.shape[0], call.attribute("num_groups", x.shape[1])))
+    if call.layer.kind == "InstanceNormalization":  # it is BatchNorm over a batch of one, reshaped
+        output = output.view(output.shape, output.strides)
     return record(output, [x, weight, bias], _from_packed, saved=[x, *statistics])
 
 
