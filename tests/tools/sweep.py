@@ -17,7 +17,7 @@ import calc
 from tests import drycuda
 from tests.pytorch_sim.export import export, without_weights
 from tests.pytorch_sim.real import in_fresh_process
-from tests.tools.zoo import HELD_OUT, STUDIED, ZOO
+from tests.tools.zoo import FURTHER, ZOO
 
 VISIBLE = {"t4": "0", "a100-80gb": "1,2"}
 OPTIONS = ("accumulate", "allocator", "strategy", "checkpointing")
@@ -121,16 +121,15 @@ def main():
     parser.add_argument("names", nargs="*", metavar="name")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    for title, group in {"studied": STUDIED, "held out": HELD_OUT}.items():
-        by_measure = defaultdict(list)
-        for name in (name for name in group if name in (options.names or group)):
-            found = list(errors(name, options.folder))
-            for label, error in found:
-                by_measure[label].append(error)
-            worst = max((each for each in found if "allocated" in each[0]), key=lambda each: abs(each[1]))
-            print(f"{name:16} worst {worst[1]:+6.1%} ({worst[0]})", flush=True)
-        for label, found in sorted(by_measure.items()):
-            print(f"{title}, {label}: {summary(found)}")
+    by_measure = defaultdict(list)
+    for name in options.names or FURTHER:
+        found = list(errors(name, options.folder))
+        for label, error in found:
+            by_measure[label].append(error)
+        worst = max((each for each in found if "allocated" in each[0]), key=lambda each: abs(each[1]))
+        print(f"{name:16} worst {worst[1]:+6.1%} ({worst[0]})", flush=True)
+    for label, found in sorted(by_measure.items()):
+        print(f"{label}: {summary(found)}")
 
 
 if __name__ == "__main__":
