@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import permutations
 
 from calc.layers.attention import spelt_out_attentions
-from calc.layers.network import Layer, Network
+from calc.layers.network import NORMALISATIONS, Layer, Network
 from calc.layers.patterns import match
 from calc.layers.scopes import shared_scope
 
@@ -15,7 +15,7 @@ def named_locals(network: Network) -> Iterator[Local]:
     if not any(layer.scope for layer in network.layers):
         return  # without module names, nothing tells when a function returns
     yield from _skips(network)
-    for find in (_of_attention, _embedded_inputs, _branches, _before_a_norm):
+    for find in (_of_attention, _embedded_inputs, _branches, _preactivations, _before_a_norm):
         # At the top level these are as likely to be in a loop, or to be named anew.
         yield from (local for local in find(network) if local[2] > 0)
 
@@ -45,6 +45,8 @@ def _embedded_inputs(network: Network) -> Iterator[Local]:
 
 def _branches(network: Network) -> Iterator[Local]:
     """A list that is concatenated, or the parts of a tensor that was split."""
+    for layer in network.of_kind("Split"):
+        yield from ((tensor, layer, len(layer.scope)) for tensor in layer.outputs)
     for layer in network.of_kind("Concat"):
         rejoins = layer.attributes.get("axis") == 1 and any(network.producer(each, "Split") for each in layer.inputs)
         if rejoins or len(layer.inputs) > 2:
@@ -59,6 +61,18 @@ def _skips(network: Network) -> Iterator[Local]:
             if made and network.producer(network.source(upsampled, frozenset({"Pad"})), "Resize", "ConvTranspose"):
                 yield skip, layer, len(shared_scope(made.scope, layer.scope))
                 yield upsampled, layer, len(layer.scope)
+
+
+def _preactivations(network: Network) -> Iterator[Local]:
+    """A block that activates its input first names the result, since a projecting shortcut would read it too."""
+    for layer in network.of_kind("Relu", "Silu", "Mul"):
+        readers = network.consumers(layer.output)
+        if not readers or any(each.kind != "Conv" for each in readers) or network.producer(layer.inputs[0], "Add"):
+            continue
+        stream = network.source(layer.inputs[0], through=NORMALISATIONS | {"Relu"})
+        has_shortcut = len(readers) > 1 or any(each.kind == "Add" for each in network.consumers(stream))
+        if has_shortcut and network.producer(stream, "Add", "MaxPool"):
+            yield layer.output, readers[0], len(shared_scope(layer.scope, readers[0].scope))
 
 
 def _before_a_norm(network: Network) -> Iterator[Local]:
