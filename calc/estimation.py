@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from itertools import accumulate
 
 from calc.allocators import Event, replay, tensorflow
 from calc.allocators.history import History
@@ -133,8 +134,14 @@ def _doubt(job: Job, simulation: Simulation, card: Card | None, correction: Corr
         return simulation.unseen_bytes
     graph, scenario = job
     otherwise = _simulate((graph, replace(scenario, **simulation.doubts)), card, correction)
-    needs = [max(max(replay(events, "host").allocated) for events in each.devices) for each in (otherwise, simulation)]
-    return max(needs[0] - needs[1], 0) + simulation.unseen_bytes
+    return max(_most_requested(otherwise) - _most_requested(simulation), 0) + simulation.unseen_bytes
+
+
+def _most_requested(simulation: Simulation) -> int:
+    changes = (
+        [buffer.size if allocates else -buffer.size for buffer, allocates, _ in each] for each in simulation.devices
+    )
+    return max(max(accumulate(each), default=0) for each in changes)
 
 
 def _capacity(scenario: Scenario, correction: Correction) -> int | None:

@@ -1,7 +1,7 @@
 """A model as the framework ran it: a list of layers over named tensors. The passes rewrite it in place."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,6 +67,7 @@ class Network:
     doubts: dict[str, object] = field(default_factory=dict)  # for each guess, the setting that would need more memory
     recast: set[str] = field(default_factory=set)  # tensors that the code cast to the type that they had at export
     releases: Sequence[Sequence[str]] = ()  # for each layer, the tensors that Python drops once it has run
+    _by_kind: dict[str, list[Layer]] = field(default_factory=dict)
     _producers: dict[str, Layer] = field(default_factory=dict)
     _consumers: dict[str, list[Layer]] = field(default_factory=dict)
     _stand_ins: dict[str, str] = field(default_factory=dict)
@@ -75,7 +76,13 @@ class Network:
         self.prune()
 
     def of_kind(self, *kinds: str) -> list[Layer]:
-        return [layer for layer in self.layers if layer.kind in kinds]
+        present = [kind for kind in kinds if kind in self._by_kind]
+        if len(present) > 1:
+            return [layer for layer in self.layers if layer.kind in kinds]
+        return list(self._by_kind[present[0]]) if present else []
+
+    def has_all(self, kinds: Iterable[str]) -> bool:
+        return all(kind in self._by_kind for kind in kinds)
 
     def producer(self, tensor: str, *kinds: str) -> Layer | None:
         """The layer that makes a tensor, if it is of one of the kinds given."""
@@ -143,13 +150,15 @@ class Network:
         needed = set(self.outputs)
         layers, self.layers = self.layers, []
         for layer in reversed(layers):
-            if any(tensor in needed for tensor in layer.outputs if tensor):
+            if not needed.isdisjoint(layer.outputs):
                 self.layers.append(layer)
                 needed.update(layer.inputs)
+                needed.discard(NUMBER)  # which also stands for an output that is left out
         self.layers.reverse()
         self._producers = {tensor: layer for layer in self.layers for tensor in layer.outputs if tensor}
-        self._consumers = defaultdict(list)
+        self._consumers, self._by_kind = defaultdict(list), defaultdict(list)
         for layer in self.layers:
+            self._by_kind[layer.kind].append(layer)
             for tensor in dict.fromkeys(layer.inputs):
                 self._consumers[tensor].append(layer)
 
@@ -163,10 +172,11 @@ class Network:
         active: dict[str, str] = {}
         for old_layer in self.layers:
             for layer in replacements.get(old_layer, (old_layer,)):
-                if active:
+                if not active.keys().isdisjoint(layer.inputs):
                     layer.inputs = tuple(_final(tensor, active) for tensor in layer.inputs)
                 yield layer
-            active.update((tensor, renames[tensor]) for tensor in old_layer.outputs if tensor in renames)
+            if old_layer in replacements:
+                active.update((tensor, renames[tensor]) for tensor in old_layer.outputs if tensor in renames)
 
 
 def _final(tensor: str, renames: Mapping[str, str]) -> str:

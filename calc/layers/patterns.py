@@ -19,6 +19,9 @@ class Pattern:
     kind: str
     operands: tuple["Pattern | str", ...]
 
+    def kinds(self) -> set[str]:
+        return {self.kind}.union(*(each.kinds() for each in self.operands if isinstance(each, Pattern)))
+
 
 @dataclass(frozen=True)
 class Match:
@@ -48,7 +51,8 @@ def match(network: Network, tensor: str, formula: str) -> Match | None:
 
 def find(network: Network, formula: str) -> Iterator[Match]:
     """Every occurrence whose intermediate results nothing else reads."""
-    for layer in network.of_kind(parse(formula).kind):
+    pattern = parse(formula)
+    for layer in network.of_kind(pattern.kind) if network.has_all(pattern.kinds()) else ():
         found = match(network, layer.output, formula)
         if found and all(set(network.consumers(inner.output)) <= set(found.layers) for inner in found.layers[1:]):
             yield found

@@ -5,6 +5,7 @@
 Times are of the processor, the best of several. `benchmark_graph` has the figures for opening files.
 """
 
+from functools import partial
 from itertools import count
 
 import torch
@@ -68,18 +69,19 @@ def against_mem_tracker():
         )
 
 
+def opened_and_estimated(content):
+    return len(calc.estimate(calc.load(content), training(batch=2, loss="none")).activations)
+
+
 def scaling():
-    costs = []
-    for content in map(stacked, (2, 20)):
-
-        def work(content=content):
-            return calc.estimate(calc.load(content), training(batch=2, loss="none"))
-
-        costs.append((len(work().activations), seconds(work, 2), traced_peak(work)))
-    (few, short, small), (many, long, large) = costs
+    """The small graph runs ten times in a row, so that both timings are as long and meet the same disturbances."""
+    shallow, deep = stacked(2), stacked(20)
+    short = seconds(lambda: [opened_and_estimated(shallow) for _ in range(10)], 3) / 10
+    long = seconds(lambda: opened_and_estimated(deep), 3)
+    small, large = (traced_peak(partial(opened_and_estimated, content)) for content in (shallow, deep))
     print(
-        f"Opening and estimating {many:,} layers against {few:,}: {long:.1f} s, "
-        f"{long / short:.1f} times the time and {large / small:.1f} times the memory"
+        f"Opening and estimating {opened_and_estimated(deep):,} layers against {opened_and_estimated(shallow):,}: "
+        f"{long:.1f} s, {long / short:.1f} times the time and {large / small:.1f} times the memory"
     )
 
 
