@@ -70,6 +70,12 @@ def deepest(estimate: Estimate) -> int:
     return max((module.count(".") + 1 for module in modules if module), default=0)
 
 
+def label_of(row: Row) -> str:
+    """A row's name for a reader. A weight that the exporter renamed, such as val_784, gets its module's too."""
+    name: str = row.get("name") or row["module"]
+    return f"{row['module']} ({name})" if "layer" in row and row["module"] not in name else name
+
+
 def _table(items: Iterable[object], columns: tuple[str, ...], weighed_by: str, depth: int | None, count: str) -> Table:
     rows = [{name: getattr(item, name) for name in columns} for item in items]
     if depth is None:

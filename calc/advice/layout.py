@@ -19,7 +19,7 @@ from calc.advice.wording import PART_NAMES, describe, peak_sentence, verdict_sen
 from calc.devices import HOST, Card
 from calc.notes import Note
 from calc.result import Estimate
-from calc.tables import Row, Table
+from calc.tables import Row, Table, label_of
 from calc.units import format_bytes, format_shape
 
 
@@ -208,8 +208,8 @@ def _share(fraction: float) -> str:
 
 def _cell(column: str, row: Row) -> str:
     value, mark = row[column], "" if row.get("exact", True) else "~"
-    if column == "name" and "layer" in row and row["module"] not in value:  # an exporter's name, such as val_784
-        return f"{row['module']} ({value})"
+    if column == "name":
+        return label_of(row)
     if column == "shape":
         return mark + format_shape(value)
     if column.endswith("bytes"):

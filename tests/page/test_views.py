@@ -73,6 +73,12 @@ def test_layers_can_be_searched_and_grouped():
     assert not page.set("search", "no such layer").tables
 
 
+def test_a_weight_that_the_exporter_renamed_is_shown_with_its_module():
+    weights = Page(model="bert", view="layers").set("search", "layer.0.attention.self.query").tables[1]
+    assert len(weights) == 2
+    assert all("layer.0.attention.self.query" in name for name in weights["Name"])
+
+
 def test_a_size_that_is_guessed_is_marked_in_the_table():
     guessed = proto("g (float[b, 8] x) => (float[] y) { y = custom.Mystery(x) }")
     page = Page(**TINY, view="layers").upload("custom.onnx", guessed.SerializeToString())

@@ -9,7 +9,7 @@ from typing import Any
 import altair as alt
 import streamlit as st
 
-from calc.tables import Table, activation_table, deepest, weight_table
+from calc.tables import Table, activation_table, deepest, label_of, weight_table
 from calc.text import printable
 from calc.ui import answers, charts, display, widgets
 from calc.ui.display import Unit
@@ -20,7 +20,7 @@ _CHARTED = 8
 _ROOM_FOR_LABELS = 1.35
 _DEEPEST = 8
 _SMALL = 100 * KIB  # a column with half of its sizes below this would be mostly zeros in MiB
-_LAST_LETTERS = "truncate(datum.value, 34, 'left')"  # long names differ at their ends
+_LAST_LETTERS = "truncate(datum.value, 40, 'left')"  # long names differ at their ends
 _COLUMNS: Mapping[str, tuple[str, str | None]] = {  # column: (heading, help), in the order shown
     "name": ("Name", None),
     "module": ("Module", None),
@@ -96,7 +96,7 @@ def _matching(table: Table, wanted: str) -> Table:
 
 def _column(table: Table, name: str, help: str | None) -> tuple[list[Any], Any]:
     """Its cells and its looks."""
-    values = [row[name] for row in table.rows]
+    values = [label_of(row) if name == "name" else row[name] for row in table.rows]
     if name.endswith("bytes"):
         unit = Unit("MiB", MIB) if median([each for each in values if each] or [0]) > _SMALL else Unit("KiB", KIB)
         return [unit.of(each) for each in values], display.amounts(unit, help)
@@ -118,12 +118,12 @@ def _heaviest(part: str, table: Table) -> None:
     most = rows[0][table.weighed_by]
     unit = Unit.suiting(most)
     base = charts.of(
-        {"Name": printable(row.get("name") or row["module"]), "Memory": format_bytes(size), "amount": unit.of(size)}
+        {"Name": printable(label_of(row)), "Memory": format_bytes(size), "amount": unit.of(size)}
         for row in rows
         for size in [row[table.weighed_by]]
     ).encode(
         x=alt.X("amount:Q", axis=None, scale={"domain": [0, _ROOM_FOR_LABELS * most / unit.size], "nice": False}),
-        y=alt.Y("Name:N", sort=None, title=None, axis={"labelLimit": 220, "labelExpr": _LAST_LETTERS}),
+        y=alt.Y("Name:N", sort=None, title=None, axis={"labelLimit": 260, "labelExpr": _LAST_LETTERS}),
         tooltip=charts.tips("Name", "Memory"),
     )
     bars = base.mark_bar(color=charts.PART_COLOURS[part])
