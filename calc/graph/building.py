@@ -12,7 +12,7 @@ from calc.graph.element_types import element_type
 from calc.graph.loops import counters
 from calc.graph.metadata import Metadata
 from calc.graph.model import Node, TensorInfo, Weight
-from calc.graph.parameters import adopt_stand_ins, possibly_tied
+from calc.graph.parameters import adopt_stand_ins, possibly_tied, recorded_buffers
 from calc.graph.program import Body, Operation, Pool, Program, Step
 from calc.graph.stored import Store, checked_shape, external_offset
 from calc.graph.structure import FunctionKey, check_count, check_depth, check_expansion, damaged, in_order
@@ -106,6 +106,8 @@ class _Builder:
         if self._model.ir_version >= 4:  # before that, every initializer had to be listed
             for name in main.weights.keys() & set(main.inputs):
                 main.weights[name] = replace(main.weights[name], overridable=True)
+        for name in main.weights.keys() & recorded_buffers(graph):
+            main.weights[name] = replace(main.weights[name], buffer=True)
         listed = [declared_input(value) for value in graph.input if value.name not in main.weights]
         inputs = adopt_stand_ins(main, listed, consumers)
         weights = {name: weight for body in bodies for name, weight in body.weights.items()}
@@ -150,7 +152,7 @@ class _Builder:
         self._count += len(nodes)
         check_count(self._count)
         scope.names.update(results)
-        # Slicing a protobuf list is quicker than iterating over it.
+        nodes = nodes[:]  # slicing a protobuf list is quicker than iterating over it
         defined = [
             tuple([name and (results.get(name) or self._define(name, scope)) for name in proto.output[:]])
             for proto in nodes
@@ -168,9 +170,8 @@ class _Builder:
             name = self._node_names.unique(scope.prefix + (given or op))
             known = scope.names
             inputs = tuple([known.get(each) or scope.find(each, f"The node {name!r}") for each in proto.input[:]])
-            metadata = Metadata(proto) if proto.metadata_props else scope.metadata
-            key = (domain, op, proto.overload)
-            if key in self._functions:
+            metadata = scope.metadata if scope.metadata and not proto.metadata_props else Metadata(proto)
+            if self._functions and (key := (domain, op, proto.overload)) in self._functions:
                 self._inline(key, proto, Node(name, op, domain, inputs, outputs, _NOTHING, metadata), scope, body)
                 continue
             operation, bodies = self._operation(proto, outputs, scope)
@@ -191,12 +192,12 @@ class _Builder:
     ) -> tuple[Operation, Mapping[str, Body]]:
         domain, listed = _domain(proto.domain), proto.attribute[:]
         opset = scope.opsets.get(domain, 1)
-        bodies = {
-            each.name: self._body(each.g, replace(scope, depth=scope.depth + 1, outer=scope, names={"": ""}))
-            for each in listed
-            if each.type == AttributeProto.GRAPH
-        }
-        content = object() if bodies else tuple([each.SerializeToString() for each in listed])
+        bodies: dict[str, Body] = {}
+        for each in listed:
+            if each.type == AttributeProto.GRAPH:
+                inner = replace(scope, depth=scope.depth + 1, outer=scope, names={"": ""})
+                bodies[each.name] = self._body(each.g, inner)
+        content = object() if bodies else tuple(map(AttributeProto.SerializeToString, listed))
         key = (domain, proto.op_type, opset, content, *map(bool, outputs))
         if (operation := self._operations.get(key)) is None:
             attributes = {each.name: _ATTRIBUTES[each.type](each) for each in listed if each.type in _ATTRIBUTES}

@@ -12,9 +12,7 @@ class Metadata(Mapping[str, str]):
 
     @cached_property
     def _entries(self) -> dict[str, str]:
-        return {
-            str(each.key): str(each.value) for each in self._node.metadata_props if "stack_trace" not in str(each.key)
-        }
+        return {str(each.key): str(each.value) for each in self._node.metadata_props}
 
     def __getitem__(self, key: str) -> str:
         return self._entries[key]

@@ -59,6 +59,7 @@ class Weight:
     source: Literal["initializer", "constant", "filled", "input"] = "initializer"
     external_offset: int | None = None  # in its external data file; None where the bytes are in the model's own
     overridable: bool = False  # also listed among the inputs, so a runtime can't treat it as a constant
+    buffer: bool = False  # the exporter recorded that it is not learnt
 
     @property
     def initializer(self) -> bool:

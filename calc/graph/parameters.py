@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from onnx import GraphProto
+
 from calc.graph.element_types import element_type
 from calc.graph.model import Input, Node, TensorInfo, Weight
 from calc.graph.program import Body
@@ -19,6 +21,13 @@ _WEIGHT_SLOTS = {
 _PARAMETER_NAME = re.compile(
     r"[._](weight|bias|running_mean|running_var)(_[a-z0-9_]+)?$|^onnx::(Conv|MatMul|LSTM|GRU)_"
 )
+_BUFFER_IN_SIGNATURE = re.compile(r": BUFFER target='([^'\n]*)'")
+
+
+def recorded_buffers(graph: GraphProto) -> set[str]:
+    """The dynamo exporter lists the model's parameters and buffers."""
+    signatures = (str(each.value) for each in graph.metadata_props if "graph_signature" in str(each.key))
+    return {name for signature in signatures for name in _BUFFER_IN_SIGNATURE.findall(signature)}
 
 
 def adopt_stand_ins(main: Body, listed: Sequence[Input], consumers: Consumers) -> tuple[Input, ...]:

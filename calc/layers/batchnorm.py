@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from calc.dtypes import INT64
 from calc.layers.network import CONVOLUTIONS, NORMALISATIONS, Layer, Network
+from calc.layers.scopes import Origin, Statement, shared_scope
 from calc.notes import Note
 from calc.text import counted
 
@@ -83,4 +84,16 @@ def _batchnorm_after(network: Network, layer: Layer) -> Layer:
     ]
     counter = network.store(f"{prefix}.num_batches_tracked", (), INT64, parameter=False)
     output = network.variant(layer.output, "normalised")
-    return Layer(name, "BatchNormalization", (layer.output, *state, counter), (output,), scope)
+    origin = Origin(statements=layer.origin.statements)
+    layer.origin = _on_the_line_before(layer, scope)
+    return Layer(name, "BatchNormalization", (layer.output, *state, counter), (output,), scope, origin=origin)
+
+
+def _on_the_line_before(convolution: Layer, batchnorm: tuple[str, ...]) -> Origin:
+    """Only the BatchNorm's line is recorded. Where that is like `x = self.bn(x)`, the convolution's was too."""
+    origin, depth = convolution.origin, len(shared_scope(convolution.scope, batchnorm))
+    if origin.statements and depth < len(batchnorm):
+        place, line = origin.statements[depth]
+        if f"= self.{batchnorm[depth].rpartition('.')[2]}(" in line:
+            return origin._replace(statements=(*origin.statements[:depth], Statement(f"before {place}", line)))
+    return origin

@@ -5,7 +5,7 @@ from collections import defaultdict
 from itertools import pairwise
 from math import isqrt
 
-from calc.layers.lifetimes import Invocation, invocations
+from calc.layers.calls import Invocation, invocations
 from calc.layers.network import CONVOLUTIONS, VIEWS, Network
 
 _WEIGHTED = (*CONVOLUTIONS, "Linear", "LSTM", "GRU", "RNN")

@@ -10,6 +10,7 @@ from calc.layers.patterns import find, match
 def restore_copies(network: Network) -> None:
     _restore_contiguous(network)
     _restore_upcast(network)
+    _restore_second_centring(network)
     _restore_wide_softmax(network)
     _restore_padding(network)
 
@@ -66,11 +67,22 @@ def _restore_upcast(network: Network) -> None:
     network.rewrite(replacements)
 
 
+def _restore_second_centring(network: Network) -> None:
+    """A norm written by hand has `x - mean` twice, for the variance and for the result. Exporters merge the two."""
+    replacements = {}
+    for found in find(network, "Div(Sub(x, mean), Sqrt(Add(ReduceMean(Pow(Sub(x, mean), _)), _)))"):
+        quotient, first = found.layers[0], found.first("Sub")
+        if len(network.consumers(first.output)) > 1:
+            second = replace(first, outputs=(network.variant(first.output, "again"),), origin=quotient.origin)
+            replacements[quotient] = [second, replace(quotient, inputs=(second.output, quotient.inputs[1]))]
+    network.rewrite(replacements)
+
+
 def _restore_wide_softmax(network: Network) -> None:
     """`softmax(x, dtype=torch.float32).to(x.dtype)`"""
     additions = {}
     for layer in network.of_kind("Softmax"):
-        if layer.origin.asks_float32 or layer.output in network.recast:
+        if layer.origin.asks_float32 or ".float()" in layer.origin.line or layer.output in network.recast:
             layer.attributes = {**layer.attributes, "in_float32": True}
             additions[layer] = [_after(network, layer, layer.output, "Downcast")]
             additions[layer][0].inputs += layer.inputs

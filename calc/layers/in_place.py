@@ -1,4 +1,4 @@
-"""No exporter records `inplace=True` or `+=`. Convolutional networks use both wherever they can."""
+"""A graph doesn't show `inplace=True` or `+=`. Convolutional networks use both wherever they can."""
 
 from dataclasses import replace
 
@@ -14,6 +14,7 @@ def mark_in_place(network: Network) -> None:
         _recover_assignments(network)
     if len(network.of_kind(*CONVOLUTIONS)) > 1:  # one alone cuts a transformer's patches
         _mark_as_convolutional_networks_do(network)
+    _follow_recorded_lines(network)
 
 
 def _recover_assignments(network: Network) -> None:
@@ -44,3 +45,16 @@ def _mark_as_convolutional_networks_do(network: Network) -> None:
             and network.producer(shortcut)
             and len(network.shape(branch)) > 3
         )
+
+
+def _follow_recorded_lines(network: Network) -> None:
+    """A module such as nn.ReLU has `inplace=self.inplace` in its line, which tells nothing."""
+    for layer in network.of_kind("Add"):
+        line, readers = layer.origin.line, network.consumers(layer.output)
+        if line.count("+") == 1:
+            ends_the_line = all(each.origin.statements != layer.origin.statements for each in readers)
+            layer.in_place = "+=" in line and ends_the_line and bool(network.producer(layer.inputs[0]))
+    for layer in network.of_kind(*_ACTIVATIONS):
+        line = layer.origin.line
+        if f"{layer.origin.function}(" in line and "inplace" not in line and "True" not in line:
+            layer.in_place = False

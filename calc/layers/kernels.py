@@ -31,7 +31,10 @@ def _with_stored_scale(network: Network, found: Match) -> bool:
 
 
 def _layer_norm(network: Network, found: Match) -> bool:
-    return _over_last_axes(network, found) and _with_stored_scale(network, found)
+    """From opset 17 PyTorch's exporters have an operator for the kernel, so the formula is the model's own."""
+    model = network.graph.model
+    is_own = model.producer == "pytorch" and model.opset >= 17
+    return not is_own and _over_last_axes(network, found) and _with_stored_scale(network, found)
 
 
 _CENTRED = "Sub(x, ReduceMean(x))"

@@ -1,4 +1,4 @@
-"""No file shows Python's variables. These are the results that nearly all code names, and so holds until it returns."""
+"""Where a file doesn't show Python's variables: the results that nearly all code names, and holds until it returns."""
 
 from collections.abc import Iterator
 from itertools import permutations

@@ -45,7 +45,7 @@ def lower(graph: SizedGraph) -> Network:
             same_as[layer.output] = layer.inputs[0]
         else:
             layers.append(layer)
-    _mark_buffers(layers, stored)
+    _mark_statistics(layers, stored)
     _fill_scopes(layers)
     recast = {
         same_as[node.outputs[0]] for node in graph.nodes if node.op == "Cast" and same_as.keys() & node.outputs[:1]
@@ -58,7 +58,7 @@ def _stored(weight: Weight, graph: SizedGraph) -> Stored:
     several = prod(weight.shape) > 1
     from_pytorch = graph.model.producer == "pytorch"
     learnt = weight.source != "constant" and (several or "." in weight.name) if from_pytorch else several
-    parameter = learnt and weight.dtype.floating and not _BUFFER_NAME.search(weight.name)
+    parameter = learnt and weight.dtype.floating and not (weight.buffer or _BUFFER_NAME.search(weight.name))
     return Stored(weight.name, weight.shape, weight.dtype, parameter)
 
 
@@ -70,7 +70,8 @@ def _layer(node: Node, graph: SizedGraph, on_host: set[str]) -> Layer:
     inputs = node.inputs[:data]
     if kind in _TAKE_NUMBERS:
         inputs = tuple(NUMBER if name in on_host and _is_single(name, graph) else name for name in inputs)
-    scope, origin = scope_of(node), origin_of(node)
+    scope = scope_of(node)
+    origin = origin_of(node, scope)
     return Layer(name_of(node), kind, inputs, node.outputs, scope, node.attributes, node.inputs[data:], origin)
 
 
@@ -103,11 +104,8 @@ def _changes_nothing(layer: Layer, graph: SizedGraph) -> bool:
     return layer.kind == "Identity"
 
 
-def _mark_buffers(layers: list[Layer], stored: dict[str, Stored]) -> None:
+def _mark_statistics(layers: list[Layer], stored: dict[str, Stored]) -> None:
     for layer in layers:
-        statistics = layer.inputs[3:] if layer.kind == "BatchNormalization" else ()
-        # The dynamo exporter names a buffer's placeholder b_ and its path.
-        named = (name for name in layer.inputs if f"b_{name.replace('.', '_')}" in layer.origin.arguments)
-        for name in (*statistics, *named):
+        for name in layer.inputs[3:] if layer.kind == "BatchNormalization" else ():
             if each := stored.get(name):
                 stored[name] = Stored(name, each.shape, each.dtype, parameter=False)

@@ -1,12 +1,29 @@
 """What a node's name and metadata tell about the Python that made it."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from calc.graph.model import Node
 
 _QUOTED = re.compile(r"'([^']*)'")
 _FX_NODE = re.compile(r"%(\w+) : .*?target=(?:torch\.ops\.)?(?:\w+\.)?(\w+).*?args = \((.*)", re.DOTALL)
+_FRAME = re.compile(r'^ *File "(.*), in forward\n *(.*)', re.MULTILINE)
+_ASSIGNMENT = re.compile(r"([\w, ]+)(?:: [^=(]+ )?[-+*/]?=(?!=)")
+_LONGEST_TRACE = 10_000  # characters: some fifty modules deep
+
+
+class Statement(NamedTuple):
+    """A line of a module's `forward`. It is only ever read as text."""
+
+    place: str
+    line: str
+
+    @property
+    def targets(self) -> list[str]:
+        """The variables that it assigns."""
+        assignment = _ASSIGNMENT.match(self.line)
+        return [name.strip() for name in assignment[1].split(",")] if assignment else []
 
 
 class Origin(NamedTuple):
@@ -16,6 +33,12 @@ class Origin(NamedTuple):
     function: str = ""  # such as "gelu"
     arguments: tuple[str, ...] = ()  # the names of its tensor arguments
     asks_float32: bool = False
+    statements: tuple[Statement, ...] = ()  # one for the model, and one for each module of the scope
+
+    @property
+    def line(self) -> str:
+        """Of the innermost module; empty where the file has no stack traces."""
+        return self.statements[-1].line if self.statements else ""
 
 
 def scope_of(node: Node) -> tuple[str, ...]:
@@ -51,10 +74,16 @@ def shared_scope(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, 
     return first[:depth]
 
 
-def origin_of(node: Node) -> Origin:
+def origin_of(node: Node, scope: tuple[str, ...]) -> Origin:
     match = _FX_NODE.match(node.metadata.get("pkg.torch.onnx.fx_node", ""))
-    return (
-        Origin(match[1], match[2], tuple(re.findall(r"%(\w+)", match[3])), "torch.float32" in match[3])
-        if match
-        else Origin()
-    )
+    if not match:
+        return Origin()
+    statements = _statements(node.metadata.get("pkg.torch.onnx.stack_trace", "")[:_LONGEST_TRACE])
+    if len(statements) != len(scope) + 1:
+        statements = ()
+    return Origin(match[1], match[2], tuple(re.findall(r"%(\w+)", match[3])), "torch.float32" in match[3], statements)
+
+
+@lru_cache(maxsize=1024)
+def _statements(trace: str) -> tuple[Statement, ...]:
+    return tuple(map(Statement._make, _FRAME.findall(trace)))

@@ -23,7 +23,7 @@ def tie_embeddings(network: Network, tied: bool | None) -> None:
         tied, why = same, "as the file shows"
     else:
         tied, guess = _is_likely_tied(network, table, head), True
-        why = "going by its size: without the weights' bytes the file doesn't show it"
+        why = "going by its size and design: without the weights' bytes the file doesn't show it"
     if tied:
         head.inputs, head.attributes = (head.inputs[0], table, *head.inputs[2:]), {"outputs_axis": 0}
     elif head.inputs[1] == table:
@@ -60,11 +60,11 @@ def _have_same_values(network: Network, table: str, head: Layer) -> bool | None:
 
 
 def _is_likely_tied(network: Network, table: str, head: Layer) -> bool:
-    """Decoders whose head has a bias, or whose blocks run attention and MLP side by side, seldom tie."""
+    """Masked language models tie. Decoders whose head has a bias, or that run attention beside the MLP, seldom do."""
+    normalised = network.producer(network.source(head.inputs[0]), *NORMALISATIONS)
+    if normalised and not network.producer(normalised.inputs[0], "Add"):  # their head transforms its input first
+        return True
     parameters = sum(prod(each.shape) for each in network.stored.values() if each.trainable)
     size = prod(network.shape(table))
-    normalised = network.producer(network.source(head.inputs[0]), *NORMALISATIONS)
-    predicts_masked = normalised and not network.producer(normalised.inputs[0], "Add")  # it transforms them first
     side_by_side = any(all(network.producer(name, "Linear") for name in add.inputs) for add in network.of_kind("Add"))
-    seldom = (head.inputs[2] and not predicts_masked) or side_by_side
-    return size >= _SHARE_WORTH_TYING * (parameters - size) and not seldom
+    return size >= _SHARE_WORTH_TYING * (parameters - size) and not (head.inputs[2] or side_by_side)

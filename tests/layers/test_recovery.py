@@ -140,6 +140,28 @@ def test_without_the_bytes_tying_is_a_guess_and_the_range_covers_the_other_case(
     )
 
 
+def test_a_masked_language_model_is_taken_to_tie_however_small_its_table():
+    head = [nn.Linear(512, 16), nn.GELU(), nn.LayerNorm(16), nn.Linear(16, 100)]
+    model = nn.Sequential(nn.Embedding(100, 16), nn.Linear(16, 512), nn.Linear(512, 512), *head)
+    model[-1].weight = model[0].weight
+    content = without_weights(export(model, (torch.zeros(2, 8, dtype=torch.long),)))
+    assert parameters(content) == sum(each.numel() for each in model.parameters())
+
+
+def test_a_buffer_is_not_a_parameter_whatever_its_name():
+    class Rotary(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.angles = nn.Linear(64, 64), nn.Module()
+            self.angles.table = nn.Buffer(torch.rand(256, 128))
+
+        def forward(self, x):
+            sine, cosine = self.angles.table.chunk(2, -1)
+            return self.linear(x) * sine + x * cosine
+
+    assert parameters(export(Rotary(), (torch.zeros(2, 256, 64),), "dynamo")) == 64 * 64 + 64
+
+
 def test_a_module_that_runs_twice_has_one_set_of_weights():
     linear = nn.Linear(64, 64)
     content = export(nn.Sequential(linear, nn.Tanh(), linear), (torch.zeros(2, 8, 64),))

@@ -52,6 +52,13 @@ class RootMeanSquareNorm(nn.Module):
         return x.to(dtype)
 
 
+class HandwrittenLayerNorm(nn.Module):
+    def forward(self, x):
+        mean = x.mean(-1, keepdim=True)
+        variance = (x - mean).pow(2).mean(-1, keepdim=True)
+        return (x - mean) / torch.sqrt(variance + 1e-6)
+
+
 class Lookup(nn.Module):
     shape = (512,)
 
@@ -97,6 +104,7 @@ CASES = {
         IMAGE, nn.Conv2d(16, 32, 3), nn.InstanceNorm2d(32, affine=True), nn.LeakyReLU(inplace=True), nn.Conv2d(32, 1, 3)
     ),
     "rms norm written out": on(TOKENS, nn.Linear(256, 256), RootMeanSquareNorm()),
+    "layer norm written out": on(TOKENS, HandwrittenLayerNorm()),
     "softmax": on(TOKENS, nn.Linear(256, 256), nn.Softmax(-1)),
     "softmax in float32": Case(TOKENS, lambda x: x.softmax(-1, dtype=torch.float32).to(x.dtype).tanh()),
     "log softmax": on(TOKENS, nn.LogSoftmax(-1)),

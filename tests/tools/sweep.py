@@ -1,6 +1,6 @@
 """Export further architectures, measure them on the test double, and score the estimates. Needs the `sweep` extra.
 
-    python -m tests.tools.sweep FOLDER [NAME...]
+    python -m tests.tools.sweep FOLDER [NAME...] [--stack-traces]
 
 Graphs and measurements are kept in the folder, so that a second run only scores. The first takes about an hour.
 """
@@ -15,9 +15,9 @@ from transformers.integrations import sdpa_attention
 
 import calc
 from tests import drycuda
-from tests.pytorch_sim.export import export, without_weights
+from tests.pytorch_sim.export import export, without_stack_traces, without_weights
 from tests.pytorch_sim.real import in_fresh_process
-from tests.tools.zoo import FURTHER, ZOO
+from tests.tools.zoo import FURTHER, ZOO, blocks_of
 
 VISIBLE = {"t4": "0", "a100-80gb": "1,2"}
 OPTIONS = ("accumulate", "allocator", "strategy", "checkpointing")
@@ -61,6 +61,8 @@ def measure(name, model, job):
 def measure_all(name):
     model, rows = ZOO[name].build(), []
     for job in jobs(ZOO[name]):
+        if not blocks_of(model) and (job.get("checkpointing") or job.get("strategy") == "fsdp"):
+            continue
         try:
             if peaks := in_fresh_process(measure, name, model, job):
                 rows.append({"job": job, "allocated": peaks.allocated_bytes, "reserved": peaks.reserved_bytes})
@@ -89,14 +91,14 @@ def export_all(name, folder):
             (folder / f"{name}.{flavour}.onnx").write_bytes(without_weights(content))
 
 
-def errors(name, folder):
+def errors(name, folder, stack_traces):
     """(measure, relative error) for each graph and job. Only a file with baked-in sizes may refuse another size."""
     measurements = folder / f"{name}.json"
     if not measurements.exists():
         export_all(name, folder)
         measurements.write_text(json.dumps(drycuda.call(measure_all, name, cards=["t4", "a100", "a100"])))
     for path in sorted(folder.glob(f"{name}.*.onnx")):
-        model = calc.load(path)
+        model = calc.load(path if stack_traces else without_stack_traces(path.read_bytes()))
         for row in json.loads(measurements.read_text()):
             scenario = scenario_of(row["job"])
             try:
@@ -119,11 +121,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="name")
+    parser.add_argument("--stack-traces", action="store_true", help="keep those that the dynamo exporter writes")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     by_measure = defaultdict(list)
     for name in options.names or FURTHER:
-        found = list(errors(name, options.folder))
+        found = list(errors(name, options.folder, options.stack_traces))
         for label, error in found:
             by_measure[label].append(error)
         worst = max((each for each in found if "allocated" in each[0]), key=lambda each: abs(each[1]))

@@ -96,7 +96,7 @@ def _matching(table: Table, wanted: str) -> Table:
 
 def _column(table: Table, name: str, help: str | None) -> tuple[list[Any], Any]:
     """Its cells and its looks."""
-    values = [label_of(row) if name == "name" else row[name] for row in table.rows]
+    values: list[Any] = [label_of(row) if name == "name" else row[name] for row in table.rows]
     if name.endswith("bytes"):
         unit = Unit("MiB", MIB) if median([each for each in values if each] or [0]) > _SMALL else Unit("KiB", KIB)
         return [unit.of(each) for each in values], display.amounts(unit, help)

@@ -1,0 +1,73 @@
+"""What the dynamo exporter's stack traces tell, against real PyTorch on the test double."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import calc
+from tests import drycuda
+from tests.pytorch_sim.export import export, without_stack_traces
+from tests.pytorch_sim.real import carry_out, in_fresh_process
+
+EXAMPLES = (torch.zeros(2, 16, 64, 64),)
+JOB = calc.Scenario(batch=64, gpu="a100-80gb", calibration="none", precision="fp16")
+
+
+class Convolutions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.narrow, self.wide = nn.Conv2d(16, 16, 1), nn.Conv2d(16, 64, 1)
+
+
+class NamesItsResults(Convolutions):
+    def forward(self, x):
+        features = self.narrow(x)
+        squashed = features.tanh()
+        gated = squashed.sigmoid()
+        return self.wide(gated)
+
+
+class AssignsAnew(Convolutions):
+    def forward(self, x):
+        first = self.narrow(x)
+        hidden = first.tanh()
+        hidden = hidden.sigmoid()
+        hidden = hidden.tanh()
+        return self.wide(hidden)
+
+
+class ActivatesACopy(Convolutions):
+    def forward(self, x):
+        return F.relu(self.wide(self.narrow(x)))
+
+
+class AddsInPlace(Convolutions):
+    def forward(self, x):
+        out = self.wide(self.narrow(x))
+        out += x[:, :1]
+        return out
+
+
+class WidensItsSoftmax(Convolutions):
+    def forward(self, x):
+        return self.wide(self.narrow(x)).float().softmax(-1).to(x.dtype)
+
+
+MODELS = [NamesItsResults, AssignsAnew, ActivatesACopy, AddsInPlace, WidensItsSoftmax]
+
+
+def measure_all():
+    return {build.__name__: in_fresh_process(carry_out, build(), EXAMPLES, JOB).allocated_bytes for build in MODELS}
+
+
+@pytest.fixture(scope="module")
+def measured():
+    return drycuda.call(measure_all)
+
+
+@pytest.mark.parametrize("build", MODELS)
+def test_the_lines_give_the_peak_that_the_graph_alone_misses(build, measured):
+    content, real = export(build(), EXAMPLES, "dynamo"), pytest.approx(measured[build.__name__], rel=0.01)
+    assert calc.estimate(calc.load(content), JOB).allocated_bytes == real
+    assert calc.estimate(calc.load(without_stack_traces(content)), JOB).allocated_bytes != real
