@@ -29,6 +29,9 @@ def invocations(layers: Sequence[Layer]) -> Running:
     previous: tuple[str, ...] = ()
     for index, layer in enumerate(layers):
         shared = len(shared_scope(previous, layer.scope))
+        if shared and layer.origin.statements:
+            firsts = enumerate(starts[-1][:shared])
+            shared = next((depth for depth, first in firsts if _starts_again(layers, first, index, depth)), shared)
         starts.append((*(starts[-1][:shared] if starts else ()), *[index] * (len(layer.scope) - shared)))
         stops.update(((depth, start), index + 1) for depth, start in enumerate(starts[-1]))
         previous = layer.scope
@@ -36,3 +39,9 @@ def invocations(layers: Sequence[Layer]) -> Running:
         tuple(Invocation(layer.scope[depth], start, stops[depth, start]) for depth, start in enumerate(begun))
         for layer, begun in zip(layers, starts, strict=True)
     ]
+
+
+def _starts_again(layers: Sequence[Layer], first: int, index: int, depth: int) -> bool:
+    """A module that is called twice in a row keeps its name, but comes back to its first line."""
+    opening, before, now = (layers[each].origin.statements[depth + 1 :] for each in (first, index - 1, index))
+    return now == opening and layers[index].scope == layers[first].scope and bool(before) and before[0] != now[0]

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from calc.layers.network import VIEWS, Layer, Network
 from calc.layers.patterns import find, match
+from calc.layers.scopes import Origin
 
 
 def restore_copies(network: Network) -> None:
@@ -90,4 +91,5 @@ def _restore_wide_softmax(network: Network) -> None:
 
 
 def _after(network: Network, site: Layer, tensor: str, kind: str) -> Layer:
-    return Layer(f"{site.name}/{kind}", kind, (tensor,), (network.variant(tensor, f"{kind} {site.name}"),), site.scope)
+    output, origin = network.variant(tensor, f"{kind} {site.name}"), Origin(statements=site.origin.statements)
+    return Layer(f"{site.name}/{kind}", kind, (tensor,), (output,), site.scope, origin=origin)

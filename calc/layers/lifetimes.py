@@ -23,8 +23,7 @@ def releases(network: Network) -> list[list[str]]:
                 last_held[tensor] = max(last_held[tensor], received_by.stop - 1 if received_by else index)
         for tensor in filter(None, layer.outputs):
             made_at[tensor] = last_held[tensor] = index
-    variables = dict(_guessed_variables(network, running)) | dict(recorded_variables(network, running))
-    for (tensor, _), index in variables.items():
+    for tensor, index in (*recorded_variables(network, running), *_guessed_variables(network, running)):
         if tensor in last_held:
             last_held[tensor] = max(last_held[tensor], index)
     dropped: list[list[str]] = [[] for _ in network.layers]
@@ -39,4 +38,4 @@ def _guessed_variables(network: Network, running: Running) -> Iterator[Hold]:
     position = {layer: index for index, layer in enumerate(network.layers)}
     for tensor, site, depth in named_locals(network):
         call = running[position[site]][depth - 1] if depth else whole(network.layers)
-        yield (tensor, call), call.stop - 1
+        yield tensor, call.stop - 1

@@ -9,8 +9,7 @@ from calc.layers.calls import Invocation, Running, whole
 from calc.layers.network import Layer, Network
 from calc.layers.scopes import Statement
 
-# A tensor and the call in which a variable holds it, then the last layer to run before it lets go.
-Hold = tuple[tuple[str, Invocation], int]
+Hold = tuple[str, int]  # a tensor, and the last layer to run before a variable lets go of it
 
 
 def recorded_variables(network: Network, running: Running) -> Iterator[Hold]:
@@ -25,17 +24,17 @@ def recorded_variables(network: Network, running: Running) -> Iterator[Hold]:
                 indices = [index for index, _ in group]
                 made = (tensor for index in indices for tensor in layers[index].outputs if tensor)
                 results = [tensor for tensor in made if last_read.get(tensor, 0) > indices[-1]]
-                yield from (((variables.pop(name), call), indices[-1]) for name in targets if name in variables)
+                yield from ((variables.pop(name), indices[-1]) for name in targets if name in variables)
                 variables.update(zip(targets, results[-len(targets) :], strict=False))
-        yield from (((tensor, call), call.stop - 1) for tensor in variables.values())
+        yield from ((tensor, call.stop - 1) for tensor in variables.values())
 
 
 def _statements_by_call(layers: Sequence[Layer], running: Running) -> Mapping[Invocation, list[tuple[int, Statement]]]:
-    """A layer without a record, such as one that a pass put back, belongs to the line of the layer before it."""
+    """A layer without a record, such as one that a pass put back, stays on the lines of the layer before it."""
     by_call = defaultdict(list)
     statements: tuple[Statement, ...] = ()
     for index, (layer, calls) in enumerate(zip(layers, running, strict=True)):
-        statements = layer.origin.statements or statements
+        statements = layer.origin.statements or statements[: 1 + sum(call.start < index for call in calls)]
         for call, statement in zip((whole(layers), *calls), statements, strict=False):
             by_call[call].append((index, statement))
     return by_call

@@ -54,11 +54,52 @@ class WidensItsSoftmax(Convolutions):
         return self.wide(self.narrow(x)).float().softmax(-1).to(x.dtype)
 
 
-MODELS = [NamesItsResults, AssignsAnew, ActivatesACopy, AddsInPlace, WidensItsSoftmax]
+class RunsOneModuleTwice(Convolutions):
+    def __init__(self):
+        super().__init__()
+        self.block = NamesItsResults()
+        self.block.wide = self.narrow
+
+    def forward(self, x):
+        return self.block(self.block(x))
+
+
+class PadsAFoldedConvolution(Convolutions):
+    def __init__(self):
+        super().__init__()
+        self.first_norm, self.second_norm = nn.BatchNorm2d(64), nn.BatchNorm2d(16)
+        self.strided = nn.Conv2d(64, 16, 3, 2)
+
+    def forward(self, x):
+        hidden = self.wide(x)
+        hidden = self.first_norm(hidden)
+        hidden = self.strided(F.pad(hidden, (0, 1, 0, 1)))
+        return self.second_norm(hidden)
+
+
+class GathersAList(Convolutions):
+    def forward(self, x):
+        branches = []
+        for function in (torch.tanh, torch.sigmoid, torch.sin, torch.cos):
+            branch = function(x)
+            branches.append(branch)
+        joined = torch.cat(branches, 2)
+        return self.wide(self.narrow(joined))
+
+
+def list_in_a_block():
+    return nn.Sequential(GathersAList())
+
+
+NEED_THE_LINES = [NamesItsResults, AssignsAnew, ActivatesACopy, AddsInPlace, WidensItsSoftmax]
+MISLEADING = [RunsOneModuleTwice, PadsAFoldedConvolution, list_in_a_block]
 
 
 def measure_all():
-    return {build.__name__: in_fresh_process(carry_out, build(), EXAMPLES, JOB).allocated_bytes for build in MODELS}
+    return {
+        build.__name__: in_fresh_process(carry_out, build(), EXAMPLES, JOB).allocated_bytes
+        for build in NEED_THE_LINES + MISLEADING
+    }
 
 
 @pytest.fixture(scope="module")
@@ -66,8 +107,14 @@ def measured():
     return drycuda.call(measure_all)
 
 
-@pytest.mark.parametrize("build", MODELS)
+@pytest.mark.parametrize("build", NEED_THE_LINES)
 def test_the_lines_give_the_peak_that_the_graph_alone_misses(build, measured):
     content, real = export(build(), EXAMPLES, "dynamo"), pytest.approx(measured[build.__name__], rel=0.01)
     assert calc.estimate(calc.load(content), JOB).allocated_bytes == real
     assert calc.estimate(calc.load(without_stack_traces(content)), JOB).allocated_bytes != real
+
+
+@pytest.mark.parametrize("build", MISLEADING)
+def test_repeated_calls_folded_layers_and_lists_do_not_mislead_it(build, measured):
+    estimate = calc.estimate(calc.load(export(build(), EXAMPLES, "dynamo")), JOB)
+    assert estimate.allocated_bytes == pytest.approx(measured[build.__name__], rel=0.01)

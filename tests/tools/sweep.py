@@ -83,6 +83,8 @@ def export_all(name, folder):
         "script": ("script", free),
         "fixed": ("script", {}, oldest),
     }.items():
+        if arguments[0] not in architecture.exporters:
+            continue
         try:
             content = export(model, architecture.examples(batch=1 if flavour == "fixed" else 2), *arguments)
         except RuntimeError as error:
