@@ -174,8 +174,9 @@ class _Builder:
             if self._functions and (key := (domain, op, proto.overload)) in self._functions:
                 self._inline(key, proto, Node(name, op, domain, inputs, outputs, _NOTHING, metadata), scope, body)
                 continue
-            operation, bodies = self._operation(proto, outputs, scope)
-            node = Node(name, op, _domain(domain), inputs, outputs, operation.attributes, metadata)
+            domain = _domain(domain)
+            operation, bodies = self._operation(proto, domain, op, outputs, scope)
+            node = Node(name, op, domain, inputs, outputs, operation.attributes, metadata)
             body.steps.append(Step(node, operation, bodies))
 
     def _add_constant(self, attribute: AttributeProto, name: str, body: Body) -> None:
@@ -188,17 +189,16 @@ class _Builder:
                 self._matrices[name] = attribute.t
 
     def _operation(
-        self, proto: NodeProto, outputs: tuple[str, ...], scope: _Scope
+        self, proto: NodeProto, domain: str, op: str, outputs: tuple[str, ...], scope: _Scope
     ) -> tuple[Operation, Mapping[str, Body]]:
-        domain, listed = _domain(proto.domain), proto.attribute[:]
-        opset = scope.opsets.get(domain, 1)
+        listed, opset = proto.attribute[:], scope.opsets.get(domain, 1)
         bodies: dict[str, Body] = {}
         for each in listed:
             if each.type == AttributeProto.GRAPH:
                 inner = replace(scope, depth=scope.depth + 1, outer=scope, names={"": ""})
                 bodies[each.name] = self._body(each.g, inner)
-        content = object() if bodies else tuple(map(AttributeProto.SerializeToString, listed))
-        key = (domain, proto.op_type, opset, content, *map(bool, outputs))
+        content = object() if bodies else tuple(map(AttributeProto.SerializeToString, listed)) if listed else ()
+        key = (domain, op, opset, content, len(outputs) if all(outputs) else tuple(map(bool, outputs)))
         if (operation := self._operations.get(key)) is None:
             attributes = {each.name: _ATTRIBUTES[each.type](each) for each in listed if each.type in _ATTRIBUTES}
             for each in listed:
@@ -228,7 +228,7 @@ class _Builder:
         for inner, outer in wanted:
             if results.get(inner) != outer:  # an input handed straight back, or one result given twice
                 source = scope.find(inner, f"The function {call.op!r}")
-                operation, _ = self._operation(NodeProto(op_type="Identity"), (outer,), scope)
+                operation, _ = self._operation(NodeProto(op_type="Identity"), "", "Identity", (outer,), scope)
                 node = Node(self._node_names.unique(call.name), "Identity", "", (source,), (outer,), {}, call.metadata)
                 body.steps.append(Step(node, operation, _NOTHING))
 

@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from calc.graph.sizing import Sizer
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Node:
+    """Never changed. It is not frozen only because that would add a tenth to the time that opening a file takes."""
+
     name: str  # as in the file; one that is missing or repeated is made unique
     op: str
     domain: str  # "" for the standard operators

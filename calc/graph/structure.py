@@ -54,20 +54,13 @@ def check_depth(depth: int) -> None:
 
 def in_order(steps: list[Step]) -> list[Step]:
     """The file's own order wherever that works; some converters append nodes after those that read them."""
+    if _is_in_order(steps):
+        return steps
     pending = {name: step for step in steps for name in step.node.outputs if name}
     ordered: list[Step] = []
     done: set[int] = set()
-
-    def finish(step: Step) -> None:
-        ordered.append(step)
-        for name in step.node.outputs:
-            pending.pop(name, None)
-
     for step in steps:
         if id(step) in done:
-            continue
-        if not step.bodies and pending.keys().isdisjoint(step.node.inputs):
-            finish(step)
             continue
         path, on_path = [(step, _reads(step))], {id(step)}
         while path:
@@ -76,13 +69,25 @@ def in_order(steps: list[Step]) -> list[Step]:
             if needed is None:
                 path.pop()
                 done.add(id(current))
-                finish(current)
+                ordered.append(current)
+                for name in current.node.outputs:
+                    pending.pop(name, None)
             elif id(needed) in on_path:
                 raise damaged(f"The graph has a cycle: the node {needed.node.name!r} depends on its own output.")
             else:
                 on_path.add(id(needed))
                 path.append((needed, _reads(needed)))
     return ordered
+
+
+def _is_in_order(steps: list[Step]) -> bool:
+    made_later: set[str] = set()
+    for step in reversed(steps):
+        made_later.update(step.node.outputs)
+        made_later.discard("")
+        if not made_later.isdisjoint(_reads(step) if step.bodies else step.node.inputs):
+            return False
+    return True
 
 
 def _reads(step: Step) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """Parse an ONNX file without touching its weights, by leaving them out at the protobuf wire level."""
 
-from collections.abc import Mapping
-from itertools import count
+from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
 from google.protobuf.message import DecodeError
@@ -44,8 +43,10 @@ class FileBuffer:
 
     def __getitem__(self, part: slice) -> bytes:
         start, stop, _ = part.indices(self._size)
+        if stop <= start:
+            return b""
         self._file.seek(start)
-        return self._file.read(max(0, stop - start))
+        return self._file.read(stop - start)
 
 
 Buffer = bytes | memoryview | FileBuffer
@@ -58,46 +59,52 @@ class Truncated(DecodeError):
 def parse_without_weights(buffer: Buffer) -> ModelProto:
     """Raises DecodeError where the bytes are not a protobuf message."""
     try:
-        return ModelProto.FromString(_stripped(buffer, 0, len(buffer), "model", 0))
+        return ModelProto.FromString(b"".join(_stripped(buffer, 0, len(buffer), "model", 0)))
     except IndexError:
         raise Truncated from None
 
 
-def _stripped(buffer: Buffer, start: int, end: int, message: str, depth: int) -> bytes:
-    """The message between `start` and `end`, less the payloads of large tensors."""
+def _stripped(buffer: Buffer, start: int, end: int, message: str, depth: int) -> list[bytes | memoryview]:
+    """The pieces of the message between `start` and `end`, less the payloads of large tensors."""
     if depth > 3 * DEEPEST_NESTING + 5:  # a graph, a node and an attribute for each level
         raise DecodeError
     paths = _PATHS[message]
-    parts: list[bytes | memoryview] = []
-    kept_from = position = start
-    window, window_start = b"", start
-    for fields in count():
-        if position >= end:
-            break
-        if not fields & 0xFFFF:
-            check_count(fields // _FIELDS_PER_NODE)
-        if position + _LONGEST_HEADER > window_start + len(window):
-            window, window_start = bytes(buffer[position : position + _WINDOW]), position
-        tag, length, content = _header(window, position - window_start)
-        number, field_start, content = tag >> 3, position, window_start + content
-        position = content + length
-        if position > end:
-            raise DecodeError if depth else Truncated
-        if length <= LARGEST_READ_TENSOR:
-            continue
+    pieces: list[bytes | memoryview] = []
+    kept_from = start
+    for tag, field_start, content, field_end in _large_fields(buffer, start, end, depth):
+        number = tag >> 3
         if number in paths:
-            inner = _stripped(buffer, content, position, paths[number], depth + 1)
-            replacement = _encoded(tag) + _encoded(len(inner)) + inner
+            inner = _stripped(buffer, content, field_end, paths[number], depth + 1)
+            replacement = [_encoded(tag) + _encoded(sum(map(len, inner))), *inner]
         elif message == "tensor" and number in _PAYLOADS:
-            replacement = _whereabouts(content) if number in _LAID_OUT_FLAT else b""
+            replacement = [_whereabouts(content)] if number in _LAID_OUT_FLAT else []
         elif depth == 0 and number not in ModelProto.DESCRIPTOR.fields_by_number:
-            replacement = b""  # some other kind of protobuf file, which may be huge
+            replacement = []  # some other kind of protobuf file, which may be huge
         else:
             continue
-        parts += (buffer[kept_from:field_start], replacement)
-        kept_from = position
-    parts.append(buffer[kept_from:end])
-    return b"".join(parts)
+        pieces += (buffer[kept_from:field_start], *replacement)
+        kept_from = field_end
+    pieces.append(buffer[kept_from:end])
+    return pieces
+
+
+def _large_fields(buffer: Buffer, start: int, end: int, depth: int) -> Iterator[tuple[int, int, int, int]]:
+    """Each one's tag, where it starts, where its content does, and where it ends."""
+    fields = 0
+    while start < end:
+        check_count(fields // _FIELDS_PER_NODE)
+        window = bytes(buffer[start : start + _WINDOW])
+        offset, remaining = 0, end - start
+        headers_until = min(remaining, _WINDOW - _LONGEST_HEADER)
+        while offset < headers_until:
+            tag, length, content = _header(window, offset)
+            field_start, offset = offset, content + length
+            if offset > remaining:
+                raise DecodeError if depth else Truncated
+            if length > LARGEST_READ_TENSOR:
+                yield tag, start + field_start, start + content, start + offset
+            fields += 1
+        start += offset
 
 
 def _header(window: bytes, position: int) -> tuple[int, int, int]:

@@ -10,6 +10,7 @@ import tempfile
 import time
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import count
 from multiprocessing import get_context
 from pathlib import Path
@@ -46,11 +47,16 @@ def resident_peak():
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def opening_cost(opener, path):
+def opening_memory(opener, path):
     before = resident_peak()
-    first = seconds(lambda: opener(path), 1)
-    added = resident_peak() - before
-    return min(first, seconds(lambda: opener(path), 3)), added
+    opener(path)
+    return resident_peak() - before
+
+
+def opening_times(path):
+    """The two take turns, so that they meet the same disturbances."""
+    rounds = [[seconds(partial(opener, path), 1) for opener in (load, onnx.load)] for _ in range(20)]
+    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def write_with_weights(source, target):
@@ -72,7 +78,8 @@ def opening(title):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         in_fresh_process(write_with_weights, gallery()[title], path)
-        (ours, held), (theirs, loaded) = (in_fresh_process(opening_cost, each, path) for each in (load, onnx.load))
+        held, loaded = (in_fresh_process(opening_memory, each, path) for each in (load, onnx.load))
+        ours, theirs = in_fresh_process(opening_times, path)
         print(
             f"Opening {title}, {format_bytes(path.stat().st_size)}: {ours * 1000:.0f} ms and {format_bytes(held)}; "
             f"onnx.load {theirs * 1000:.0f} ms and {format_bytes(loaded)}: "
