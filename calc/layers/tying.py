@@ -7,6 +7,7 @@ from calc.notes import Note
 
 # Designers tie the output layer where a second copy of the table would be a large share of the model.
 _SHARE_WORTH_TYING = 0.1
+_ACTIVATIONS = ("Gelu", "Relu", "Silu", "Mul")  # the last ends a GELU that is written out
 
 
 def tie_embeddings(network: Network, tied: bool | None) -> None:
@@ -62,7 +63,7 @@ def _have_same_values(network: Network, table: str, head: Layer) -> bool | None:
 def _is_likely_tied(network: Network, table: str, head: Layer) -> bool:
     """Masked language models tie. Decoders whose head has a bias, or that run attention beside the MLP, seldom do."""
     normalised = network.producer(network.source(head.inputs[0]), *NORMALISATIONS)
-    if normalised and not network.producer(normalised.inputs[0], "Add"):  # their head transforms its input first
+    if normalised and network.producer(normalised.inputs[0], *_ACTIVATIONS):  # their head has a layer of its own
         return True
     parameters = sum(prod(each.shape) for each in network.stored.values() if each.trainable)
     size = prod(network.shape(table))

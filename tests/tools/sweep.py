@@ -2,7 +2,7 @@
 
     python -m tests.tools.sweep FOLDER [NAME...] [--stack-traces]
 
-Graphs and measurements are kept in the folder, so that a second run only scores. The first takes about an hour.
+Graphs and measurements are kept in the folder, so that a second run only scores. The first takes over an hour.
 """
 
 import argparse
