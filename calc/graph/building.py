@@ -170,7 +170,7 @@ class _Builder:
             name = self._node_names.unique(scope.prefix + (given or op))
             known = scope.names
             inputs = tuple([known.get(each) or scope.find(each, f"The node {name!r}") for each in proto.input[:]])
-            metadata = scope.metadata if scope.metadata and not proto.metadata_props else Metadata(proto)
+            metadata = Metadata(proto) if proto.metadata_props else scope.metadata
             if self._functions and (key := (domain, op, proto.overload)) in self._functions:
                 self._inline(key, proto, Node(name, op, domain, inputs, outputs, _NOTHING, metadata), scope, body)
                 continue
@@ -197,8 +197,8 @@ class _Builder:
             if each.type == AttributeProto.GRAPH:
                 inner = replace(scope, depth=scope.depth + 1, outer=scope, names={"": ""})
                 bodies[each.name] = self._body(each.g, inner)
-        content = object() if bodies else tuple(map(AttributeProto.SerializeToString, listed)) if listed else ()
-        key = (domain, op, opset, content, len(outputs) if all(outputs) else tuple(map(bool, outputs)))
+        content = object() if bodies else tuple(map(AttributeProto.SerializeToString, listed))
+        key = (domain, op, opset, content, *map(bool, outputs))
         if (operation := self._operations.get(key)) is None:
             attributes = {each.name: _ATTRIBUTES[each.type](each) for each in listed if each.type in _ATTRIBUTES}
             for each in listed:

@@ -66,9 +66,9 @@ def _skips(network: Network) -> Iterator[Local]:
 def _preactivations(network: Network) -> Iterator[Local]:
     """A block that activates its input first names the result, since a projecting shortcut would read it too."""
     for layer in network.of_kind("Relu", "Silu", "Mul"):
-        readers = network.consumers(layer.output)
-        if layer.origin.statements:  # the file tells
+        if layer.origin.statements:  # its stack trace tells whether it is named
             continue
+        readers = network.consumers(layer.output)
         if not readers or any(each.kind != "Conv" for each in readers) or network.producer(layer.inputs[0], "Add"):
             continue
         stream = network.source(layer.inputs[0], through=NORMALISATIONS | {"Relu"})

@@ -15,6 +15,8 @@ Hold = tuple[str, int]  # a tensor, and the last layer to run before a variable 
 def recorded_variables(network: Network, running: Running) -> Iterator[Hold]:
     """A line's results are what it makes and later lines read. Each stays until its variable is assigned anew."""
     layers = network.layers
+    if not any(layer.origin.statements for layer in layers):
+        return
     last_read = {tensor: index for index, layer in enumerate(layers) for tensor in layer.inputs}
     last_read |= dict.fromkeys(network.outputs, len(layers))
     for call, statements in _statements_by_call(layers, running).items():
@@ -31,10 +33,10 @@ def recorded_variables(network: Network, running: Running) -> Iterator[Hold]:
 
 def _statements_by_call(layers: Sequence[Layer], running: Running) -> Mapping[Invocation, list[tuple[int, Statement]]]:
     """A layer without a record, such as one that a pass put back, stays on the lines of the layer before it."""
-    by_call = defaultdict(list)
+    by_call, model = defaultdict(list), whole(layers)
     statements: tuple[Statement, ...] = ()
     for index, (layer, calls) in enumerate(zip(layers, running, strict=True)):
         statements = layer.origin.statements or statements[: 1 + sum(call.start < index for call in calls)]
-        for call, statement in zip((whole(layers), *calls), statements, strict=False):
+        for call, statement in zip((model, *calls), statements, strict=False):
             by_call[call].append((index, statement))
     return by_call
