@@ -8,7 +8,7 @@ from itertools import accumulate
 from calc.allocators import Event, replay, tensorflow
 from calc.allocators.history import History
 from calc.collector import collector_paused
-from calc.devices import Card, Correction, correction_for, find_card
+from calc.devices import HOST, Card, Correction, correction_for, find_card
 from calc.dtypes import BFLOAT16
 from calc.errors import Error
 from calc.graph import at_sizes
@@ -145,8 +145,11 @@ def _most_requested(simulation: Simulation) -> int:
 
 
 def _capacity(scenario: Scenario, correction: Correction) -> int | None:
+    """The smaller of the budget and what others leave of the card."""
     card, budget = correction.capacity_bytes, scenario.budget
-    if card is not None and budget and scenario.occupied:  # the others hold part of the card, not of the budget
+    if card is not None and budget:
+        if scenario.gpu == HOST:  # a budget is the only way to ask about a machine larger than this one
+            card = max(card, budget)
         return max(min(budget, card - scenario.occupied), 0)
     whole = budget or card
     if scenario.occupied and whole is None:
@@ -163,9 +166,13 @@ def _tensorflow_limit(scenario: Scenario, card: Card | None, context: int) -> in
 
 def _scenario_notes(job: Job, card: Card | None) -> Iterator[Note]:
     graph, scenario = job
-    if card and scenario.budget and scenario.budget > card.total_bytes:
-        text = f"The verdict is for the budget, which is more than the {card.name}'s {format_bytes(card.total_bytes)}."
-        yield Note(text, guess=True, setting="budget")
+    if card and scenario.budget and scenario.budget > card.usable_bytes:
+        usable = format_bytes(card.usable_bytes)
+        if card.id == HOST:
+            yield Note(f"The verdict is for the budget, which is more than this machine's {usable}.", setting="budget")
+        else:
+            text = f"The budget is more than the {card.name}'s usable {usable}, so the verdict is for the card."
+            yield Note(f"{text} To plan for the budget alone, name no card.", setting="budget")
     if scenario.framework != "pytorch":
         return
     if onnxruntime.only_runs_here(graph):

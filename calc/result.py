@@ -29,7 +29,7 @@ class Estimate:
     process_bytes: int
     low_bytes: int
     high_bytes: int
-    capacity_bytes: int | None  # what the process may use: the card's usable memory or the budget, less `occupied`
+    capacity_bytes: int | None  # what the process may use: the smaller of the budget and the card less `occupied`
     fits: bool | None
     verdict: str | None  # "fits", "tight" or "does not fit"
     card: Card | None

@@ -82,7 +82,7 @@ class Scenario:
     gpus: int = 1
     allocator: str | None = None
     gpu: str | None = None
-    budget: int | None = None  # bytes, in place of the card's
+    budget: int | None = None  # the most bytes to use; with a card, the smaller of the two counts
     occupied: int = 0  # bytes of the card that other programs hold
     calibration: str = "auto"
 

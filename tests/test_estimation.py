@@ -270,8 +270,17 @@ def test_others_hold_part_of_the_card_and_not_of_a_budget():
     assert estimate("resnet18", gpu="t4", budget=8 * GIB, occupied=10 * GIB).capacity_bytes < 5 * GIB
 
 
-def test_a_budget_beyond_the_card_is_pointed_out():
-    assert any(note.setting == "budget" for note in estimate("resnet18", gpu="t4", budget=24 * GIB).notes)
+@pytest.mark.parametrize("calibration", ["default", "none"])
+def test_the_smaller_of_the_card_and_the_budget_counts(calibration):
+    job = {"mode": "train", "batch": 190, "calibration": calibration}
+    on_card, both = estimate("resnet50", **job, gpu="t4"), estimate("resnet50", **job, gpu="t4", budget=24 * GIB)
+    assert (both.capacity_bytes, both.verdict) == (on_card.capacity_bytes, "does not fit")
+    assert any(note.setting == "budget" for note in both.notes)
+    assert estimate("resnet50", **job, budget=24 * GIB).verdict == "fits"
+
+
+def test_a_budget_may_stand_for_a_larger_host():
+    assert estimate("resnet18", gpu="cpu", budget=2**50).capacity_bytes == 2**50
 
 
 def test_parameters_are_counted_as_pytorch_counts_them():

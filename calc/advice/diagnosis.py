@@ -186,7 +186,9 @@ def _checked_against(diagnosis: Diagnosis, model: Model, scenario: Scenario) -> 
     text = f"{model.name} can't account for this: as set, it needs {expected}, and the message shows at least {shown}."
     notes = [Note(text)]
     if "batch" in adjustable_sizes(model):
-        batch = largest_batch(model, replace(scenario, budget=min(need, MOST_BYTES), occupied=0, calibration="none"))
+        gpu = scenario.gpu if result.card and need <= result.card.usable_bytes else None  # or it would cap the budget
+        roomy = replace(scenario, gpu=gpu, budget=min(need, MOST_BYTES), occupied=0, calibration="none")
+        batch = largest_batch(model, roomy)
         notes.append(Note(f"It would take a batch of about {batch:,}, not {result.scenario.batch:,}, to need so much."))
     advice = (
         "Check the real shapes: a whole data set may be going in as one batch, or padded to its longest sample.",

@@ -1,7 +1,7 @@
 """An estimate in plain words, the same in every front end."""
 
 from calc.advice.sizes import format_size
-from calc.devices import HOST
+from calc.devices import HOST, Card
 from calc.result import Estimate
 from calc.scenario import Scenario
 from calc.units import format_bytes
@@ -65,8 +65,14 @@ def describe(scenario: Scenario) -> str:
     return ", ".join(words)
 
 
+def limiting_card(estimate: Estimate) -> Card | None:
+    """The card, where it sets the capacity. None where the budget does."""
+    return None if estimate.capacity_bytes == estimate.scenario.budget else estimate.card
+
+
 def _room(estimate: Estimate, capacity: str) -> str:
-    if estimate.scenario.budget is not None or estimate.card is None:
+    card = limiting_card(estimate)
+    if card is None:
         return f"the budget {'leaves' if estimate.scenario.occupied else 'is'} {capacity}"
-    owner = "this machine" if estimate.card.id == HOST else f"the {estimate.card.name}"
+    owner = "this machine" if card.id == HOST else f"the {card.name}"
     return f"{owner} has {capacity} {'free' if estimate.scenario.occupied else 'to use'}"

@@ -21,7 +21,7 @@ _PANELS: Mapping[str, Mapping[str, tuple[str, str]]] = {  # panel: {field: (what
         "precision": ("NAME", "{choices}. amp is autocast; the others cast the weights. Default: as stored."),
         "optimizer": ("NAME", f"{{choices}}. Default: {DEFAULT_OPTIMIZER}."),
         "gpu": ("CARD", "A card from 'vramplan gpus', like t4 or 'RTX 4090'; or cpu."),
-        "budget": ("SIZE", "The memory to use in place of the card's, like 8GiB."),
+        "budget": ("SIZE", "The most memory to use, like 8GiB. With --gpu, the smaller of the two counts."),
     },
     "Training": {
         "accumulate": ("N", "Micro-steps for each optimizer step."),

@@ -9,6 +9,7 @@ import streamlit as st
 from altair.utils.schemapi import disable_debug_mode
 
 from calc.advice import PART_NAMES
+from calc.advice.wording import limiting_card
 from calc.devices import HOST
 from calc.result import Estimate
 from calc.text import printable
@@ -78,7 +79,8 @@ def part_name(part: str, estimate: Estimate) -> str:
 
 
 def capacity_label(estimate: Estimate) -> str:
-    owner = "Budget" if estimate.scenario.budget or not estimate.card else printable(estimate.card.name)
+    card = limiting_card(estimate)
+    owner = printable(card.name) if card else "Budget"
     return f"{owner}: {format_bytes(estimate.capacity_bytes or 0)}{' free' * bool(estimate.scenario.occupied)}"
 
 

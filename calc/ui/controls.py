@@ -86,7 +86,7 @@ BUDGET = Control(
     "budget",
     "Budget",
     "text",
-    "Memory to use in place of the card's, like 8 GB. GB is read as GiB.",
+    "The most memory to use, like 8 GB. With a card that you chose, the smaller counts. GB is read as GiB.",
     (),
     {},
     "whole card",

@@ -20,6 +20,8 @@ from calc.ui.state import Settings, as_text
 
 USUAL_BATCH = 64
 BESIDE = "beside"
+STARTING_CARD = "starting_gpu"  # this machine's card, in force until one is chosen
+KEPT_BY_RESET = ("model", models.WIDTHS, STARTING_CARD)
 
 _START: dict[str, Any] = {"mode": "train", "gpu": "t4"}  # what a link means where it is silent
 
@@ -101,7 +103,15 @@ class Draft:
 
     def _usual(self) -> dict[str, Any]:
         # A batch would overrule the first axis of a shape that is given outright.
-        return _START | (_suiting(self.model, with_batch="shapes" not in self.values) if self.model else {})
+        suiting = _suiting(self.model, with_batch="shapes" not in self.values) if self.model else {}
+        return _START | suiting | {"gpu": self._starting_card()}
+
+    def _starting_card(self) -> str | None:
+        """Nobody chose it, so it gives way to a budget that it could not hold."""
+        card = find_card(_START["gpu"])
+        with suppress(Error):  # a link from another machine may name a card that only its profiles know
+            card = find_card(self._settings.get(STARTING_CARD, card.id))
+        return None if self.values.get("budget", 0) > card.usable_bytes else card.id
 
 
 @lru_cache(16)
@@ -152,6 +162,6 @@ def changes_between(old: Scenario, new: Scenario) -> Settings:
 
 def about_the_job(settings: Settings) -> Settings:
     """Without those that only say how to look at it."""
-    names = {"model", models.WIDTHS, BESIDE, *(control.name for control in controls.CONTROLS)}
+    names = {*KEPT_BY_RESET, BESIDE, *(control.name for control in controls.CONTROLS)}
     names |= {f"{key}.{control.name}" for key in keys_beside(settings) for control in controls.OF_A_MODEL_BESIDE}
     return {name: text for name, text in settings.items() if name in names}

@@ -12,8 +12,8 @@ from calc import advice
 from calc.devices import find_card, local_cards
 from calc.errors import Error
 from calc.result import Estimate
-from calc.ui import answers, controls, display, models, sidebar, state, widgets
-from calc.ui.job import BESIDE, Job, about_the_job, attempt, drafts, job_from, own_draft
+from calc.ui import answers, controls, display, sidebar, state, widgets
+from calc.ui.job import BESIDE, KEPT_BY_RESET, STARTING_CARD, Job, about_the_job, attempt, drafts, job_from, own_draft
 from calc.ui.views import calibration, cards, compare, diagnose, layers, overview, remedies, scaling
 
 _HERE = Path(__file__).parent
@@ -65,7 +65,7 @@ def _start_on_own_card() -> None:
     if not st.session_state.get("started") and not state.settings():
         for card in local_cards()[:1]:
             with suppress(Error):
-                state.update({"gpu": find_card(card.name).id})
+                state.update({STARTING_CARD: find_card(card.name).id})
     st.session_state["started"] = True
 
 
@@ -99,9 +99,7 @@ def _ways_out() -> Iterator[tuple[str, state.Settings]]:
     if unreadable:
         yield ("Reset it" if len(unreadable) == 1 else "Reset what can't be read"), dict.fromkeys(unreadable, "")
         return
-    suspects = [
-        name for name in reversed(list(about_the_job(settings))) if name not in ("model", models.WIDTHS, "mode")
-    ]
+    suspects = [name for name in reversed(list(about_the_job(settings))) if name not in (*KEPT_BY_RESET, "mode")]
     trials = [(f"Reset “{labels[name.rpartition('.')[2]]}”", {name: ""}) for name in suspects[:_MOST_TRIALS]]
     found = False
     for label, changes in (*trials, ("Switch to inference", {"mode": "infer"})):

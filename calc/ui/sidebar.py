@@ -12,7 +12,7 @@ from calc.scenario import LARGEST_EXTENT
 from calc.text import printable
 from calc.ui import answers, controls, display, models, state, widgets
 from calc.ui.controls import Control
-from calc.ui.job import BESIDE, Draft, about_the_job, attempt, drafts, job_from, keys_beside, own_draft
+from calc.ui.job import BESIDE, KEPT_BY_RESET, Draft, about_the_job, attempt, drafts, job_from, keys_beside, own_draft
 from calc.units import GIB, format_shape
 
 _MOST_INPUTS = 6
@@ -57,7 +57,7 @@ def folds() -> None:
                     draw(control, draft)
     with st.expander("Other models in the process", key="fold beside"):
         _beside(others)
-    reset = {name: "" for name in about_the_job(state.settings()) if name not in ("model", models.WIDTHS)}
+    reset = {name: "" for name in about_the_job(state.settings()) if name not in KEPT_BY_RESET}
     widgets.action("Reset the settings", reset, type="tertiary", icon=":material/restart_alt:", disabled=not reset)
 
 

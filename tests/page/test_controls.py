@@ -131,8 +131,20 @@ def test_reset_keeps_the_model():
 
 def test_a_fresh_page_starts_on_this_machines_card(monkeypatch):
     monkeypatch.setattr("calc.ui.page.local_cards", lambda: (SimpleNamespace(name="NVIDIA GeForce RTX 3090"),))
-    assert Page().url == {"gpu": "rtx-3090"}
-    assert "gpu" not in Page(**TINY).url
+    page = Page()
+    assert page.verdict == expected("resnet50", gpu="rtx-3090")
+    assert page.set("budget", "40 GB").verdict == expected("resnet50", gpu=None, budget="40 GB")
+    assert Page(**page.url).click("Reset the settings").verdict == expected("resnet50", gpu="rtx-3090")
+    assert "the T4" in Page(**TINY).verdict
+
+
+def test_the_starting_card_gives_way_to_a_budget_and_a_chosen_one_does_not():
+    page = Page(**TINY).set("budget", "24 GB")
+    assert "the budget is 24.0 GiB" in page.verdict
+    assert page.app.get_by_key("gpu").value == controls.NO_CARD
+    assert "--gpu" not in page.command
+    assert "the T4 has 14.7 GiB" in page.set("budget", "").verdict
+    assert "the T4 has 14.7 GiB" in page.set("budget", "24 GB").set("gpu", "t4").verdict
 
 
 @pytest.mark.parametrize("settings", [TINY, {"model": "resnet18", "beside": "mobilenet_v2", "mobilenet_v2.batch": 9}])
