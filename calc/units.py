@@ -5,9 +5,11 @@ from decimal import Decimal
 
 from calc.dtypes import Shape
 from calc.errors import Error
+from calc.thousands import ungroup_extents
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 
+_LEAST_USUAL_SIDE = 32
 _PREFIXES = "kmgt"
 _UNITS = {"b": 1, "byte": 1, "bytes": 1}
 for _power, _prefix in enumerate(_PREFIXES, 1):
@@ -29,6 +31,9 @@ def parse_bytes(text: str) -> int:
 
 def _number(digits: str, unit: int, typed: str) -> Decimal:
     """A comma groups thousands where that leaves a size that a card could have; otherwise it is a decimal mark."""
+    if re.fullmatch({MIB: r"[1-9]\d?\.\d{3}", GIB: r"[12],\d{3}"}.get(unit, ""), digits):  # 8.192 MiB; 1,024 GiB
+        whole, decimal = re.sub("[.,]", "", digits), f"{Decimal(digits.replace(',', '.')):.4f}"
+        raise Error(f"The number in {typed!r} is ambiguous. Write it as {whole} or as {decimal}.")
     if unit <= MIB and re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", digits):
         return Decimal(digits.replace(",", ""))
     if re.fullmatch(r"\d*[.,]?\d*", digits):
@@ -46,24 +51,28 @@ def format_bytes(size: int) -> str:
 
 
 def parse_shape(text: str) -> Shape:
-    """Read `1x3x224x224`, `1 × 3 × 224`, `1,3,224` or `[1, 3, 224]`."""
-    extents = re.split(r"\s*[x×*,]\s*|\s+", text.lower().strip().strip("[]()").strip().rstrip(","))
-    if extents == [""] and text.strip() in ("[]", "()"):
-        return ()
-    if not all(re.fullmatch(r"[0-9]{1,18}", extent) for extent in extents):
+    """Read `1x3x224x224`, `1 × 3 × 224`, `1,3,224`, `[1, 3, 224]` or `1x1,024`."""
+    extents = _extents(text)
+    if not extents and text.strip() not in ("[]", "()"):
         raise Error(f"{text!r} is not a shape. Write whole numbers joined by x, like 1x3x224x224.")
-    return tuple(map(int, extents))
+    return extents
 
 
 def parse_image(text: str) -> tuple[int, int]:
     """Read height by width, `540x960` or `540 × 960`, or one number for a square."""
-    try:
-        extents = parse_shape(text)
-    except Error:
-        extents = ()
-    if len(extents) not in (1, 2):
+    extents = _extents(text)
+    if len(extents) not in (1, 2) or (len(extents) == 1 and re.search(r",\d+,\d", text)):  # 1,024,768 is no square
         raise Error(f"{text!r} is not an image size. Write height by width, like 540x960.")
+    if len(extents) == 2 and extents[0] < _LEAST_USUAL_SIDE and re.fullmatch(r"\d+[,\s]\d{3}", text.strip()):
+        height, width = extents
+        raise Error(f"{text!r} is ambiguous. Write {height}{width} for a square, or {height}x{width} for a strip.")
     return extents[0], extents[-1]
+
+
+def _extents(text: str) -> Shape:
+    """Empty where the text is anything but whole numbers."""
+    words = re.split(r"\s*[x×*,]\s*|\s+", ungroup_extents(text.lower().strip().strip("[]()").strip().rstrip(",")))
+    return tuple(map(int, words)) if all(re.fullmatch(r"[0-9]{1,18}", word) for word in words) else ()
 
 
 def format_shape(shape: Shape) -> str:

@@ -15,6 +15,7 @@ LEVELS = [
         "calc.notes",
         "calc.dtypes",
         "calc.units",
+        "calc.thousands",
         "calc.text",
         "calc.scenario",
         "calc.bundled",

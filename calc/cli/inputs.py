@@ -17,6 +17,7 @@ from calc.cli.flags import SWITCHES, Settings
 from calc.errors import Error, did_you_mean
 from calc.graph.model import Model
 from calc.scenario import Scenario
+from calc.thousands import ungroup_values
 
 _FIELDS = tuple(field.name for field in fields(Scenario))
 _SWITCH_WORDS = {"on": True, "yes": True, "true": True, "off": False, "no": False, "false": False}
@@ -67,6 +68,8 @@ def field_from(typed: str) -> str:
 def values_from(field: str, words: Sequence[str]) -> list[Any]:
     """`8 16 32`, `8,16,32`, `8..64` (doubling) or `8..64+8`. A comma in an amount of memory is a decimal mark."""
     separator = r"(?<=[a-zA-Z]),|;" if field in ("budget", "occupied") else r"[,;]"
+    if field not in ("budget", "occupied", "cut", "freeze", "gpu"):  # those are read whole, or are names
+        words = _ungrouped(words)
     values: list[Any] = []
     for word in (part.strip() for each in words for part in re.split(separator, each) if part.strip()):
         span = re.fullmatch(r"(\d{1,10})\.\.(\d{1,10})(?:\+(\d{1,10}))?", word)
@@ -100,6 +103,11 @@ def pasted_from(file: str | None) -> bytes:
             return os.fsencode(file or "")  # the message itself, in place of a file's name
         reason = getattr(error, "strerror", None) or error
         raise Error(f"{file} can't be read: {reason}. Give a text file with the error, or pipe it in.") from None
+
+
+def _ungrouped(words: Sequence[str]) -> list[str]:
+    """The words are read together: the comma in `512 1,280` is not the one in `128,256`."""
+    return ungroup_values("\n".join(words)).split("\n")
 
 
 def _tail(stream: BinaryIO, most: int) -> bytes:

@@ -13,6 +13,7 @@ from calc.errors import Error, did_you_mean
 from calc.graph.loading import load
 from calc.graph.model import Model
 from calc.scenario import LARGEST_EXTENT
+from calc.thousands import ungroup_extents
 
 _MOST_WIDTHS = 1000
 
@@ -75,10 +76,8 @@ def mlp(widths: str | Sequence[int]) -> Model:
 
 
 def _widths(widths: str | Sequence[int]) -> list[int]:
-    text = widths if isinstance(widths, str) else " ".join(map(str, widths))
-    text = text.strip().strip("[]()\ufeff").lower()
-    if re.search(r"\d[^\d,]|,\s", text):  # something else separates the widths, so 6,400 is one number
-        text = re.sub(r"(?<![\d,])\d{1,3}(,\d{3})+(?!,?\d)", lambda number: number[0].replace(",", ""), text)
+    text = widths if isinstance(widths, str) else ";".join(map(str, widths))
+    text = ungroup_extents(text.strip().strip("[]()\ufeff").lower())
     words = re.split(r"[\s,;x×*→>]+", re.sub(r"[-–]+(?!\d)|(?<=\d)[-–]", " ", text).strip(" ,;"))  # a dash, or a minus
     if not 2 <= len(words) <= _MOST_WIDTHS or not all(re.fullmatch(r"[0-9]{1,10}", word) for word in words):
         raise Error(f"{widths!r} is not a list of layer widths. Give two or more whole numbers, like 6400, 100, 1500.")
