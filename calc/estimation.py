@@ -39,7 +39,7 @@ def estimate_together(jobs: Sequence[tuple[Model, Scenario]]) -> Estimate:
         raise Error("Give at least one model, each with its scenario: [(model, scenario), ...].")
     graph, first = _settled(*jobs[0])
     others = [_settled(model, replace(each, allocator=first.allocator)) for model, each in jobs[1:]]
-    card = find_card(first.gpu) if first.gpu else None
+    card = find_card(first.gpu, first.calibration) if first.gpu else None
     return _estimate([(graph, first), *others], card, correction_for(first, card))
 
 

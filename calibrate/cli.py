@@ -10,7 +10,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from calc.devices import profile_folder, stored
+from calc.devices import card_of, profile_folder, stored
+from calc.devices.store import save_unless_outdated
 from calc.errors import Error
 from calc.text import counted
 from calibrate import exchange, report
@@ -89,6 +90,9 @@ def show(
     out, store = report.console(), stored()
     for problem in store.problems:
         out.print(problem.text)
+    for profile in store.profiles:
+        if profile.implausibility:
+            out.print(f"{profile.device.name}, {profile.allocator}: not used, because {profile.why_unused}.")
     if not store.profiles:
         out.print(exchange.nothing_stored())
     elif runs or gpu:
@@ -119,7 +123,7 @@ def import_(
 ) -> None:
     """Store profiles from another machine. Nothing is stored unless every file is sound."""
     for profile in [profile for file in files for profile in exchange.read(file)]:
-        outcome = "imported" if exchange.adopt(profile) else "skipped, because a later measurement is stored"
+        outcome = "imported" if save_unless_outdated(profile) else "skipped, because a later measurement is stored"
         report.console().print(f"{profile.device.name}, {profile.allocator}, {profile.measured.date()}: {outcome}.")
 
 
@@ -131,7 +135,7 @@ def _measure(gpus: list[str], allocators: list[str], quick: bool, force: bool) -
         wanted = [(target, choose_allocators(allocators, target)) for target in find_targets(gpus, children)]
         for target, chosen in wanted:
             calibration = Calibration(target, children, quick, force, _PATIENCE_SECONDS, progress)
-            succeeded = []
+            succeeded, card = [], None
             try:
                 for outcome in calibration.profiles(chosen):
                     succeeded.append(not isinstance(outcome, Failure))
@@ -139,12 +143,13 @@ def _measure(gpus: list[str], allocators: list[str], quick: bool, force: bool) -
                         errors.print(f"{target}: {report.outcome_sentence(outcome)}")
                     else:
                         report.show_profile(outcome, out)
+                        card = card_of(outcome) or card
             except Busy as busy:
                 errors.print(f"{target} is busy: {busy}. Try when it is idle, or add --daemon to wait for that.")
                 complete = False
             complete &= all(succeeded) if allocators else any(succeeded)
-            if any(succeeded):
-                usage = f'vramplan estimate MODEL --gpu "{target.device.name}"'
+            if card:
+                usage = f'vramplan estimate MODEL --gpu "{card.id}"'
                 out.print(f"\nStored in {profile_folder()}. Use it with: {usage}")
     return complete
 

@@ -30,6 +30,8 @@ def staleness(profile: Profile | None, versions: Mapping[str, str | None], max_a
     """Why a profile has to be measured, if it has."""
     if profile is None:
         return "has no profile"
+    if profile.measured > datetime.now(UTC) and profile.implausibility:  # it would never grow old
+        return f"is dated {profile.measured.date()}"
     for name, version in versions.items():
         if profile.software.get(name) != version:
             return f"was measured with {name} {profile.software.get(name)}, which is now {version}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from calc.devices import calibration_command, profile_folder, stored
 from calc.devices.names import spelling
 from calc.devices.profile import DamagedProfile, NewerProfile, Profile, parse_profiles
-from calc.devices.store import save, write_atomically
+from calc.devices.store import write_atomically
 from calc.errors import Error
 from calc.units import MIB
 
@@ -48,22 +48,20 @@ def export(profiles: Sequence[Profile], path: Path) -> None:
 def read(path: Path) -> list[Profile]:
     source = "Standard input" if str(path) == "-" else path
     try:
-        return parse_profiles(sys.stdin.buffer.read(_LARGEST_FILE_BYTES) if str(path) == "-" else _content(path))
+        profiles = parse_profiles(sys.stdin.buffer.read(_LARGEST_FILE_BYTES) if str(path) == "-" else _content(path))
     except OSError as error:
         raise Error(f"{source} can't be read ({error.strerror}); give a file from `calibrate export`.") from None
     except NewerProfile as newer:
         raise Error(f"{source} can't be imported, because {newer}; upgrade vramplan.") from None
     except DamagedProfile as damage:
         raise Error(f"{source} can't be imported, because {damage}; write it again with `calibrate export`.") from None
-
-
-def adopt(profile: Profile) -> bool:
-    """Store it, unless a later measurement of the same device is there."""
-    rivals = [each for each in stored().profiles if each.identity == profile.identity]
-    if any(rival.measured > profile.measured for rival in rivals):
-        return False
-    save(profile)
-    return True
+    for profile in profiles:
+        if reason := profile.implausibility:
+            raise Error(
+                f"{source} can't be imported, because its profile of {profile.device.name} is implausible: {reason}; "
+                "calibrate that card again, or export the others with --gpu."
+            )
+    return profiles
 
 
 def _content(path: Path) -> bytes:

@@ -26,7 +26,7 @@ def outcome_sentence(outcome: Profile | Failure) -> str:
         f"{outcome.allocator}: the median error is {outcome.error_before:.1%} before calibration "
         f"and {outcome.error_after:.1%} after, with each model left out of the fit."
     )
-    return errors if outcome.used else f"{errors} That is no better than the shipped default, so it is not used."
+    return errors if outcome.used else f"{errors} It is not used, because {outcome.why_unused}."
 
 
 def show_profile(profile: Profile, out: Console) -> None:

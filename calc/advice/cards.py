@@ -61,7 +61,7 @@ def compare_cards(
     searches = _BatchSearches(ladder, estimator) if ladder else None
     doubt = 0  # the widest range so far under the default correction: a card with twice as much to spare is not tight
     rows: list[CardRow] = []
-    every_card = by_size(cards())
+    every_card = by_size(cards(scenario.calibration))
     for card in every_card:
         progress(len(rows), len(every_card))
         on_card = replace(scenario, gpu=card.id, budget=None, occupied=0)

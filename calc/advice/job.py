@@ -46,7 +46,7 @@ class Estimator:
         """Right about everything but `tight`. The upper end of the range can take a second simulation."""
         if self._beside or not self._allocator:
             return self(scenario)
-        card = find_card(scenario.gpu) if scenario.gpu else None
+        card = find_card(scenario.gpu, scenario.calibration) if scenario.gpu else None
         correction = correction_for(replace(scenario, allocator=self._allocator), card)
         return estimate_on(self._model, scenario, card, replace(correction, below=Margin(), above=Margin()))
 

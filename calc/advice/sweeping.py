@@ -83,7 +83,7 @@ def difference(first: Estimate, second: Estimate) -> dict[str, int]:
 
 def _usual_values(model: Model, scenario: Scenario, setting: str) -> Sequence[Any]:
     if setting == "gpu":
-        return [card.id for card in cards()]
+        return [card.id for card in cards(scenario.calibration)]
     if setting in _USUAL_VALUES:
         return _USUAL_VALUES[setting]
     if setting not in SIZE_NAMES:

@@ -3,7 +3,7 @@
 from calc.devices.card import HOST, Card
 from calc.devices.convolution import Convolution
 from calc.devices.correction import Correction
-from calc.devices.lookup import calibration_command, cards, correction_for, find_card
+from calc.devices.lookup import calibration_command, card_of, cards, correction_for, find_card
 from calc.devices.nvml import LocalCard, local_cards
 from calc.devices.store import profile_folder, stored
 
@@ -14,6 +14,7 @@ __all__ = [
     "Correction",
     "LocalCard",
     "calibration_command",
+    "card_of",
     "cards",
     "correction_for",
     "find_card",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ from calc.devices.card import HOST, Card
 from calc.devices.catalogue import catalogue, host
 from calc.devices.correction import Correction
 from calc.devices.defaults import default_correction
-from calc.devices.names import choose, matches, spelling
+from calc.devices.names import choose, matches, only, spelling
 from calc.devices.store import Stored, stored
 from calc.errors import Error
 from calc.notes import Note
@@ -25,14 +25,22 @@ if TYPE_CHECKING:
 _SAME_MEMORY = 0.1  # error correction and drivers move a card's total by less; another model of it, by more
 
 
-def cards() -> tuple[Card, ...]:
-    """Every GPU that is known: the catalogue's, then any other that has been calibrated."""
-    return tuple(card for card in _profiles_by_card(stored()) if card.id != HOST)
+def cards(calibration: str = "auto") -> tuple[Card, ...]:
+    """Every GPU that is known: the catalogue's, then any other that has been calibrated. Only `auto` reads profiles."""
+    return _gpus(stored()) if calibration == "auto" else catalogue()
 
 
-def find_card(typed: str) -> Card:
-    """The card that a name means, however it is spelt. `cpu` is this machine's memory."""
-    return _find_card(typed, stored())
+def find_card(typed: str, calibration: str = "auto") -> Card:
+    """The card that a name means, however it is spelt. `cpu` is this machine's memory.
+
+    Only under `auto` does a profile stand in for a card that the catalogue has.
+    """
+    return _find_card(typed, calibration == "auto", stored())
+
+
+def card_of(profile: Profile) -> Card | None:
+    """The card that a stored profile describes."""
+    return next((card for card, profiles in _profiles_by_card(stored()).items() if profile in profiles), None)
 
 
 def correction_for(scenario: Scenario, card: Card | None) -> Correction:
@@ -50,30 +58,49 @@ def calibration_command(card: Card | None = None) -> str:
 
 
 @lru_cache(256)
-def _find_card(typed: str, store: Stored) -> Card:
-    by_card = _profiles_by_card(store)
+def _find_card(typed: str, measured: bool, store: Stored) -> Card:
     if spelling(typed) == HOST:
-        return next((card for card in by_card if card.id == HOST), None) or host()
-    by_nvml_name = [
-        card
-        for card, profiles in by_card.items()
-        if card.id != HOST and any(spelling(typed) == spelling(profile.device.name) for profile in profiles)
-    ]
+        return next((card for card in _profiles_by_card(store) if card.id == HOST and measured), None) or host()
+    if not measured and matches(typed, catalogue()):
+        return choose(typed, catalogue())
     try:
-        return by_nvml_name[0] if len(by_nvml_name) == 1 else choose(typed, by_nvml_name or cards())
+        return _one_of_that_name(typed, store) or choose(typed, _gpus(store))
     except Error:
-        if problem := next((problem for problem in store.problems if problem.concerns(typed)), None):
-            raise Error(problem.text) from None
+        reasons = [problem.text for problem in store.problems if problem.concerns(typed)]
+        reasons += [_unused(each) for each in _implausible(store) if matches(typed, [each.device.card()])]
+        if reasons and not matches(typed, _gpus(store)):
+            raise Error(reasons[0]) from None
         raise
+
+
+def _one_of_that_name(typed: str, store: Stored) -> Card | None:
+    """A calibrated card by nvidia-smi's name, brand and all: without its brand, that may be another card's id."""
+    words = typed.casefold().split()
+    named = [
+        card
+        for card, profiles in _profiles_by_card(store).items()
+        if card.id != HOST and any(profile.device.name.casefold().split() == words for profile in profiles)
+    ]
+    return only(typed, named) if named else None
+
+
+def _gpus(store: Stored) -> tuple[Card, ...]:
+    return tuple(card for card in _profiles_by_card(store) if card.id != HOST)
+
+
+def _implausible(store: Stored) -> list[Profile]:
+    return [profile for profile in store.profiles if profile.implausibility]
 
 
 @lru_cache(4)
 def _profiles_by_card(store: Stored) -> Mapping[Card, list[Profile]]:
     """Each card with its profiles, the best first. A catalogue card that was measured takes the measured figures."""
+    plausible = [profile for profile in store.profiles if not profile.implausibility]
+    measured = [profile.device.card() for profile in plausible]
     known = {card.id: card for card in catalogue()}
     profiles: dict[str, list[Profile]] = {}
-    for profile in sorted(store.profiles, key=lambda profile: profile.device.uuid != platform.node()):
-        card = host() if profile.device.kind == "cpu" else _identified(profile.device.card(), known)
+    for profile in sorted(plausible, key=lambda profile: profile.device.uuid != platform.node()):
+        card = host() if profile.device.kind == "cpu" else _identified(profile.device.card(), measured)
         if card.id not in profiles:
             known[card.id] = card
         if profile.used and not known[card.id].calibrated:
@@ -82,19 +109,22 @@ def _profiles_by_card(store: Stored) -> Mapping[Card, list[Profile]]:
     return {card: profiles.get(card.id, []) for card in known.values()}
 
 
-def _identified(measured: Card, known: Mapping[str, Card]) -> Card:
-    """Under the catalogue's id where it has that card, and else under NVML's name."""
-
-    def same_memory(card: Card) -> bool:
-        return abs(measured.total_bytes / card.total_bytes - 1) < _SAME_MEMORY
-
-    listed = [card for card in matches(measured.name, catalogue()) if same_memory(card)]
+def _identified(card: Card, measured: Sequence[Card]) -> Card:
+    """Under the catalogue's id where it has that card, and else under NVML's name, with its size if it has several."""
+    namesakes = matches(card.name, catalogue())
+    listed = [each for each in namesakes if _same_memory(card, each)]
     if len(listed) == 1:
-        return replace(measured, id=listed[0].id, name=listed[0].name)
-    if measured.id in known and not same_memory(known[measured.id]):
-        name = f"{measured.name} {round(measured.total_bytes / GIB)}GB"
-        return replace(measured, id=name, name=name)
-    return measured
+        return replace(card, id=listed[0].id, name=listed[0].name)
+    namesakes += [each for each in measured if each.name == card.name]
+    if all(_same_memory(card, each) for each in namesakes):
+        return card
+    largest = max(each.total_bytes for each in [card, *namesakes] if _same_memory(card, each))
+    name = f"{card.name} {round(largest / GIB)}GB"
+    return replace(card, id=name, name=name)
+
+
+def _same_memory(one: Card, other: Card) -> bool:
+    return abs(one.total_bytes / other.total_bytes - 1) < _SAME_MEMORY
 
 
 @lru_cache(1024)
@@ -104,13 +134,19 @@ def _best_correction(card: Card, allocator: str, mode: str, store: Stored) -> Co
     if profile := next((profile for profile in own if profile.used), None):
         return _calibrated(profile, card, mode)
     reasons = [problem.text for problem in store.problems if _is_about(problem.path.name, card)]
+    reasons += [_unused(each) for each in _implausible(store) if matches(each.device.name, [card])][:1]
     if own:
-        reasons.append(f"The calibration of {card.name} was no better than the shipped default, so it is not used.")
+        reasons.append(_unused(own[0]))
     elif profiles:
         measured = ", ".join(sorted({profile.allocator for profile in profiles}))
         reasons.append(f"{card.name} is calibrated for {measured}, but not for this job, so the default is used.")
     default = default_correction(card, allocator, mode)
     return replace(default, notes=(*default.notes, *map(Note, reasons)))
+
+
+def _unused(profile: Profile) -> str:
+    remedy = " Calibrate it again." if profile.implausibility else ""
+    return f"The calibration of {profile.device.name} is not used, because {profile.why_unused}.{remedy}"
 
 
 def _is_about(file_name: str, card: Card) -> bool:

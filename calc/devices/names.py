@@ -33,16 +33,19 @@ def matches(typed: str, cards: Sequence[Card]) -> list[Card]:
 
 
 def choose(typed: str, cards: Sequence[Card]) -> Card:
-    found = matches(typed, cards)
-    if len(found) == 1:
-        return found[0]
-    if found:
-        raise Error(f"{typed!r} can mean several cards. Choose from {', '.join(card.id for card in found)}.")
+    if found := matches(typed, cards):
+        return only(typed, found)
     suggestion = did_you_mean("-".join(_BRANDS.sub("", typed.lower()).split()), [HOST, *(card.id for card in cards)])
     raise Error(
         f"There is no card {typed!r}.{suggestion} `vramplan gpus` lists them; "
         "for another, give its memory as a budget or calibrate it."
     )
+
+
+def only(typed: str, found: Sequence[Card]) -> Card:
+    if len(found) > 1:
+        raise Error(f"{typed!r} can mean several cards. Choose from {', '.join(card.id for card in found)}.")
+    return found[0]
 
 
 def _words(name: str) -> set[str]:

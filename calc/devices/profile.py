@@ -14,6 +14,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationErro
 from calc.devices.card import HOST, Card
 from calc.devices.convolution import Convolution, Direction
 from calc.devices.correction import Margin
+from calc.devices.plausibility import implausibilities
 from calc.devices.workspace import Rule, Workspaces
 from calc.errors import Error
 
@@ -146,8 +147,20 @@ class Profile(_Record):
         return median(abs(run.after_bytes / run.process_bytes - 1) for run in self.runs)
 
     @property
+    def implausibility(self) -> str | None:
+        """Why this can't be a real measurement, as a clause. Such a profile opens, but nothing is taken from it."""
+        return next(implausibilities(self), None)
+
+    @property
+    def why_unused(self) -> str | None:
+        """As a clause."""
+        if reason := self.implausibility:
+            return f"it is implausible: {reason}"
+        return None if self.error_after < self.error_before else "it is no better than the shipped default"
+
+    @property
     def used(self) -> bool:
-        return self.error_after < self.error_before
+        return self.why_unused is None
 
     @cached_property
     def workspaces(self) -> Workspaces:

@@ -62,20 +62,40 @@ def stored() -> Stored:
 
 def save(profile: Profile) -> Path:
     """Replace the profile of that device and allocator, wholly or not at all."""
-    from calc.devices.profile import DamagedProfile, NewerProfile, parse_profiles
-
-    path = profile_folder() / ".".join([*map(_slug, profile.identity), "json"])
+    path = _path_of(profile)
     with writing():
-        try:
-            parse_profiles(path.read_bytes())
-        except FileNotFoundError:
-            pass
-        except DamagedProfile:
-            path.replace(_aside(path))
-        except NewerProfile as newer:
-            raise Error(f"{path} was not replaced, because {newer}; upgrade vramplan, or remove that file.") from None
+        _make_way(path)
         write_atomically(path, profile.to_text())
     return path
+
+
+def save_unless_outdated(profile: Profile) -> bool:
+    """False where a later measurement is stored. It compares under the lock, since imports may run side by side."""
+    path = _path_of(profile)
+    with writing():
+        if any(rival.measured > profile.measured and not rival.implausibility for rival in _make_way(path)):
+            return False
+        write_atomically(path, profile.to_text())
+    return True
+
+
+def _path_of(profile: Profile) -> Path:
+    return profile_folder() / ".".join([*map(_slug, profile.identity), "json"])
+
+
+def _make_way(path: Path) -> list[Profile]:
+    """What a write would replace. A damaged file is set aside, and one from a later release stops the write."""
+    from calc.devices.profile import DamagedProfile, NewerProfile, parse_profiles
+
+    try:
+        return parse_profiles(path.read_bytes())
+    except FileNotFoundError:
+        pass
+    except DamagedProfile:
+        path.replace(_aside(path))
+    except NewerProfile as newer:
+        raise Error(f"{path} was not replaced, because {newer}; upgrade vramplan, or remove that file.") from None
+    return []
 
 
 @contextmanager

@@ -1,13 +1,17 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from threading import Barrier
 
 import pytest
 from typer.testing import CliRunner
 
 from calc.devices import find_card, stored
-from calc.devices.store import save
+from calc.devices.store import save, save_unless_outdated
 from calc.errors import Error
 from calibrate.cli import app
-from tests.devices.profiles import VERSION_1, document, profile
+from calibrate.daemon import staleness
+from tests.devices.profiles import IMPLAUSIBLE, VERSION_1, document, profile
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +58,37 @@ def test_an_import_never_replaces_a_later_measurement():
     save(profile(measured="2026-06-01T00:00:00Z"))
     assert "skipped" in calibrate("import", VERSION_1)
     assert stored().profiles[0].measured.month == 6
+
+
+def test_twelve_imports_at_once_keep_the_newest():
+    start = Barrier(12)
+
+    def adopt(month):
+        measurement = profile(measured=f"2025-{month:02}-01T00:00:00Z")
+        start.wait()
+        save_unless_outdated(measurement)
+
+    with ThreadPoolExecutor(12) as pool:
+        list(pool.map(adopt, range(12, 0, -1)))
+    assert [each.measured.month for each in stored().profiles] == [12]
+
+
+@pytest.mark.parametrize("reason", IMPLAUSIBLE)
+def test_an_implausible_profile_is_refused(tmp_path, reason):
+    device, changes = IMPLAUSIBLE[reason]
+    (tmp_path / "odd.json").write_text(json.dumps([document({"name": "Invented X2"}), document(device, **changes)]))
+    with pytest.raises(Error, match=f"Invented X1 is implausible: .*{reason}"):
+        calibrate("import", tmp_path / "odd.json")
+    assert not stored().profiles
+
+
+def test_a_stored_profile_from_the_future_is_flagged_and_gives_way():
+    save(odd := profile(measured="2062-03-14T09:30:00Z"))
+    assert "not used, because it is implausible" in calibrate("show")
+    assert json.loads(calibrate("export"))[0]["measured"].startswith("2062")
+    assert staleness(odd, {}, timedelta(days=30))
+    assert "imported" in calibrate("import", VERSION_1)
+    assert find_card("Invented X1").calibrated.year == 2026
 
 
 @pytest.mark.parametrize(

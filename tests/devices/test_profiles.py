@@ -3,16 +3,19 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import date
 
 import pytest
 
-from calc.devices import Convolution, cards, correction_for, find_card, profile_folder, stored
+from calc import advice, estimate
+from calc.devices import Convolution, card_of, cards, correction_for, find_card, profile_folder, stored
 from calc.devices.store import save
 from calc.errors import Error
+from calc.graph import mlp
 from calc.scenario import Scenario
 from calc.units import GIB, MIB
-from tests.devices.profiles import VERSION_1, document, profile
+from tests.devices.profiles import IMPLAUSIBLE, VERSION_1, document, profile
 
 T4 = {
     "name": "Tesla T4",
@@ -84,14 +87,68 @@ def test_a_changed_home_is_noticed(tmp_path, monkeypatch):
 
 
 def test_cards_of_one_name_share_the_newest_profile_unless_their_memory_differs():
-    terms = {"train": {"context_bytes": 1, "factor": 1}}
+    terms = {"train": {"context_bytes": 123 * MIB, "factor": 1}}
     save(profile({"uuid": "GPU-2"}, measured="2026-05-01T00:00:00Z", modes=terms))
     save(profile())
     save(profile({"uuid": "GPU-3", "total_bytes": 8 * GIB, "usable_bytes": 8 * GIB}))
 
     assert len(stored().profiles) == 3
-    assert correction("Invented X1").context_bytes == 1
+    assert correction("Invented X1 16GB").context_bytes == 123 * MIB
     assert correction("Invented X1 8GB").capacity_bytes == 8 * GIB
+    with pytest.raises(Error, match="several cards"):
+        find_card("Invented X1")
+
+
+def rtx_3060(gib, usable_mib):
+    name = "NVIDIA GeForce RTX 3060"
+    return profile({"name": name, "uuid": f"GPU-{gib}", "total_bytes": gib * GIB, "usable_bytes": usable_mib * MIB})
+
+
+def test_a_smaller_namesake_leaves_the_catalogues_card_alone_and_each_can_be_chosen():
+    listed = find_card("rtx-3060")
+    save(small := rtx_3060(8, 7900))
+    assert find_card("rtx-3060") == find_card("RTX 3060") == listed
+    assert find_card("NVIDIA GeForce RTX 3060") == find_card("rtx-3060-8gb") == card_of(small)
+
+    save(rtx_3060(12, 11800))
+    assert correction("rtx-3060").capacity_bytes == correction("RTX 3060 12GB").capacity_bytes == 11800 * MIB
+    assert correction("RTX 3060 8GB").capacity_bytes == 7900 * MIB
+    assert all(find_card(card.id) == card for card in cards())
+    with pytest.raises(Error, match="Choose from rtx-3060, NVIDIA GeForce RTX 3060 8GB"):
+        find_card("NVIDIA GeForce RTX 3060")
+
+
+@pytest.mark.parametrize("calibration", ["default", "none"])
+def test_without_calibration_no_answer_depends_on_the_profiles(calibration):
+    def answers():
+        model, job = mlp("784,4096,10"), Scenario(mode="train", batch=64, gpu="t4", calibration=calibration)
+        others = [estimate(model, replace(job, gpu=name)).to_json() for name in ("t4", "Tesla T4", "3060", "cpu")]
+        return others, advice.compare_cards(model, job, batches=False), advice.limit(model, job, "batch").largest
+
+    before, host = answers(), profile({"kind": "cpu", "name": "cpu"})
+    for each in (profile(T4 | {"usable_bytes": 13 * GIB}), rtx_3060(8, 7900), profile(), host):
+        save(each)
+    assert answers() == before
+    assert find_card("Invented X1", calibration).usable_bytes == 16000 * MIB
+
+
+@pytest.mark.parametrize("reason", IMPLAUSIBLE)
+def test_a_stored_implausible_profile_opens_flagged_and_unused(reason):
+    before = find_card("t4"), correction("t4")
+    device, changes = IMPLAUSIBLE[reason]
+    path = save(original := profile(T4 | device, **changes))
+
+    assert stored().profiles == (original,)
+    assert not original.used
+    assert (find_card("t4"), replace(correction("t4"), notes=before[1].notes)) == before
+    assert reason in correction("t4").notes[-1].text
+    assert path.read_text() == original.to_text()
+
+
+def test_asking_for_a_card_whose_profile_is_implausible_says_so():
+    save(profile(measured="2062-03-14T00:00:00Z"))
+    with pytest.raises(Error, match="in the future"):
+        find_card("Invented X1")
 
 
 def test_another_allocator_gets_the_default_and_is_told_so():

@@ -43,7 +43,7 @@ def _title(profile: Profile, place: int) -> str:
 
 def _profile(profile: Profile) -> None:
     if not profile.used:
-        display.alert("This fit is no better than the shipped default, so it is not used.", "tight")
+        display.alert(f"This calibration is not used, because {profile.why_unused}.", "tight")
     with st.container(horizontal=True):
         st.metric("Error before", f"{profile.error_before:.1%}", delta_description="median, shipped default")
         st.metric("Error after", f"{profile.error_after:.1%}", delta_description="median, each model left out")
