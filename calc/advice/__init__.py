@@ -1,11 +1,11 @@
 """Searches over estimates, and answers to the questions that people ask about them. See docs/planning.md."""
 
-from calc.advice.anchoring import Curve, Extrapolation, Reading, anchor
 from calc.advice.cards import CardComparison, CardRow, compare_cards
-from calc.advice.carrying import CarriedReading, carry_over
 from calc.advice.commands import command
 from calc.advice.dataset import DatasetMemory, dataset_memory
 from calc.advice.diagnosis import FIGURE_NAMES, Diagnosis, explain
+from calc.advice.diagnosis.anchoring import Curve, Extrapolation, Reading, anchor
+from calc.advice.diagnosis.carrying import CarriedReading, carry_over
 from calc.advice.job import Beside, Progress, estimate_beside
 from calc.advice.limits import Limit, largest_batch, limit
 from calc.advice.markdown import report

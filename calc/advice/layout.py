@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from calc.advice.anchoring import Extrapolation
 from calc.advice.cards import TOLERANCE, CardComparison
 from calc.advice.diagnosis import FIGURE_NAMES, Diagnosis
+from calc.advice.diagnosis.anchoring import Extrapolation
 from calc.advice.limits import MARGIN, Limit
 from calc.advice.planning import Plan
 from calc.advice.remedy import Remedies
@@ -134,7 +134,7 @@ def of_catalogue(every_card: Iterable[Card]) -> Iterator[Block]:
 def of_comparison(comparison: CardComparison) -> Iterator[Block]:
     rows = [
         (
-            row.card.id if row.card else "the budget",
+            row.card.id if row.card else "that size",
             format_bytes(row.capacity_bytes),
             "" if row.process_bytes is None else format_bytes(row.process_bytes),
             row.verdict or row.problem or "",

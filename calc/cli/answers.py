@@ -103,9 +103,9 @@ def sweep(name: str, settings: Settings, setting: str, words: Sequence[str], for
     return 0
 
 
-def explain(file: str | None, name: str | None, settings: Settings, form: str) -> int:
-    model, scenario = _optional_model(name, settings)
-    diagnosis = advice.explain(inputs.pasted_from(file), model, scenario)
+def explain(file: str | None, names: Sequence[str], settings: Settings, form: str) -> int:
+    job = _optional_job(names, settings)
+    diagnosis = advice.explain(inputs.pasted_from(file), *job)
     if diagnosis.cause == "unknown":
         raise Error(f"{diagnosis.headline} {diagnosis.advice[0]}")
     _show(form, document(diagnosis), layout.of_diagnosis(diagnosis))
@@ -114,17 +114,18 @@ def explain(file: str | None, name: str | None, settings: Settings, form: str) -
 
 def extrapolate(setting: str, size: str, typed: Sequence[str], name: str | None, settings: Settings, form: str) -> int:
     readings = [inputs.reading_from(text) for text in typed]
-    found = advice.anchor(readings, inputs.field_from(setting), *_optional_model(name, settings)).at(size)
+    job = _optional_job([] if name is None else [name], settings)
+    found = advice.anchor(readings, inputs.field_from(setting), *job).at(size)
     _show(form, document(found), layout.of_extrapolation(found))
     return 0
 
 
-def _optional_model(name: str | None, settings: Settings) -> tuple[Model | None, Scenario | None]:
-    if name is None:
+def _optional_job(names: Sequence[str], settings: Settings) -> tuple[Model | None, Scenario | None, advice.Beside]:
+    if not names:
         _refuse_without_model(settings)
-        return None, None
-    job = inputs.job_from([name], settings)
-    return job.model, job.scenario
+        return None, None, ()
+    job = inputs.job_from(names, settings)
+    return job.model, job.scenario, job.beside
 
 
 def _refuse_without_model(settings: Settings, but: Sequence[str] = ()) -> None:

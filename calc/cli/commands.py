@@ -132,13 +132,16 @@ def explain(
     file: Annotated[
         str | None, typer.Argument(metavar="FILE", help="A log with the error. Default: standard input.")
     ] = None,
-    model: OptionalModel = None,
+    models: Annotated[
+        list[str] | None,
+        typer.Option("--model", metavar="MODEL", help=f"{_MODEL_HELP} Repeat it for each in the process."),
+    ] = None,
     as_json: Json = False,
 ) -> int:
     """What an out-of-memory error means, and whether a model accounts for it."""
     from calc.cli import answers
 
-    return answers.explain(file, model, settings, answers.form(json=as_json))
+    return answers.explain(file, models or [], settings, answers.form(json=as_json))
 
 
 @app.command()

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from calc import graph
 from calc.advice import Beside, Reading, adjustable_sizes
-from calc.advice.pasted import LONGEST
+from calc.advice.diagnosis.pasted import LONGEST
 from calc.advice.sizes import SIZE_NAMES
 from calc.advice.sweeping import MOST_POINTS
 from calc.cli.flags import SWITCHES, Settings
@@ -99,7 +99,7 @@ def pasted_from(file: str | None) -> bytes:
         with Path(file or "").open("rb") as stream:
             return _tail(stream, most)
     except (OSError, ValueError) as error:
-        if re.search(r"\s.*(memory|alloc|killed|137)|^killed$", file or "", re.IGNORECASE | re.DOTALL):
+        if re.search(r"\s.*(memory|alloc|kill|137|error)|^(oom)?killed$", file or "", re.IGNORECASE | re.DOTALL):
             return os.fsencode(file or "")  # the message itself, in place of a file's name
         reason = getattr(error, "strerror", None) or error
         raise Error(f"{file} can't be read: {reason}. Give a text file with the error, or pipe it in.") from None

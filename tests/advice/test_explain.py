@@ -1,6 +1,7 @@
 import json
 import re
 import textwrap
+from typing import get_args
 
 import pytest
 from hypothesis import given, seed, settings
@@ -8,10 +9,11 @@ from hypothesis import strategies as st
 
 from calc import Scenario
 from calc.advice import explain
-from calc.advice.diagnosis import ADVICE
+from calc.advice.diagnosis.failure import Cause
 from calc.units import GIB
 from tests.advice import messages
 from tests.advice.messages import EXPECTED
+from tests.advice.wordings import WORDINGS
 
 
 def chopped(text, width):
@@ -41,6 +43,10 @@ MANGLINGS = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "powershell": lambda text: "\r\n".join(chopped(text, 119)).encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "utf-16, big-endian": lambda text: f"\ufeff│ {text}".encode("utf-16-be"),
+    "utf-16, cut short": lambda text: f"{text}\n".encode("utf-16")[:-1],
+    "utf-32": lambda text: text.encode("utf-32"),
+    "truncated while open": lambda text: bytes(4097) + text.encode(),
     "latin-1 log": lambda text: f"époque 3\n{text}".encode("latin-1"),
     "in a log": lambda text: f"Epoch 2: loss 0.31\n{text}\n 45%|####  | 9/20\n2026-03-04 10:11:12 exitcode: 1\n",
 }
@@ -58,6 +64,9 @@ def test_each_format_gives_its_cause_and_figures(message):
 def test_pasting_changes_nothing(mangling):
     for message in EXPECTED:
         assert explain(MANGLINGS[mangling](message)) == explain(message)
+    for text, _, cause, requested in WORDINGS:
+        diagnosis = explain(MANGLINGS[mangling](text))
+        assert (diagnosis.cause, diagnosis.figures.get("requested")) == (cause, requested), text
 
 
 @pytest.mark.parametrize(
@@ -102,7 +111,7 @@ def test_a_process_that_is_listed_by_id_in_a_container_is_not_blamed_for_itself(
 
 
 def test_figures_of_two_ranks_are_not_mixed():
-    assert explain(f"{messages.CURRENT[:70]}\n{messages.SHARED}\n{messages.EARLY}") == explain(messages.SHARED)
+    assert explain(f"{messages.EARLY}\n{messages.SHARED}\n{messages.CURRENT[:74]}") == explain(messages.SHARED)
 
 
 def test_onnxruntime_names_the_node():
@@ -124,6 +133,25 @@ def test_a_failure_on_the_host_is_not_held_against_the_model(bert):
     assert diagnosis.figures["requested"] > 64 * GIB
 
 
+def test_the_other_models_in_the_process_are_no_leak(resnet, bert):
+    beside = [(bert, Scenario(mode="train", batch=32, sequence=512))]
+    alone = explain(messages.EARLY, resnet, Scenario(gpu="t4"))
+    together = explain(messages.EARLY, resnet, Scenario(gpu="t4"), beside)
+    assert (alone.accounted_for, together.accounted_for) == (False, True)
+    assert bert.name in together.notes[0].text
+    assert not any("loss.item()" in line for line in together.advice)
+
+
+def test_the_batch_that_would_need_so_much_is_not_limited_by_the_scenarios_card(resnet):
+    small, large = (explain(messages.CURRENT, resnet, Scenario(gpu=gpu)).notes[1] for gpu in ("t4", "b200"))
+    assert small == large
+    assert "It would take a batch" in small.text
+
+
+def test_a_servers_cache_is_no_leak(resnet):
+    assert explain(f'File "/opt/vllm/v1/worker/gpu_worker.py"\n{messages.CURRENT}', resnet).accounted_for is None
+
+
 @pytest.mark.parametrize("filler", ["\\", "1", " ", "[a]", "tried to allocate "])
 def test_a_message_is_found_beside_a_long_run_of_anything(filler):
     assert explain(f"{filler * 100}\n{messages.SHARED}\n{filler * 50_000}") == explain(messages.SHARED)
@@ -131,9 +159,10 @@ def test_a_message_is_found_beside_a_long_run_of_anything(filler):
 
 WORDS = sorted({word for message in EXPECTED for word in message.split(" ")})
 NUMBERS = st.sampled_from(["0", "0.00", "1", "9" * 20, "9" * 5000, "1.2.3", "-1", "nan", "\u0663", ""])
-RENUMBERED = st.tuples(st.sampled_from(list(EXPECTED)), st.lists(st.none() | NUMBERS, min_size=20, max_size=20)).map(
-    lambda drawn: re.sub(r"\d[\d.]*", lambda old: (drawn[1] and drawn[1].pop()) or old[0], drawn[0])
-)
+RENUMBERED = st.tuples(
+    st.sampled_from([*EXPECTED, *(text for text, *_ in WORDINGS)]),
+    st.lists(st.none() | NUMBERS, min_size=20, max_size=20),
+).map(lambda drawn: re.sub(r"\d[\d.]*", lambda old: (drawn[1] and drawn[1].pop()) or old[0], drawn[0]))
 
 
 @seed(6)
@@ -141,6 +170,6 @@ RENUMBERED = st.tuples(st.sampled_from(list(EXPECTED)), st.lists(st.none() | NUM
 @given(st.text() | st.binary() | st.lists(st.sampled_from(WORDS) | NUMBERS, max_size=60).map(" ".join) | RENUMBERED)
 def test_any_text_gets_an_answer(pasted):
     diagnosis = explain(pasted)
-    assert diagnosis.cause in ADVICE
+    assert diagnosis.cause in get_args(Cause)
     assert diagnosis.headline
     assert all(size >= 0 for size in diagnosis.figures.values())

@@ -24,6 +24,20 @@ def test_between_allocated_and_reserved_a_reading_cannot_tell(budget, verdict):
     assert advice.carry_over("1.9GiB", "2.5GiB", "t4", budget).rows[0].verdict == verdict
 
 
+@pytest.mark.parametrize("size", [6, 8, 12, 16, 24, 48, 80])
+def test_a_typed_size_gets_no_better_verdict_than_the_cards_of_that_size(size):
+    for share in (0.8, 0.86, 0.9, 0.93, 0.97):
+        asked, *rows = advice.carry_over(int(share * size * GIB), int(share * size * GIB), budget=f"{size}GB").rows
+        verdicts = {row.verdict for row in rows if 0.92 * size <= row.card.total_bytes / GIB <= size}
+        assert asked.verdict == (verdicts.pop() if len(verdicts) == 1 else "tight")
+
+
+def test_no_card_is_wholly_usable():
+    assert advice.carry_over("6.5GB", "7.1GB", "t4", "8GB").sentence.startswith("8.00 GiB is tight")
+    assert 3.6 * GIB < advice.carry_over(GIB, GIB, budget="4GB").rows[0].capacity_bytes < 3.9 * GIB
+    assert "does not fit the T4" in advice.carry_over("15GB", "15GB", budget="16GB").notes[0].text
+
+
 def test_cached_below_allocated_is_the_unused_part():
     reading = advice.carry_over(3 * GIB, GIB)
     assert reading.reserved_bytes == 4 * GIB

@@ -159,6 +159,13 @@ def test_explain_reads_standard_input_a_file_or_its_argument(vramplan, tmp_path)
     assert vramplan("explain", stdin="all is well").code == 2
 
 
+def test_explain_counts_every_model_in_the_process(vramplan):
+    command = "explain --json --mode train --batch 32 --model resnet18"
+    alone = vramplan(command, stdin=messages.EARLY)
+    together = vramplan(f"{command} --model bert_base --sequence 512", stdin=messages.EARLY)
+    assert [json.loads(each.out)["accounted_for"] for each in (alone, together)] == [False, True]
+
+
 EVERY_FIELD = [
     Scenario(
         mode="train", batch=2, image=(64, 96), sequence=5, context=0, shapes={"a=b c": (1, 2), "s": ()}, cut="-x 'y'",

@@ -12,6 +12,7 @@ from calc.devices import cards
 from calc.ui import answers, timeline
 from calc.ui.display import FAULT
 from calc.units import GIB, format_bytes
+from tests.advice import messages
 from tests.devices.profiles import VERSION_1
 from tests.graph.graphs import proto
 from tests.page.driving import TINY, Page, expected
@@ -186,3 +187,10 @@ def test_a_fault_in_the_calculator_is_told_once_and_the_controls_stay(monkeypatc
     (error,) = page.errors
     assert FAULT in error
     assert all(map(page.has, ("model", "batch", "cut", "beside")))
+
+
+def test_an_error_is_checked_against_every_model_in_the_process():
+    bert = {"beside": "bert_base", "bert_base.mode": "train", "bert_base.batch": 32, "bert_base.sequence": 512}
+    alone, together = (Page(**TINY, **more, view="diagnose").set("pasted", messages.EARLY) for more in ({}, bert))
+    assert "can't account" in alone.text
+    assert "can account" in together.text

@@ -36,17 +36,19 @@ def _error(job: Job | None) -> None:
         "Paste the error",
         key="pasted",
         height=130,
-        placeholder="CUDA out of memory. Tried to allocate …\n\nFrom PyTorch, TensorFlow or ONNX Runtime, or “Killed”.",
+        placeholder="CUDA out of memory. Tried to allocate …\n\nFrom any framework or server, or “Killed”.",
         persist_state="session",
     )
     with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
         st.button("Explain", type="primary")  # a click leaves the text area, which sends its text
         own = "model" in state.settings()  # the opening example has nothing to do with their error
-        checked = job is not None and widgets.switch("check", f"Check it against {plain(job.model.name)}", own)
+        checked = job is not None and widgets.switch("check", f"Check it against {_names(job)}", own)
     if not pasted.strip():
         return
     with st.spinner("Reading…", show_time=True):
-        found = advice.explain(pasted, job.model, job.scenario) if job and checked else advice.explain(pasted)
+        found = (
+            advice.explain(pasted, job.model, job.scenario, job.beside) if job and checked else advice.explain(pasted)
+        )
     st.subheader(plain(found.headline), anchor=False)
     display.notes(found.notes)
     display.heading("What to do")
@@ -57,6 +59,10 @@ def _error(job: Job | None) -> None:
         st.table(figures, border="horizontal", width="content", alt="The figures in the message")
 
 
+def _names(job: Job) -> str:
+    return plain(" and ".join(model.name for model in (job.model, *(other for other, _ in job.beside))))
+
+
 def _figures(job: Job | None) -> None:
     with st.container(horizontal=True):
         allocated = widgets.text("allocated", "Allocated", placeholder="like 1.9 GB", help="`max_memory_allocated()`")
@@ -64,7 +70,7 @@ def _figures(job: Job | None) -> None:
                                 help="`max_memory_reserved()`")  # fmt: skip
         sources = {"": "Some card"} | {card.id: card_label(card) for card in by_size(cards())}
         source = widgets.choice("measured_on", "Measured on", sources)
-        budget = widgets.text("enough", "Is this much enough?", placeholder="like 4 GB")
+        budget = widgets.text("enough", "Is a card this large enough?", placeholder="like 4 GB")
     if not (allocated and reserved):
         st.caption("Give the two peaks that PyTorch reported, to see what they mean and which cards are enough.")
         return
@@ -89,7 +95,7 @@ def _readings(job: Job | None) -> None:
         st.caption("Give what nvidia-smi showed, in any framework, at one size or better two, and a size to ask about.")
         return
     with st.spinner("Drawing the curve…", show_time=True):
-        curve = advice.anchor(readings, setting, *((job.model, job.scenario) if job and shaped else ()))
+        curve = advice.anchor(readings, setting, *((job.model, job.scenario, job.beside) if job and shaped else ()))
         answer, points = curve.at(target), curve.towards(target)
     display.alert(answer.sentence)
     _curve(curve, answer, points)

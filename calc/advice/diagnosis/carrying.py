@@ -1,6 +1,7 @@
 """What PyTorch reported on one card, explained and carried over to the others."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from calc.advice.cards import CardComparison, CardRow, by_size
 from calc.advice.job import bytes_from
@@ -8,7 +9,9 @@ from calc.devices import HOST, Card, cards, correction_for, find_card
 from calc.errors import Error
 from calc.notes import Note
 from calc.scenario import Scenario
-from calc.units import format_bytes
+from calc.units import GIB, format_bytes
+
+_LEAST_SHOWN = 0.92  # of the size on its box: a "16 GB" T4 shows 15 GiB, since error correction takes the rest
 
 
 @dataclass(frozen=True)
@@ -17,21 +20,28 @@ class CarriedReading(CardComparison):
     reserved_bytes: int
     process_bytes: int  # on the card that the reading is from
     notes: tuple[Note, ...]
+    asked_bytes: int | None = None  # the size of card that was asked about
 
     @property
     def sentence(self) -> str:
         budget = next((row for row in self.rows if row.card is None), None)
         if budget is None or budget.process_bytes is None:
             return super().sentence
-        room, need = format_bytes(budget.capacity_bytes), format_bytes(budget.process_bytes)
         answer = {"fits": "is enough", "tight": "is tight"}.get(budget.verdict or "", "is not enough")
-        return f"{room} {answer}: the whole process takes about {need}."
+        return (
+            f"{format_bytes(self.asked_bytes or 0)} {answer}: the whole process takes about "
+            f"{format_bytes(budget.process_bytes)}, and a card of that size may offer only "
+            f"{format_bytes(budget.capacity_bytes)}."
+        )
 
 
 def carry_over(
     allocated: int | str, reserved: int | str, measured_on: str | None = None, budget: int | str | None = None
 ) -> CarriedReading:
-    """From `max_memory_allocated()` and `max_memory_reserved()`. A budget gets the first row, without a card."""
+    """From `max_memory_allocated()` and `max_memory_reserved()`.
+
+    `budget` is the size of some other card, as on its box. It gets the first row, without a card.
+    """
     allocated, reserved = bytes_from(allocated, "allocated"), bytes_from(reserved, "reserved")
     notes = []
     if reserved < allocated:
@@ -41,8 +51,11 @@ def carry_over(
     if source and source.id == HOST:
         raise Error("Allocated and reserved are a GPU's figures. Name the card that they were read on, like t4.")
     rows = [_row(card, card.usable_bytes, allocated, reserved, card) for card in by_size(cards())]
-    if budget is not None:
-        rows.insert(0, _row(None, bytes_from(budget, "budget"), allocated, reserved, source))
+    asked = None if budget is None else bytes_from(budget, "budget")
+    if asked is not None:
+        sold = [row for row in rows if row.card and _is_sold_as(row.card, asked)]
+        rows.insert(0, _worst(sold or [_unlisted(asked, allocated, reserved, source)]))
+        notes += _on_the_size(asked, sold)
     context = correction_for(Scenario(allocator="pytorch"), source).context_bytes
     notes += [
         Note(f"Allocated, {format_bytes(allocated)}, is the live tensors: no card can do with less."),
@@ -58,7 +71,34 @@ def carry_over(
         Note("Tensors take the same on every card. The context and the libraries' workspaces differ a little."),
         Note("This holds for peaks: read max_memory_allocated() and max_memory_reserved() after the largest input."),
     ]
-    return CarriedReading(tuple(rows), allocated, reserved, context + reserved, tuple(notes))
+    return CarriedReading(tuple(rows), allocated, reserved, context + reserved, tuple(notes), asked)
+
+
+def _is_sold_as(card: Card, size: int) -> bool:
+    return size == card.total_bytes or (size % GIB == 0 and _LEAST_SHOWN <= card.total_bytes / size <= 1)
+
+
+def _unlisted(size: int, allocated: int, reserved: int, source: Card | None) -> CardRow:
+    """Its driver is taken to keep as much as on the worst of the cards that are nearest in size."""
+    nearest = min(abs(card.total_bytes - size) for card in cards())
+    kept = max(card.total_bytes - card.usable_bytes for card in cards() if abs(card.total_bytes - size) < nearest + GIB)
+    return _row(None, max(0, size - kept), allocated, reserved, source)
+
+
+def _worst(rows: Sequence[CardRow]) -> CardRow:
+    """One row for all the cards of a size. Where they disagree, it is tight."""
+    verdicts = {row.verdict for row in rows}
+    worst = min(rows, key=lambda row: row.capacity_bytes - (row.process_bytes or 0))
+    return replace(worst, card=None, verdict=verdicts.pop() if len(verdicts) == 1 else "tight")
+
+
+def _on_the_size(size: int, sold: Sequence[CardRow]) -> list[Note]:
+    if not sold:
+        return [Note(f"No known card has {format_bytes(size)}, so its driver's share is the nearest cards'.", True)]
+    too_small = [row.card.name for row in sold if row.card and row.verdict == "does not fit"]
+    if 0 < len(too_small) < len(sold):
+        return [Note(f"It depends on the card: it does not fit the {' or the '.join(too_small)}.")]
+    return []
 
 
 def _row(card: Card | None, capacity: int, allocated: int, reserved: int, like: Card | None) -> CardRow:

@@ -1,16 +1,11 @@
 """Undo what terminals, loggers and editors do to an error message on its way to us."""
 
-import codecs
+import json
 import re
 
 LONGEST = 2_000_000  # characters. A log ends with its failure, so it is the start that is dropped
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),  # what `>` writes in Windows PowerShell
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_WIDEST_TERMINAL = 250
 _ESCAPE = r"(?:\x1b|␛|\ufffd|\^\[|ESC|#033|\\{1,4}(?:x1b|u001b|033|e))"
 _COLOUR = re.compile(rf"{_ESCAPE}\[[0-9;?]{{0,40}}[A-Za-z]|\[[0-9;]{{1,40}}m", re.IGNORECASE)
 _ESCAPED_BREAK = re.compile(r"\\{1,4}[nr]|<br ?/?>")
@@ -19,11 +14,12 @@ _APOSTROPHE = re.compile(r"[\u2018\u2019]|&#x27;|&#39;|&apos;")
 _LINE_PREFIX = re.compile(
     r"""^(?:[ \t]{0,80}(?:
         \[(?![\d,]+\])[\w ,:./-]{1,60}\]:?                      # [rank0]:, [default0]: or a time, but not a shape
-        | \(\w{1,40}[ ]pid=[^)]{1,60}\)                         # Ray
+        | \(\w{1,40}[ ]pid=[^)]{1,60}\)                         # Ray, vLLM
+        | (?:ERROR|WARNING|INFO)[ ]\d\d-\d\d[ ][\d:.]{8,12}       # vLLM
         | [a-z][\w.-]{0,60}[ ]{1,20}\| | [a-z][\w.]{0,40}-?\d{1,4}:[ ]  # Docker Compose, DeepSpeed
         | \d{1,5}:[ ]                                           # srun --label
         | \d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,]{0,10}Z?:?
-        | [>\#|] | ,$ | E[ ]{3}                                  # a quotation, a comment, a notebook's JSON, pytest
+        | [>\#|] | ,[ ]?$ | E[ ]{3}                              # a quotation, a comment, a notebook's JSON, pytest
     )){1,8}""",
     re.VERBOSE | re.MULTILINE | re.IGNORECASE,
 )
@@ -31,19 +27,30 @@ _PROGRESS_BAR = re.compile(r"\d{1,3}%\|[^|\n]{0,200}\| ?\d{1,12}/\d{1,12}")
 _RANK = re.compile(r"\[rank ?\d{1,6}\]:?")
 
 
-def plain(pasted: str | bytes) -> str:
+def as_text(pasted: str | bytes) -> str:
+    if isinstance(pasted, bytes):
+        data = pasted.lstrip(b"\0")  # a log that was truncated while open starts with a hole
+        pasted = data.decode(json.detect_encoding(data), errors="replace")
+    return pasted[-LONGEST:]
+
+
+def plain(text: str) -> str:
     """The text without colour codes, escapes, quotes and each line's prefix."""
-    text = (_decoded(pasted) if isinstance(pasted, bytes) else pasted)[-LONGEST:]
-    text = _ESCAPED_BREAK.sub("\n", _PROGRESS_BAR.sub("", _COLOUR.sub("", text)))
-    text = _APOSTROPHE.sub("'", _NOISE.sub("", text))
-    return _RANK.sub("", _LINE_PREFIX.sub("", "\n".join(text.splitlines())))
+    lines = _ESCAPED_BREAK.sub("\n", _PROGRESS_BAR.sub("", _COLOUR.sub("", text))).splitlines()
+    text = _APOSTROPHE.sub("'", _NOISE.sub("", "\n".join(_with_numbers_ended(lines))))
+    return _RANK.sub("", _LINE_PREFIX.sub("", text))
 
 
 def unspaced(text: str) -> str:
     """Without white space it no longer matters where lines were wrapped, which may be inside a word or a number."""
-    return "".join(re.sub(r"(?<=\d) +(?=\d)", ";", text).split())
+    return "".join(re.sub(r"(?<=\d) \s*(?=\d)", ";", text).split())
 
 
-def _decoded(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    return data.decode(encoding, errors="replace")  # UTF-16 without a mark leaves NULs, which go as noise
+def _with_numbers_ended(lines: list[str]) -> list[str]:
+    """A space keeps a line's last number from running into the next line's first, unless the line was cut there."""
+    widths = [len(line) for line in lines]
+    widest = max(widths, default=0)
+    return [
+        line if width == before or width == widest <= _WIDEST_TERMINAL else f"{line} "
+        for line, width, before in zip(lines, widths, [None, *widths], strict=False)
+    ]

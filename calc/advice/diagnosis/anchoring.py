@@ -7,11 +7,10 @@ from statistics import linear_regression
 from typing import NamedTuple
 
 from calc.advice.cards import by_size
-from calc.advice.job import bytes_from
+from calc.advice.job import Beside, bytes_from, estimate_beside
 from calc.advice.sizes import SIZE_NAMES, USUAL_STRIDE, Ladder, Size, amount_of, format_size, require_size, with_setting
 from calc.devices import cards
 from calc.errors import Error
-from calc.estimation import estimate
 from calc.graph.model import Model
 from calc.notes import Note
 from calc.scenario import Scenario
@@ -70,7 +69,7 @@ class Curve:
             f"{format_bytes(high)}). That is {times} times the {_UNITS[self.setting]} of the largest reading, "
             f"{format_size(largest)}."
         )
-        return Extrapolation(size, format_size(size), middle, low, high, reach, sentence, self._notes(reach, middle))
+        return Extrapolation(size, format_size(size), middle, low, high, reach, sentence, self._notes(reach, high))
 
     def towards(self, size: Size | str, count: int = 12) -> list[Extrapolation]:
         """Points for a chart, over the readings and on to `size`. Those that the model can't run at are left out."""
@@ -101,7 +100,7 @@ class Curve:
         slope = max(0.0, linear_regression(xs, ys).slope)
         return max(0, round(sum(ys) / len(ys) + slope * (growth(size) - centre)))
 
-    def _notes(self, reach: float, process_bytes: int) -> tuple[Note, ...]:
+    def _notes(self, reach: float, high_bytes: int) -> tuple[Note, ...]:
         basis = f"the simulation of {self._model_name}" if self._model_name else f"the number of {_UNITS[self.setting]}"
         if self._one_size:
             notes = [Note(f"One size can't tell what is fixed from what grows, so all is scaled with {basis}.", True)]
@@ -115,15 +114,23 @@ class Curve:
                 "The readings don't grow. TensorFlow and JAX take most of the card whatever they need: turn that off."
             )
             notes.append(Note(text, guess=True))
-        enough = next((card for card in by_size(cards()) if card.usable_bytes >= process_bytes), None)
+        enough = next((card for card in by_size(cards()) if card.usable_bytes >= high_bytes), None)
         notes.append(
-            Note(f"The smallest card with that much is the {enough.name}." if enough else "No card has that much.")
+            Note(
+                f"The smallest card that holds the upper end is the {enough.name}."
+                if enough
+                else "No card holds the upper end."
+            )
         )
         return tuple(notes)
 
 
 def anchor(
-    readings: Sequence[Reading], setting: str, model: Model | None = None, scenario: Scenario | None = None
+    readings: Sequence[Reading],
+    setting: str,
+    model: Model | None = None,
+    scenario: Scenario | None = None,
+    beside: Beside = (),
 ) -> Curve:
     """With a model, its simulation gives the curve's shape. Without, it is a line in samples, pixels or tokens."""
     if setting not in SIZE_NAMES:
@@ -137,7 +144,7 @@ def anchor(
 
     @cache
     def simulated(size: Size) -> float:
-        result = estimate(model, with_setting(scenario or Scenario(), setting, size))
+        result = estimate_beside(model, with_setting(scenario or Scenario(), setting, size), beside)
         return result.process_bytes - result.parts["slack"]  # the readings bring their own allocator's
 
     return Curve(setting, own, simulated, model.name)
