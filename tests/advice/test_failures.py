@@ -114,6 +114,7 @@ def test_the_last_failure_counts_unless_it_echoes_another(lines, cause):
 
 def test_a_size_does_not_run_into_the_next_lines_number():
     assert explain(f"{messages.ONNXRUNTIME}\n12 of 40 files done\n{'=' * 300}") == explain(messages.ONNXRUNTIME)
+    assert explain("failed to allocate CUDA0 buffer of size 4096\n0.01.123.456 E failed").figures["requested"] == 4096
 
 
 @pytest.mark.parametrize(
@@ -132,6 +133,7 @@ def test_a_size_does_not_run_into_the_next_lines_number():
         '{"exitCode": 137}',
         "Exit status : 137",
         "rc=137",
+        "terminated with 137",
         "script returned 137",
         "Main process exited, code=killed, status=9/KILL",
         "Command terminated by signal 9",

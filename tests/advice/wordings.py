@@ -56,6 +56,10 @@ WORDINGS = [
      "ordinal 2", "jax", "gpu memory", 64 * MIB),
     ("jax.errors.JaxRuntimeError: RESOURCE_EXHAUSTED: XLA:TPU compile permanent error. Ran out of memory in memory "
      "space hbm. Used 18.50G of 15.75G hbm.", "jax", "too large", gib(18.5)),
+    ("jaxlib.xla_extension.XlaRuntimeError: INTERNAL: Failed to allocate 1073741824 bytes for new constant",
+     "jax", "gpu memory", GIB),
+    ("jaxlib._jax.XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory allocating 68719476736 bytes.",
+     "jax", "host memory", 64 * GIB),
     ("ResourceExhaustedError: failed to allocate memory [Op:AddV2]", "tensorflow", "gpu memory", None),
 
     ("RuntimeError: MPS backend out of memory (MPS allocated: 8.50 GB, other allocations: 400.00 MB, max allowed: "

@@ -54,11 +54,11 @@ def _compared(diagnosis: Diagnosis, model: Model, scenario: Scenario, beside: Be
             notes.append(
                 Note(f"It would take a batch of about {batch:,}, not {result.scenario.batch:,}, to need that.")
             )
+    subject = "these models" if beside else "this model"
     leaks = _LEAKS if diagnosis.program in ("pytorch", "mps", None) else _LEAKS[:1]
     return replace(
         diagnosis,
-        headline=f"{diagnosis.headline} But {'these models' if beside else 'this model'} and these settings don't "
-        "need that much.",
+        headline=f"{diagnosis.headline} The job itself took more than {subject} and these settings need.",
         notes=(*notes, *diagnosis.notes),
         advice=(*leaks, *(() if diagnosis.cause == "too large" else diagnosis.advice)),
         accounted_for=False,

@@ -9,7 +9,7 @@ Advice = tuple[str, ...]
 LOOK = "Run nvidia-smi to see what holds the card: often an earlier run, a notebook or a desktop."
 CHECK_SHAPES = "Print the shapes that go into the failing step: look for a broadcast, or a whole data set as one batch."
 
-_EXPANDABLE = "Start the program with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+_EXPANDABLE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before the program starts."
 _GENERAL: dict[Cause, Advice] = {
     "fragmentation": (_EXPANDABLE, "Pad inputs to a few fixed sizes, or run the largest batch first."),
     "another process": (LOOK, "Stop it, or choose a free card with CUDA_VISIBLE_DEVICES."),

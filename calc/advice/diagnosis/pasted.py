@@ -18,7 +18,8 @@ _LINE_PREFIX = re.compile(
         | (?:ERROR|WARNING|INFO)[ ]\d\d-\d\d[ ][\d:.]{8,12}       # vLLM
         | [a-z][\w.-]{0,60}[ ]{1,20}\| | [a-z][\w.]{0,40}-?\d{1,4}:[ ]  # Docker Compose, DeepSpeed
         | \d{1,5}:[ ]                                           # srun --label
-        | \d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,]{0,10}Z?:?
+        | \d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d[\d.,]{0,10}Z?:?
+        | \d{1,4}\.\d\d\.\d{3}\.\d{3}[ ]                          # llama.cpp
         | [>\#|] | ,[ ]?$ | E[ ]{3}                              # a quotation, a comment, a notebook's JSON, pytest
     )){1,8}""",
     re.VERBOSE | re.MULTILINE | re.IGNORECASE,

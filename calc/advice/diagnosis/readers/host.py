@@ -44,7 +44,7 @@ _KILLED = r"""(?x)
         (?: exit | return[_ ]?(?:code|value) | \b(?:code|status|rc|ret)(?![a-z]) ) [a-z_]{0,8}
         (?: [\s-]{1,3} (?:with|an?|non-?zero|exit|return|error|code|status|value|of|is|was) ){0,5}
         [\s:=('\[]{0,6} (?:137|-9) (?![.,:]?\d|\w)
-        | \b(?:returned|error|errorlevel)[ ]137 (?![.,]?\d|\w|[ ][a-z])
+        | \b(?:returned|error|errorlevel|(?:terminated|failed|died)[ ]with)[ ]137 (?![.,]?\d|\w|[ ][a-z])
         | \$\?\s{1,3}137\b
         | \bsig(?:nal)? [:=\s(]{0,3} (?:9|kill)\b
     )"""

@@ -12,7 +12,8 @@ from calc.units import GIB, format_bytes
 _NUMBER = r"\d{1,9}(?:\.\d{1,20})?"
 _CACHE_BYTES = (
     r"(?:max seq len \({#length}\),?)? \(?{size} (?:of)? kv cache is needed, which is larger than the available "
-    r"kv cache memory \({room}\)(?:\. based on the available memory, the estimated maximum model length is {#most})?"
+    r"kv cache memory \((?:{room}|-[\d.]{1,20}gib)\)"
+    r"(?:\. based on the available memory, the estimated maximum model length is {#most})?"
 )
 _CACHE_TOKENS = (
     r"max seq len \({#length}\) is larger than the maximum number of tokens that can be stored in kv cache \({#most}\)"
@@ -26,7 +27,7 @@ _AT_START = (
 def read(log: Log) -> Iterator[Failure]:
     advice: Advice
     for match in log.find(_CACHE_BYTES):
-        figures = known(requested=size(match), room_under_cap=size(match, "room"))
+        figures = known(requested=size(match), room_under_cap=size(match, "room") or 0)
         needed, room = (format_bytes(each) for each in figures.values())
         headline = f"vLLM's KV cache is too small: one request of the full length needs {needed}, and {room} is left."
         yield Failure(match.start(), "kv cache", headline, "vllm", figures, _longest(match))

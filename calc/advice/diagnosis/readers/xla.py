@@ -24,6 +24,7 @@ _ALLOCATOR = (
 _ON_DEVICE = (
     r"out of memory while trying to allocate {size}",
     r"failed to allocate request for {size}",
+    r"failed to allocate {size} for new constant",
     r"resource_?exhausted(?:error)?.{0,200}?failed to allocate memory(?!for requested)",
 )
 _TPU_SIZE = r"\d{1,9}(?:\.\d{1,9})?[bkmgt]"
@@ -48,7 +49,7 @@ def read(log: Log) -> Iterator[Failure]:
     for match in log.find(*_ON_DEVICE):
         yield on_gpu(match.start(), "xla", size(match), _TAKES_THE_CARD)
     for match in log.find(r"out of memory allocating {size}(?!after a total|\(allocated so far)"):
-        yield on_host(match.start(), "xla", size(match), Note("These are the words of XLA's CPU back end."))
+        yield on_host(match.start(), "xla", size(match), Note("These are the words of XLA's CPU back end.", guess=True))
     for match in log.find(*_ON_TPU):
         figures = known(requested=size(match), capacity=size(match, "capacity"), free=size(match, "free"))
         asked = f": {format_bytes(figures['requested'])} was asked for" if "requested" in figures else ""
