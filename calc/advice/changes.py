@@ -6,7 +6,9 @@ from enum import IntEnum
 
 from calc.advice import degrees
 from calc.advice.degrees import Settings
+from calc.devices import HOST
 from calc.result import Estimate
+from calc.scenario import Scenario
 
 
 class Harm(IntEnum):
@@ -18,7 +20,7 @@ class Harm(IntEnum):
 
 @dataclass(frozen=True)
 class Change:
-    """The texts are formatted with the changed scenario's fields, and with `dtype` and `device`."""
+    """The texts go through `filled`. The code imports what it uses, `torch` aside, and a test runs every line."""
 
     title: str
     harm: Harm
@@ -33,10 +35,25 @@ def changes_for(now: Estimate) -> list[tuple[Change, str]]:
     return [(change, change.code[framework]) for change in CHANGES if framework in change.code]
 
 
-def _quantised(flag: str) -> dict[str, str]:
+def filled(text: str, job: Scenario) -> str:
+    """With the changed scenario's fields, and with its types and its device as PyTorch names them."""
+    dtype = job.float_type.name if job.float_type else None
+    return text.format(
+        **vars(job),
+        dtype=dtype,
+        half="bfloat16" if dtype == "bfloat16" else "float16",
+        load_as=f", dtype=torch.{dtype}" if dtype and not job.autocast else "",
+        device=HOST if job.gpu == HOST else "cuda",
+    )
+
+
+def _quantised(arguments: str) -> dict[str, str]:
     """With bitsandbytes, since its layout is the one that is simulated."""
-    config = f"config = transformers.BitsAndBytesConfig({flag}=True)"
-    return {"pytorch": f"{config}\nAutoModel.from_pretrained(name, quantization_config=config)"}
+    return {
+        "pytorch": "from transformers import AutoModel, BitsAndBytesConfig\n"
+        f"config = BitsAndBytesConfig({arguments})\n"
+        "model = AutoModel.from_pretrained(name, quantization_config=config{load_as})"
+    }
 
 
 def _everywhere(code: str) -> dict[str, str]:
@@ -47,7 +64,9 @@ NO_COST = "It costs nothing, and is faster too."
 
 _UNMEASURED = "No measurement backs the saving."
 _ADAM = (None, "adam", "adamw", "adamw-fused")
-_FULLY_SHARD = {"pytorch": "for part in (*blocks, model):\n    torch.distributed.fsdp.fully_shard(part)"}
+_FULLY_SHARD = {
+    "pytorch": "from torch.distributed.fsdp import fully_shard\nfor part in (*blocks, model):\n    fully_shard(part)"
+}
 
 CHANGES = (
     Change(
@@ -61,7 +80,7 @@ CHANGES = (
         "Validate at batch {validation_batch}",
         Harm.SPEED,
         "Validation may take a little longer.",
-        {"pytorch": "validation_loader = DataLoader(validation_set, batch_size={validation_batch})"},
+        {"pytorch": "validation_loader = torch.utils.data.DataLoader(validation_set, batch_size={validation_batch})"},
         degrees.halvings("validation_batch", lambda job: True),
     ),
     Change(
@@ -75,7 +94,7 @@ CHANGES = (
         "Use expandable segments",
         Harm.SPEED,
         "Expandable segments cost nothing as a rule, but need Linux and must be set before CUDA starts.",
-        {"pytorch": 'os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"'},
+        {"pytorch": 'import os\nos.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"'},
         degrees.when(lambda job: job.allocator == "pytorch", allocator="pytorch-expandable"),
     ),
     Change(
@@ -83,8 +102,9 @@ CHANGES = (
         Harm.SPEED,
         "The first runs are slower, and inputs of many shapes can fragment the arena.",
         {
-            "onnxruntime": 'options = {{"arena_extend_strategy": "kSameAsRequested"}}\n'
-            'InferenceSession(path, providers=[("CUDAExecutionProvider", options)])'
+            "onnxruntime": "from onnxruntime import InferenceSession\n"
+            'options = {{"arena_extend_strategy": "kSameAsRequested"}}\n'
+            'session = InferenceSession(path, providers=[("CUDAExecutionProvider", options)])'
         },
         degrees.when(lambda job: job.allocator == "onnxruntime", allocator="onnxruntime-exact"),
     ),
@@ -115,7 +135,7 @@ CHANGES = (
         "Mixed precision is usually faster and rounds differently; in fp16 it needs torch.amp.GradScaler.",
         {
             "pytorch": 'with torch.autocast("{device}", torch.{dtype}):\n    loss = criterion(model(inputs), targets)',
-            "tensorflow": 'keras.mixed_precision.set_global_policy("mixed_{dtype}")',
+            "tensorflow": 'import keras\nkeras.mixed_precision.set_global_policy("mixed_{dtype}")',
         },
         degrees.mixed_precision,
     ),
@@ -126,7 +146,8 @@ CHANGES = (
         {
             "pytorch": "for x, y in zip(inputs.split({batch}), targets.split({batch})):\n"
             "    (criterion(model(x), y) / {accumulate}).backward()",
-            "tensorflow": "keras.optimizers.AdamW(gradient_accumulation_steps={accumulate})  # batch_size={batch}",
+            "tensorflow": "import keras\n"
+            "optimizer = keras.optimizers.AdamW(gradient_accumulation_steps={accumulate})  # batch_size={batch}",
         },
         degrees.micro_batches,
     ),
@@ -134,7 +155,7 @@ CHANGES = (
         "Checkpoint each block",
         Harm.SPEED,
         "Checkpointing runs the forward pass twice, so a step takes about a third longer.",
-        {"pytorch": "x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)"},
+        {"pytorch": "from torch.utils.checkpoint import checkpoint\nx = checkpoint(block, x, use_reentrant=False)"},
         degrees.when(lambda job: job.training and not job.checkpointing, checkpointing="blocks"),
     ),
     Change(
@@ -148,7 +169,10 @@ CHANGES = (
         "Shard the optimizer's state (ZeRO 1)",
         Harm.SPEED,
         "ZeRO gives the same results, with more traffic between the GPUs.",
-        {"pytorch": "optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)"},
+        {
+            "pytorch": "from torch.distributed.optim import ZeroRedundancyOptimizer\n"
+            "optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)"
+        },
         degrees.when(lambda job: job.strategy == "ddp", strategy="zero1"),
     ),
     Change(
@@ -164,8 +188,9 @@ CHANGES = (
         "Half precision is usually faster and rounds differently: check the outputs.",
         {
             "pytorch": "model.to(torch.{dtype})  # and the inputs",
-            "onnxruntime": "model = onnxruntime.transformers.float16.convert_float_to_float16(model)",
-            "tensorflow": 'keras.config.set_dtype_policy("{dtype}")',
+            "onnxruntime": "from onnxruntime.transformers.float16 import convert_float_to_float16\n"
+            "model = convert_float_to_float16(model)",
+            "tensorflow": 'import keras\nkeras.config.set_dtype_policy("{dtype}")',
         },
         lambda now: degrees.half_weights(now, training=False),
     ),
@@ -180,7 +205,7 @@ CHANGES = (
         "Use 8-bit Adam",
         Harm.RESULTS,
         f"8-bit Adam needs bitsandbytes, and its rounded state can change the results a little. {_UNMEASURED}",
-        {"pytorch": "optimizer = bitsandbytes.optim.AdamW8bit(model.parameters())"},
+        {"pytorch": "from bitsandbytes.optim import AdamW8bit\noptimizer = AdamW8bit(model.parameters())"},
         degrees.when(lambda job: job.training and job.optimizer in _ADAM, optimizer="adam-8bit"),
     ),
     Change(
@@ -201,14 +226,14 @@ CHANGES = (
         "Quantise the weights to int8",
         Harm.RESULTS,
         f"int8 needs bitsandbytes, and costs a little accuracy. {_UNMEASURED}",
-        _quantised("load_in_8bit"),
+        _quantised("load_in_8bit=True"),
         degrees.when(lambda job: not job.training and not job.quantize, quantize="int8"),
     ),
     Change(
         "Quantise the weights to int4",
         Harm.RESULTS,
         f"int4 needs bitsandbytes, and costs accuracy, in small models most. {_UNMEASURED}",
-        _quantised("load_in_4bit"),
+        _quantised("load_in_4bit=True, bnb_4bit_compute_dtype=torch.{half}"),  # or it computes in fp32
         degrees.when(lambda job: not job.training and job.quantize != "int4", quantize="int4"),
     ),
     Change(
@@ -222,7 +247,10 @@ CHANGES = (
         "Split the layers over {gpus} GPUs",
         Harm.HARDWARE,
         "It takes {gpus} such cards, and only one of them works at a time.",
-        {"pytorch": 'AutoModel.from_pretrained(name, device_map="balanced")  # transformers'},
+        {
+            "pytorch": "from transformers import AutoModel\n"
+            'model = AutoModel.from_pretrained(name, device_map="balanced"{load_as})'
+        },
         degrees.more_gpus("split", training=False),
     ),
     Change(
@@ -230,8 +258,9 @@ CHANGES = (
         Harm.JOB,
         "LoRA is for fine-tuning only: the weights stay as they are, and it may learn less.",
         {
-            "pytorch": 'config = peft.LoraConfig(r={lora}, target_modules="all-linear")\n'
-            "model = peft.get_peft_model(model, config)"
+            "pytorch": "from peft import LoraConfig, get_peft_model\n"
+            'config = LoraConfig(r={lora}, target_modules="all-linear")\n'
+            "model = get_peft_model(model, config)"
         },
         degrees.when(lambda job: job.training and not job.lora and not job.freeze, lora=16),
     ),
@@ -246,14 +275,17 @@ CHANGES = (
         "Shrink the images to {image[0]}×{image[1]}",
         Harm.JOB,
         "Smaller images lose fine detail, and accuracy with it.",
-        _everywhere("resize = torchvision.transforms.v2.Resize({image})"),
+        {
+            **_everywhere("from torchvision.transforms import v2\nresize = v2.Resize({image})"),
+            "tensorflow": "import keras\nresize = keras.layers.Resizing({image[0]}, {image[1]})",
+        },
         degrees.smaller_images,
     ),
     Change(
         "Cut sequences to {sequence} tokens",
         Harm.JOB,
         "The model doesn't see the rest of a longer text.",
-        _everywhere("tokenizer(texts, truncation=True, max_length={sequence})"),
+        _everywhere("inputs = tokenizer(texts, truncation=True, max_length={sequence})"),
         degrees.halvings("sequence", lambda job: True, least=64),
     ),
     Change(

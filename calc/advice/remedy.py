@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from calc.advice.changes import NO_COST, Change, changes_for
+from calc.advice.changes import NO_COST, Change, changes_for, filled
 from calc.advice.degrees import Settings
 from calc.advice.job import Beside, Progress, estimate_beside, no_progress, with_sizes
-from calc.devices import HOST
 from calc.errors import Error
 from calc.graph.model import Model
 from calc.result import Estimate
@@ -17,7 +16,6 @@ from calc.scenario import Scenario
 from calc.units import format_bytes
 
 _WORTH_SAYING = 0.02  # of the process: a smaller saving is listed only if it changes the verdict
-_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 _VERDICTS = ("fits", "tight", "does not fit", None)  # the best first
 
 
@@ -165,15 +163,13 @@ class _Trials:
         outcome = self.outcome(steps)
         assert outcome
         job = outcome.scenario
-        dtype = _DTYPES.get((job.precision or "").removeprefix("amp-"))
-        values = vars(job) | {"dtype": dtype, "device": HOST if job.gpu == HOST else "cuda"}
-        titles = [step.change.title.format_map(values) for step in steps]
+        titles = [filled(step.change.title, job) for step in steps]
         titles[1:] = [title[0].lower() + title[1:] for title in titles[1:]]
-        costs = [step.change.cost.format_map(values) for step in steps]
+        costs = [filled(step.change.cost, job) for step in steps]
         return Remedy(
             title=" and ".join(filter(None, (", ".join(titles[:-1]), titles[-1]))),
             cost=" ".join([cost for cost in costs if cost != NO_COST] or costs[:1]),
-            code="\n".join(step.code.format_map(values) for step in steps),
+            code="\n".join(filled(step.code, job) for step in steps),
             scenario=job,
             saved_bytes=self._now.process_bytes - outcome.process_bytes,
             process_bytes=outcome.process_bytes,

@@ -1,11 +1,9 @@
-import ast
 from dataclasses import replace
 
 import pytest
 
 import calc
 from calc import Scenario, advice
-from calc.advice.changes import CHANGES
 from calc.advice.degrees import frozen_parts
 from calc.graph import example, mlp
 from tests import drycuda
@@ -77,13 +75,6 @@ def test_onnxruntime_gets_no_advice_in_pytorch(resnet):
     found = advice.remedies(resnet, Scenario(batch=4096, gpu="t4", allocator="onnxruntime"))
     assert found.ranked[0].fits
     assert all(remedy.scenario.allocator.startswith("onnxruntime") for remedy in found.ranked)
-
-
-def test_every_change_has_code_that_parses():
-    job = Scenario(mode="train", batch=8, image=64, sequence=64, context=64, lora=8, validation_batch=2)
-    for change in CHANGES:
-        for code in change.code.values():
-            assert ast.parse(code.format_map(vars(job) | {"dtype": "float16", "device": "cuda"})).body
 
 
 WIDE = [13056] * 6 + [10]
