@@ -59,8 +59,15 @@ def _settled(model: Model, scenario: Scenario) -> Job:
         idle = Note("The optimizer counts only in training, and this is inference.", setting="mode")
         graph = replace(graph, notes=(*graph.notes, idle))
     optimizer = (scenario.optimizer or DEFAULT_OPTIMIZER) if scenario.training else None
-    sizes = {} if scenario.shapes else asdict(graph.sizes)  # filled in, they might contradict a shape given outright
-    return graph, replace(scenario, **sizes, optimizer=optimizer, allocator=allocator)
+    return graph, replace(with_sizes_used(graph, scenario), optimizer=optimizer, allocator=allocator)
+
+
+def with_sizes_used(graph: SizedGraph, scenario: Scenario) -> Scenario:
+    """Sizes that were left open are filled in, and a shape that a size overruled becomes the one that ran."""
+    if not scenario.shapes:  # beside a shape given outright, they might contradict it
+        return replace(scenario, **asdict(graph.sizes))
+    used = {name: graph.tensors[name].shape for name in graph.inputs if name in scenario.shapes}
+    return replace(scenario, shapes={**scenario.shapes, **used})
 
 
 @collector_paused()

@@ -140,5 +140,5 @@ FOLDS: Mapping[str, tuple[Control, ...]] = {
 }  # fmt: skip
 
 CONTROLS = (MODE, *SIZES, PRECISION, OPTIMIZER, CARD, BUDGET, *(each for fold in FOLDS.values() for each in fold))
-OF_A_MODEL_BESIDE = (MODE, *SIZES, PRECISION)
-OF_ONE_MODEL = ("shapes", "cut", "freeze", *(each.name for each in ASSUMPTIONS))  # they mean nothing for another
+OF_A_MODEL_BESIDE = (MODE, *SIZES, PRECISION, SHAPES)
+OF_ONE_MODEL = ("cut", "freeze", *(each.name for each in (*SIZES, SHAPES, *ASSUMPTIONS)))  # no other model takes them

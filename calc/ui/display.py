@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -92,11 +92,16 @@ def heading(title: str, explanation: str | None = None) -> None:
 
 
 def table(
-    columns: Mapping[str, Sequence[Any]], looks: Mapping[str, Any], alt: str, most_rows: int = 12, **more: Any
+    columns: Mapping[str, Sequence[Any]],
+    looks: Mapping[str, Any],
+    alt: str,
+    most_rows: int = 12,
+    least_rows: int = 1,
+    **more: Any,
 ) -> None:
     """A grid that sorts on a click. Its cells are never read as Markdown."""
     frame: Any = pd.DataFrame(columns)
-    height = _ROW_PIXELS * min(max(len(frame), 1), most_rows) + 36
+    height = table_height(min(max(len(frame), least_rows), most_rows))
     if "Verdict" in columns:
         frame = frame.style.map(_verdict_colour, subset="Verdict")
         looks = {**looks, "Verdict": st.column_config.Column(width=90)}  # left alone, it may be cut to "does not"
@@ -104,6 +109,10 @@ def table(
         frame, height=height, hide_index=True, column_config=looks, row_height=_ROW_PIXELS, placeholder="", alt=alt,
         **more,
     )  # fmt: skip
+
+
+def table_height(rows: int) -> int:
+    return _ROW_PIXELS * rows + 36
 
 
 def amounts(unit: Unit, help: str | None = None, decimals: int = 2) -> Any:
@@ -135,11 +144,3 @@ def explained() -> Iterator[None]:
         yield
     except Exception as problem:
         st.error(explanation(problem), icon=":material/error:")
-
-
-def download(label: str, content: Callable[[], str], file_name: str, **looks: Any) -> None:
-    """The content is made only when it is asked for."""
-    mime = {"md": "text/markdown", "csv": "text/csv", "json": "application/json"}[file_name.rpartition(".")[2]]
-    st.download_button(
-        label, content, file_name, mime, file_name, on_click="ignore", icon=":material/download:", **looks
-    )

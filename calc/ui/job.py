@@ -1,5 +1,6 @@
 """From the page's settings to the job that they ask about."""
 
+from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -10,6 +11,7 @@ from calc import advice, graph
 from calc.devices import find_card, stored
 from calc.devices.store import Stored
 from calc.errors import Error
+from calc.estimation import with_sizes_used
 from calc.graph import Model
 from calc.result import Estimate
 from calc.scenario import Scenario
@@ -43,8 +45,13 @@ class Job:
 
     def in_words(self) -> list[tuple[str, str]]:
         """Each model's name and its settings."""
-        own = self.model, estimate_of(self).scenario
-        return [(model.name, advice.describe(scenario)) for model, scenario in (own, *self.beside)]
+        others = [(model, with_sizes_used(graph.at_sizes(model, its), its)) for model, its in self.beside]
+        pairs = [(self.model, estimate_of(self).scenario), *others]
+        names = Counter(model.name for model in {model for model, _ in pairs})
+        return [
+            (word if names[model.name] > 1 else model.name, advice.describe(scenario))
+            for word, (model, scenario) in zip(self.words, pairs, strict=True)
+        ]
 
 
 class Draft:
@@ -146,13 +153,13 @@ def keys_beside(settings: Settings) -> list[str]:
 
 
 def job_from(settings: Settings) -> Job:
-    pairs, words = [], []
+    pairs, chosen = [], []
     for draft in drafts(settings):
         scenario = draft.scenario()
         assert draft.model
         pairs.append((draft.model, scenario))
-        words.append(models.command_word(draft.key, draft.model))
-    return Job(*pairs[0], tuple(pairs[1:]), tuple(words))
+        chosen.append((draft.key, draft.model))
+    return Job(*pairs[0], tuple(pairs[1:]), models.command_words(chosen))
 
 
 def changes_between(old: Scenario, new: Scenario) -> Settings:

@@ -2,6 +2,7 @@
 
 import secrets
 from collections import Counter
+from collections.abc import Sequence
 from functools import lru_cache
 from threading import Lock
 
@@ -12,7 +13,6 @@ from calc.errors import Error
 from calc.graph import Model
 from calc.text import printable
 from calc.ui import state
-from calc.ui.controls import OF_ONE_MODEL
 
 WIDTHS = "widths"
 USUAL_WIDTHS = "784, 256, 10"
@@ -30,10 +30,10 @@ def chosen(settings: state.Settings) -> str:
 
 def titles() -> dict[str, str]:
     """By key: this visitor's uploads, the newest first, then the rest."""
-    uploaded, seen = {}, Counter[str]()
-    for key, model in _own().items():
-        seen[model.name] += 1
-        uploaded[key] = f"{printable(model.name)} (upload{f' {seen[model.name]}' * (seen[model.name] > 1)})"
+    uploaded = {
+        key: f"{printable(model.name)} (upload{f' {_number(key)}' * (_number(key) > 1)})"
+        for key, model in _own().items()
+    }
     gallery = dict(zip(graph.gallery_names(), graph.gallery(), strict=True))
     return dict(reversed(uploaded.items())) | gallery | {WIDTHS: "Type layer widths…"}
 
@@ -41,7 +41,7 @@ def titles() -> dict[str, str]:
 def find(key: str, settings: state.Settings) -> Model:
     if key == WIDTHS:
         return _mlp(settings.get(WIDTHS, USUAL_WIDTHS))
-    if not key.startswith(_UPLOAD):
+    if not is_upload(key):
         return _example(key)
     model = _own().get(key) or _recent.get(key)
     if model is None:
@@ -51,31 +51,44 @@ def find(key: str, settings: state.Settings) -> Model:
     return _own().get(key) or _keep(_own(), key, model)
 
 
-def command_word(key: str, model: Model) -> str:
-    """What the command line calls it."""
-    if key == WIDTHS:
-        return model.name.rpartition(" ")[2].replace("-", ",")
-    return model.name if key.startswith(_UPLOAD) else key
+def is_upload(key: str) -> bool:
+    return key.startswith(_UPLOAD)
 
 
-def upload(name: str, content: bytes) -> None:
-    """Load a file and choose it. Only its graph is kept, never its weights."""
+def is_missing(key: str) -> bool:
+    """Whether it is an upload that a link names, and that is no longer here."""
+    return is_upload(key) and key not in _own() and key not in _recent
+
+
+def command_words(chosen: Sequence[tuple[str, Model]]) -> tuple[str, ...]:
+    """What the command line calls each, from its key. An upload that shares its name gets a folder to tell it by."""
+    words = {key: _word(key, model) for key, model in chosen}
+    shared = Counter(words.values())
+    return tuple(
+        f"upload-{_number(key)}/{words[key]}" if is_upload(key) and shared[words[key]] > 1 else words[key]
+        for key, _ in chosen
+    )
+
+
+def upload(name: str, content: bytes) -> str:
+    """Load a file, and return its key. Only its graph is kept, never its weights."""
     model, key = graph.load(content, name), _UPLOAD + secrets.token_hex(8)
-    previous = chosen(state.settings())
     with _lock:
         _keep(_recent, key, model)
     _keep(_own(), key, model)
-    if previous.startswith(_UPLOAD) and previous not in _own():  # the file that a link was waiting for
-        state.update({"model": key})
-    else:
-        choose(key)
+    return key
 
 
-def choose(key: str) -> None:
-    """Settings that name one model's layers, or say what its export hid, wait until it is chosen again."""
-    waiting = st.session_state.setdefault("settings by model", {})
-    waiting[chosen(state.settings())] = {name: state.settings().get(name, "") for name in OF_ONE_MODEL}
-    state.update(waiting.pop(key, dict.fromkeys(OF_ONE_MODEL, "")) | {"model": key})
+def _word(key: str, model: Model) -> str:
+    if key == WIDTHS:
+        return model.name.rpartition(" ")[2].replace("-", ",")
+    return model.name if is_upload(key) else key
+
+
+def _number(key: str) -> int:
+    """Its place among this visitor's uploads of the same name."""
+    uploads = _own()
+    return [each for each, model in uploads.items() if model.name == uploads[key].name].index(key) + 1
 
 
 def _own() -> dict[str, Model]:

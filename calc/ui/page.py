@@ -12,7 +12,7 @@ from calc import advice
 from calc.devices import find_card, local_cards
 from calc.errors import Error
 from calc.result import Estimate
-from calc.ui import answers, controls, display, sidebar, state, widgets
+from calc.ui import answers, controls, display, downloads, sidebar, state, switching, widgets
 from calc.ui.job import BESIDE, KEPT_BY_RESET, STARTING_CARD, Job, about_the_job, attempt, drafts, job_from, own_draft
 from calc.ui.views import calibration, cards, compare, diagnose, layers, overview, remedies, scaling
 
@@ -46,6 +46,8 @@ def show() -> None:
     _start_on_own_card()
     with st.spinner("Reading the model…", show_time=True):
         own_draft(state.settings())  # slow only the first time
+        switching.remember()
+    downloads.prepare()
     with st.sidebar, display.explained():
         sidebar.essentials()
     job = None
@@ -117,7 +119,10 @@ def _share(job: Job, estimate: Estimate) -> None:
         return advice.report(job.words, estimate, plan, job.beside)
 
     st.markdown("The page's address holds every setting. This command gives the same answer:")
-    st.code(advice.command(job.words, job.scenario, beside=job.beside), language="bash", wrap_lines=True)
+    with st.container(key="command"):
+        st.code(advice.command(job.words, job.scenario, beside=job.beside), language="bash", wrap_lines=True)
+        if any("/" in word for word in job.words):
+            st.caption("Two of the models have the same name. Put each upload's real folder in place of `upload-N`.")
     with st.container(horizontal=True):
-        display.download("Report", lambda: report(with_plan=False), "vramplan-report.md")
-        display.download("Report with remedies", lambda: report(with_plan=True), "vramplan-plan.md")
+        downloads.button("Report", lambda: report(with_plan=False), "vramplan-report.md")
+        downloads.button("Report with remedies", lambda: report(with_plan=True), "vramplan-plan.md")

@@ -10,7 +10,7 @@ from calc.advice.cards import by_size
 from calc.devices import HOST, Card, cards
 from calc.scenario import LARGEST_EXTENT
 from calc.text import printable
-from calc.ui import answers, controls, display, models, state, widgets
+from calc.ui import answers, controls, display, models, state, switching, widgets
 from calc.ui.controls import Control
 from calc.ui.job import BESIDE, KEPT_BY_RESET, Draft, about_the_job, attempt, drafts, job_from, keys_beside, own_draft
 from calc.units import GIB, format_shape
@@ -96,14 +96,14 @@ def _take_upload() -> None:
     st.session_state.pop("refusal", None)
     if file := st.session_state["upload"]:
         try:
-            models.upload(file.name, file.getvalue())
+            switching.take_upload(models.upload(file.name, file.getvalue()))
         except Exception as problem:
             st.session_state["refusal"] = display.explanation(problem)
 
 
 def _choose_model(key: str) -> None:
     st.session_state.pop("refusal", None)
-    models.choose(key)
+    switching.choose(key)
 
 
 def _model_picker(draft: Draft) -> None:
@@ -113,8 +113,12 @@ def _model_picker(draft: Draft) -> None:
         titles = titles if key in titles else {key: "(not here)"} | titles
     widgets.choice("model", "Model", titles, key, save=_choose_model)
     if key == models.WIDTHS:
-        help = "Inputs, hidden layers, outputs: fully connected, with a ReLU between each two."
-        widgets.text(models.WIDTHS, "Layer widths", models.USUAL_WIDTHS, help=help)
+        _widths()
+
+
+def _widths() -> None:
+    help = "Inputs, hidden layers, outputs: fully connected, with a ReLU between each two."
+    widgets.text(models.WIDTHS, "Layer widths", models.USUAL_WIDTHS, help=help)
 
 
 def _export_help() -> None:
@@ -159,11 +163,14 @@ def _inputs(draft: Draft) -> None:
 
 
 def _beside(others: Sequence[Draft]) -> None:
-    titles = {key: title for key, title in models.titles().items() if key != models.WIDTHS}
+    titles = models.titles() | {models.WIDTHS: "Typed layer widths"}
     help = "They take turns with the chosen model, as in a pipeline. Files that you uploaded earlier are listed too."
     widgets.several(BESIDE, "Also loaded", titles, keys_beside(state.settings()), help=help, placeholder="None",
-                    max_selections=models.MOST_UPLOADS)  # fmt: skip
+                    max_selections=models.MOST_UPLOADS, save=switching.load_beside)  # fmt: skip
     for draft in others:
         if draft.key in titles:
             st.text(titles[draft.key])
-            _in_pairs(draft, controls.OF_A_MODEL_BESIDE)
+            if draft.key == models.WIDTHS != models.chosen(state.settings()):
+                _widths()
+            _in_pairs(draft, [each for each in controls.OF_A_MODEL_BESIDE if each is not controls.SHAPES])
+            draw(controls.SHAPES, draft)

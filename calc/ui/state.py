@@ -44,5 +44,7 @@ def as_text(value: object) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     if isinstance(value, tuple):
-        return "x".join(map(str, value))
+        return "x".join(map(str, value)) or "[]"
+    if isinstance(value, Mapping):
+        return "\n".join(f"{name}={as_text(each)}" for name, each in value.items())
     return "" if value is None else str(value)

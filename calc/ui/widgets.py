@@ -23,14 +23,22 @@ def segments(name: str, label: str, options: Mapping[str, str], shown: str | Non
 
 
 def several(name: str, label: str, options: Mapping[str, str], shown: Sequence[str], **looks: Any) -> list[str]:
+    """`looks` must say how to `save` a list."""
     picked = [each for each in shown if each in options]
-    tied = _tied(name, picked, {"save": lambda keys: state.update({name: " ".join(keys)}), **looks})
-    st.multiselect(label, list(options), format_func=options.__getitem__, select_all=False, **tied)
+    st.multiselect(
+        label, list(options), format_func=options.__getitem__, select_all=False, **_tied(name, picked, looks)
+    )
     return picked
 
 
 def count(name: str, label: str, shown: int | None, least: int, most: int, optional: bool, **looks: Any) -> None:
-    st.number_input(label, least, most, None if optional else "min", **_tied(name, shown, looks))
+    """It takes fractions so that they can be refused: a box for whole numbers would cut 1.024 to 1."""
+
+    def save(new: float | None) -> None:
+        state.update({name: state.as_text(new).removesuffix(".0")})
+
+    tied = _tied(name, None if shown is None else float(shown), {"save": save, **looks})
+    st.number_input(label, float(least), float(most), None if optional else "min", 1.0, "%.0f", **tied)
 
 
 def text(name: str, label: str, default: str = "", **looks: Any) -> str:

@@ -94,3 +94,43 @@ def test_names_stay_text_and_going_back_undoes_a_change(page):
     page.go_back()
     verdict(page).to_contain_text("It fits")
     expect(page.get_by_label("Budget", exact=True)).to_have_value("")
+
+
+def click_without_enter(page, label, text, button, held):
+    """The press commits the text, so the page may be redrawn before the release."""
+    browser.settle(page)
+    page.get_by_label(label, exact=True).fill(text)
+    with page.expect_download() as started:
+        button.click(delay=held)
+    return list(csv.DictReader(io.StringIO(started.value.path().read_text(encoding="utf-8-sig"))))
+
+
+@pytest.mark.parametrize("held", [0, 80, 800], ids=["tap", "click", "slow click"])
+def test_a_download_follows_what_was_typed_without_enter(page, held):
+    page.get_by_role("tab", name="Layers").click()
+    buttons, saved = page.get_by_role("button", name="CSV"), []
+    page.on("download", lambda file: saved.append(file.suggested_filename))
+    expect(buttons).to_have_count(2)
+    rows = click_without_enter(page, "Batch", "7", buttons.first, held)
+    assert {row["shape"].partition("×")[0] for row in rows} == {"7"}
+    for search, names in (("fc2", ["fc2.weight", "fc2.bias"]), ("fc3.bias", ["fc3.bias"]), ("fc3.bias", ["fc3.bias"])):
+        assert [row["name"] for row in click_without_enter(page, "Search", search, buttons.last, held)] == names
+    browser.enter(page, "Batch", "8")
+    browser.settle(page)
+    assert saved == ["activations.csv", *["weights.csv"] * 3]
+
+
+def test_so_do_the_report_and_its_command(page):
+    page.get_by_label("Batch", exact=True).fill("77")
+    page.get_by_role("button", name="Report").click()
+    assert "--batch 77" in download(page, page.get_by_role("button", name="Report with remedies"))
+    expect(page.locator(".st-key-command code")).to_contain_text("--batch 77")
+    expect(page.locator(".st-key-command code")).to_be_visible()
+
+
+def test_a_count_with_a_separator_is_read_as_meant_or_refused(page):
+    for typed, shown in (("1,024", "batch 1,024"), ("2.048", "batch takes a whole number, not '2.048'")):
+        page.get_by_label("Batch", exact=True).clear()
+        page.keyboard.type(f"{typed}\n")
+        expect(page.get_by_test_id("stMain")).to_contain_text(shown)
+        browser.settle(page)

@@ -11,11 +11,12 @@ import streamlit as st
 
 from calc.tables import Table, activation_table, deepest, label_of, weight_table
 from calc.text import printable
-from calc.ui import answers, charts, display, widgets
+from calc.ui import answers, charts, display, downloads, widgets
 from calc.ui.display import Unit
 from calc.ui.job import Job
 from calc.units import KIB, MIB, format_bytes, format_shape
 
+_SHOWN = 8
 _CHARTED = 8
 _ROOM_FOR_LABELS = 1.35
 _DEEPEST = 8
@@ -47,18 +48,16 @@ def show(job: Job) -> None:
         wanted = widgets.text("search", "Search", placeholder="Name, module or kind", icon=":material/search:")
     with right:
         depth = int(widgets.choice("depth", "Group by", {"": "No grouping", **depths}) or 0) or None
-    tables = {
-        "activations": _matching(activation_table(estimate, depth), wanted),
-        "weights": _matching(weight_table(estimate, depth), wanted),
-    }
+    whole = {"activations": activation_table(estimate, depth), "weights": weight_table(estimate, depth)}
+    tables = {name: _matching(table, wanted) for name, table in whole.items()}
     for name, table in tables.items():
-        _section(name, table)
+        _section(name, table, rows=min(max(len(whole[name].rows), 1), _SHOWN))
     for column, (name, table) in zip(st.container(key="pair").columns(2), tables.items(), strict=True):
         with column:
             _heaviest(name, table)
 
 
-def grid(table: Table, alt_text: str, most_rows: int = 12) -> None:
+def grid(table: Table, alt_text: str, most_rows: int = 12, least_rows: int = 1) -> None:
     """A row's name tells its module, so that column is left to the downloads, as is one that holds only zeros."""
     hidden = {"module"} if "name" in table.columns else set()
     hidden |= {"dtype"} if "kind" in table.columns else set()
@@ -67,21 +66,22 @@ def grid(table: Table, alt_text: str, most_rows: int = 12) -> None:
     for name, (heading, help) in _COLUMNS.items():
         if name in table.columns and name not in hidden:
             cells[heading], looks[heading] = _column(table, name, help)
-    display.table(cells, looks, alt_text, most_rows)
+    display.table(cells, looks, alt_text, most_rows, least_rows)
 
 
-def _section(name: str, table: Table) -> None:
+def _section(name: str, table: Table, rows: int) -> None:
+    """Its height ignores the search. Pressing a button below commits the search, and must not move that button."""
     with st.container(gap="xsmall"):
         with st.container(horizontal=True, vertical_alignment="center"):
             parameters = sum(row.get("parameters", 0) for row in table.rows)
             extent = f"{len(table.rows):,} rows" + f", {parameters:,} parameters" * bool(parameters)
             st.subheader(f"{name.capitalize()} &nbsp;:gray[:small[{extent}]]", anchor=False)
-            display.download("CSV", table.to_csv, f"{name}.csv", type="tertiary")
-            display.download("JSON", lambda: json.dumps(table.to_json(), indent=1), f"{name}.json", type="tertiary")
+            downloads.button("CSV", table.to_csv, f"{name}.csv", type="tertiary")
+            downloads.button("JSON", lambda: json.dumps(table.to_json(), indent=1), f"{name}.json", type="tertiary")
         if table.rows:
-            grid(table, f"The {name}", most_rows=8)
+            grid(table, f"The {name}", most_rows=rows, least_rows=rows)
         else:
-            st.caption("Nothing matches.")
+            st.container(height=display.table_height(rows)).caption("Nothing matches.")
 
 
 def _matching(table: Table, wanted: str) -> Table:

@@ -5,7 +5,7 @@ from typing import Any
 import altair as alt
 import streamlit as st
 
-from calc import advice
+from calc import advice, graph
 from calc.devices import cards
 from calc.notes import Note
 from calc.result import Estimate
@@ -35,9 +35,8 @@ def show(job: Job) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
         setting = widgets.segments("over", "Memory against", {size: size.capitalize() for size in sizes})
         close = setting == "batch" and widgets.switch("close", "Close up, one sample at a time")
-    own = getattr(estimate.scenario, setting)
-    first = max(1, (own or 1) - _CLOSE_UP // 2)
-    sweep = answers.sweep(job, setting=setting, values=tuple(range(first, first + _CLOSE_UP)) if close else None)
+    own = getattr(graph.at_sizes(job.model, job.scenario).sizes, setting)
+    sweep = answers.sweep(job, setting=setting, values=_batches_around(own) if close else None)
     _chart(sweep, estimate, own, close)
     st.caption(
         "The thick line is the whole process, the band its likely range, and the thin line the live tensors. "
@@ -69,6 +68,11 @@ def card_lines(unit: Unit, most: int, least: int = 0, own: Estimate | None = Non
         if least <= size <= most
         for layer in charts.level(label, size, unit, colour, right=size < (least + most) / 2)  # away from the curve
     ]
+
+
+def _batches_around(batch: int) -> tuple[int, ...]:
+    first = max(1, batch - _CLOSE_UP // 2)
+    return tuple(range(first, first + _CLOSE_UP))
 
 
 def _chart(sweep: advice.Sweep, now: Estimate, own: advice.Size | None, close: bool) -> None:

@@ -1,0 +1,97 @@
+"""Each model keeps its own settings as it is chosen, put beside another, or set aside.
+
+The address holds those of the models in the job: the chosen one's under plain names, the others' under `key.name`.
+Those of every model seen so far wait in the session, so that a link never names an upload that it isn't about.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import streamlit as st
+
+from calc import graph
+from calc.ui import models, state
+from calc.ui.controls import OF_A_MODEL_BESIDE, OF_ONE_MODEL
+from calc.ui.job import BESIDE, Draft, attempt, drafts, keys_beside, own_draft
+from calc.ui.state import Settings
+
+
+class _Seen(NamedTuple):
+    typed: Settings  # to come back to as the chosen model
+    counted: Settings  # defaults included, since the chosen model and those beside it have different ones
+
+
+def remember() -> None:
+    """Call it on every run: Back and links change the model without passing through `choose`."""
+    settings, seen = state.settings(), _seen()
+    own, *others = drafts(settings)
+    for draft in others:
+        earlier = seen[draft.key].typed if draft.key in seen else {}
+        sizes = {each.name for each in OF_A_MODEL_BESIDE if each.name in OF_ONE_MODEL}
+        typed = {name: settings.get(draft.prefix + name, "") for name in sizes}
+        seen[draft.key] = _Seen({**earlier, **typed}, _counted(draft))
+    typed = {name: settings.get(name, "") for name in OF_ONE_MODEL}
+    if "model" in settings or others or any(typed.values()) or own.key in seen:  # not just what the page opened on
+        seen[own.key] = _Seen(typed, _counted(own))
+
+
+def choose(key: str) -> None:
+    """One that is also loaded changes places with the chosen model, so that the process holds what it held."""
+    settings, seen = state.settings(), _seen()
+    previous, beside = models.chosen(settings), keys_beside(settings)
+    changes = dict.fromkeys(OF_ONE_MODEL, "") | {"model": key}
+    if key not in seen:
+        changes |= _batch_if_it_runs(state.changed(settings, changes), settings.get("batch", ""))
+    elif key in beside:
+        changes |= {**seen[key].typed, **seen[key].counted}
+        changes |= _loading([previous if each == key else each for each in beside])
+    else:
+        changes |= seen[key].typed
+    state.update(changes)
+
+
+def load_beside(keys: Sequence[str]) -> None:
+    state.update(_loading(keys))
+
+
+def take_upload(key: str) -> None:
+    """It becomes the chosen model, unless the link was waiting for a file."""
+    settings = state.settings()
+    beside = keys_beside(settings)
+    if models.is_missing(models.chosen(settings)):
+        state.update({"model": key})
+    elif gone := next(filter(models.is_missing, beside), None):
+        _seen()[key] = _Seen({}, {each.name: settings.get(f"{gone}.{each.name}", "") for each in OF_A_MODEL_BESIDE})
+        load_beside([key if each == gone else each for each in beside])
+    else:
+        choose(key)
+
+
+def _loading(keys: Sequence[str]) -> Settings:
+    """The changes that leave just these beside the chosen model, each as it was last counted."""
+    before, seen = keys_beside(state.settings()), _seen()
+    changes = {f"{key}.{each.name}": "" for key in before if key not in keys for each in OF_A_MODEL_BESIDE}
+    for key in keys:
+        if key not in before and key in seen:
+            changes |= {f"{key}.{name}": text for name, text in seen[key].counted.items()}
+    return changes | {BESIDE: " ".join(keys)}
+
+
+def _counted(draft: Draft) -> Settings:
+    values = draft.values if "shapes" in draft.values else draft.values | {"batch": draft.shown("batch")}
+    return {each.name: state.as_text(values.get(each.name)) for each in OF_A_MODEL_BESIDE}
+
+
+def _batch_if_it_runs(settings: Settings, batch: str) -> Settings:
+    """Of the sizes, only a batch means the same for another model."""
+    draft = own_draft(state.changed(settings, {"batch": batch}))
+    with attempt():
+        if draft.model and "batch" in draft.facts:
+            graph.at_sizes(draft.model, draft.scenario())
+            return {"batch": batch}
+    return {}
+
+
+def _seen() -> dict[str, _Seen]:
+    seen: dict[str, _Seen] = st.session_state.setdefault("settings by model", {})
+    return seen
