@@ -10,7 +10,7 @@ import altair as alt
 import streamlit as st
 
 from calc.tables import Table, activation_table, deepest, label_of, weight_table
-from calc.text import printable
+from calc.text import counted, printable
 from calc.ui import answers, charts, display, downloads, widgets
 from calc.ui.display import Unit
 from calc.ui.job import Job
@@ -74,7 +74,7 @@ def _section(name: str, table: Table, rows: int) -> None:
     with st.container(gap="xsmall"):
         with st.container(horizontal=True, vertical_alignment="center"):
             parameters = sum(row.get("parameters", 0) for row in table.rows)
-            extent = f"{len(table.rows):,} rows" + f", {parameters:,} parameters" * bool(parameters)
+            extent = counted(len(table.rows), "row") + f", {parameters:,} parameters" * bool(parameters)
             st.subheader(f"{name.capitalize()} &nbsp;:gray[:small[{extent}]]", anchor=False)
             downloads.button("CSV", table.to_csv, f"{name}.csv", type="tertiary")
             downloads.button("JSON", lambda: json.dumps(table.to_json(), indent=1), f"{name}.json", type="tertiary")
