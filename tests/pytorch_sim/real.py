@@ -80,7 +80,7 @@ def _run(model, examples, scenario, blocks):
     def micro_step():
         with autocast:
             output = model(*inputs)
-            loss = _loss(output, scenario.loss)
+            loss = loss_of(output, scenario.loss)
         loss.backward()
 
     inputs = batch_of(scenario.batch)
@@ -109,7 +109,7 @@ def _checkpointed(forward):
     return lambda *arguments, **keywords: checkpoint(forward, *arguments, use_reentrant=False, **keywords)
 
 
-def _loss(output, kind):
+def loss_of(output, kind):
     if kind == "none":
         return output.sum()
     if kind == "mse":
