@@ -19,7 +19,8 @@ from calc.scenario import DEFAULT_OPTIMIZER, Scenario
 from calc.simulate import onnxruntime, pytorch
 from calc.simulate.sharing import in_one_process
 from calc.simulate.simulation import Simulation
-from calc.units import MIB, format_bytes
+from calc.text import in_a_row
+from calc.units import MIB, format_bytes, parse_version
 
 # Outside PyTorch's statistics. The larger of the figures that users report for two to four A100s (NVIDIA/nccl #964).
 _NCCL_BYTES = 688_000_000 // MIB * MIB
@@ -96,7 +97,12 @@ def _estimate(jobs: Sequence[Job], card: Card | None, correction: Correction) ->
     process = context + held(fullest)
     low, high = correction.range(process, fullest.reserved_bytes, simulation.convolutions)
     if high > process:
-        high += sum(_doubt(job, each, card, correction) for job, each in zip(jobs, simulations, strict=True))
+        worst = fullest.reserved_bytes + sum(
+            _doubt(job, each, card, correction) for job, each in zip(jobs, simulations, strict=True)
+        )
+        high = correction.range(context + round(worst * correction.factor), worst, simulation.convolutions)[1]
+        if doubts := list(dict.fromkeys(doubt for each in simulations for doubt in each.doubts)):
+            notes.append(Note(f"The upper end of the range allows for {in_a_row(doubts)}."))
     fits = None if capacity is None else all(fitting) and context <= capacity
     return Estimate(
         scenario=scenario,
@@ -120,10 +126,16 @@ def _estimate(jobs: Sequence[Job], card: Card | None, correction: Correction) ->
     )
 
 
-def _simulate(job: Job, card: Card | None, correction: Correction) -> Simulation:
-    framework = onnxruntime if job[1].framework == "onnxruntime" else pytorch
-    simulation: Simulation = framework.simulate(*job, card, correction.workspace)
-    return simulation
+def _simulate(job: Job, card: Card | None, correction: Correction, worst_case: bool = False) -> Simulation:
+    graph, scenario = job
+    if scenario.framework == "onnxruntime":
+        return onnxruntime.simulate(graph, scenario, card, correction.workspace)
+    exported_with = graph.model.producer_version if graph.model.producer == "pytorch" else None
+    known = (
+        each for each in (scenario.torch_version, correction.torch_version, exported_with) if parse_version(each or "")
+    )
+    scenario = replace(scenario, torch_version=next(known, None))
+    return pytorch.simulate(graph, scenario, card, correction.workspace, worst_case)
 
 
 def _replayed(events: Sequence[Event], allocator: str, room: int | None) -> tuple[History, bool]:
@@ -139,9 +151,8 @@ def _doubt(job: Job, simulation: Simulation, card: Card | None, correction: Corr
     """How much more the job needs if the guesses about what the export hid are wrong."""
     if not simulation.doubts:
         return simulation.unseen_bytes
-    graph, scenario = job
-    otherwise = _simulate((graph, replace(scenario, **simulation.doubts)), card, correction)
-    return max(_most_requested(otherwise) - _most_requested(simulation), 0) + simulation.unseen_bytes
+    worst = _simulate(job, card, correction, worst_case=True)
+    return max(_most_requested(worst) - _most_requested(simulation), 0) + simulation.unseen_bytes
 
 
 def _most_requested(simulation: Simulation) -> int:

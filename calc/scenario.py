@@ -8,7 +8,7 @@ from typing import Any
 
 from calc.dtypes import FLOAT_TYPES, DType, Shape
 from calc.errors import Error, did_you_mean
-from calc.units import parse_bytes, parse_image, parse_shape
+from calc.units import parse_bytes, parse_image, parse_shape, parse_version
 
 CHOICES: Mapping[str, tuple[str, ...]] = {
     "mode": ("infer", "train"),
@@ -22,15 +22,17 @@ CHOICES: Mapping[str, tuple[str, ...]] = {
     "allocator": ("pytorch", "pytorch-expandable", "onnxruntime", "onnxruntime-exact", "tensorflow"),
     "calibration": ("auto", "default", "none"),
     "attention": ("fused", "eager"),
-    "loss": ("cross-entropy", "mse", "none"),
+    "loss": ("cross-entropy", "dice-cross-entropy", "binary-cross-entropy", "focal", "mse", "none"),
 }  # fmt: skip
 DEFAULT_OPTIMIZER = "adamw"
+NOTHING_FROZEN = "none"  # as `freeze`, it overrules the guess that part of a detector is frozen
 LARGEST_EXTENT = 2**31 - 1  # CUDA kernels index an axis with 32 bits
 MOST_BYTES = 2**60
 
 _SYNONYMS = {
     "inference": "infer", "eval": "infer", "training": "train", "float32": "fp32", "float16": "fp16", "half": "fp16",
     "bfloat16": "bf16", "dp": "data-parallel", "meansquarederror": "mse", "adam8": "adam-8bit", "8bitadam": "adam-8bit",
+    "dicece": "dice-cross-entropy", "bce": "binary-cross-entropy",
 }  # fmt: skip
 _COUNTS = {  # field: (least, most)
     "batch": (1, LARGEST_EXTENT),
@@ -75,7 +77,7 @@ class Scenario:
     # Inference
     forget_no_grad: bool = False
     quantize: str | None = None
-    kv_cache: bool = False  # for a decoder that was exported without one
+    kv_cache: bool | None = None  # for a decoder that was exported without one
 
     # Where it runs
     strategy: str | None = None
@@ -85,6 +87,7 @@ class Scenario:
     budget: int | None = None  # the most bytes to use; with a card, the smaller of the two counts
     occupied: int = 0  # bytes of the card that other programs hold
     calibration: str = "auto"
+    torch_version: str | None = None  # default: the profile's, else the file's, else the newest
 
     # What the export hid. Left out, each is read from the evidence in the file.
     batchnorm: bool | None = None  # whether BatchNorm was folded into the convolutions
@@ -133,7 +136,7 @@ class Scenario:
         return {name: getattr(self, name) for name, default in _DEFAULTS.items() if getattr(self, name) != default}
 
     def _check_combination(self) -> None:
-        given = self.settings()
+        given = {name for name, value in self.settings().items() if value}
         for name in _INFERENCE_ONLY if self.training else _TRAINING_ONLY:
             if name in given:
                 applies_to, mode = ("inference", "infer") if self.training else ("training", "train")
@@ -174,6 +177,12 @@ def _normalised(name: str, value: Any) -> object:
         return bool(value)
     if name in ("budget", "occupied"):
         return _count(name, parse_bytes(value) if isinstance(value, str) else value, int(name == "budget"), MOST_BYTES)
+    if name == "torch_version":
+        if isinstance(value, float):
+            raise Error(f"As a number, torch_version {value} could be {value} or {value}0. Give it as text: '{value}'.")
+        if version := parse_version(str(value)):
+            return "{}.{}".format(*version)
+        raise Error(f"torch_version takes a release of PyTorch, like 2.13, not {value!r}.")
     if name == "image":
         extents = parse_image(value) if isinstance(value, str) else value
         extents = tuple(extents) if isinstance(extents, tuple | list) else (extents, extents)

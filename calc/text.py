@@ -1,5 +1,7 @@
 """Words for people. Names from a user's file are shown as text, whatever they hold."""
 
+from collections.abc import Sequence
+
 
 def printable(text: str) -> str:
     """With control characters, which a terminal would obey, written as escapes."""
@@ -11,3 +13,8 @@ def printable(text: str) -> str:
 def counted(count: int, noun: str) -> str:
     """`1 layer`, `12 layers`."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def in_a_row(items: Sequence[str]) -> str:
+    """`a, b and c`."""
+    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))

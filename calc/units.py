@@ -77,3 +77,9 @@ def _extents(text: str) -> Shape:
 
 def format_shape(shape: Shape) -> str:
     return "×".join(map(str, shape)) if shape else "scalar"
+
+
+def parse_version(text: str) -> tuple[int, int] | None:
+    """The major and minor release, from the likes of `2.13`, `v2.5.1` and `torch==2.14.1+cu130`."""
+    found = re.fullmatch(r"(?:(?:py)?torch\W*)?v?([1-9])\.(\d{1,2})(?:[.+a-z][\w.+]*)?", text.strip().lower())
+    return (int(found[1]), int(found[2])) if found else None

@@ -13,6 +13,7 @@ LEVELS = [
     (
         "calc.errors",
         "calc.notes",
+        "calc.doubts",
         "calc.dtypes",
         "calc.units",
         "calc.thousands",

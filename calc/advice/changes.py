@@ -199,7 +199,7 @@ CHANGES = (
         Harm.SPEED,
         "A single pass needs no cache, but generating text without one is far slower.",
         {"pytorch": "output = model(inputs, use_cache=False)"},
-        degrees.when(lambda job: job.kv_cache, kv_cache=False),
+        degrees.no_cache,
     ),
     Change(
         "Use 8-bit Adam",

@@ -38,6 +38,12 @@ def half_weights(now: Estimate, training: bool) -> Sequence[Settings]:
     return [{"precision": _half_type(now) if framework(now) == "pytorch" else "fp16"}]
 
 
+def no_cache(now: Estimate) -> Sequence[Settings]:
+    """Also where only the range counts one, since saying so narrows that."""
+    counted = now.scenario.kv_cache or any(note.setting == "kv_cache" for note in now.notes)
+    return [{"kv_cache": False}] if counted else []
+
+
 def micro_batches(now: Estimate) -> Sequence[Settings]:
     job = now.scenario
     if not job.training or not job.batch:

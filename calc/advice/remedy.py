@@ -111,9 +111,9 @@ class _Trials:
 
     def helps(self, steps: Sequence[_Step]) -> bool:
         outcome, now = self.outcome(steps), self._now
-        if outcome is None or outcome.process_bytes >= now.process_bytes:
+        if outcome is None or outcome.process_bytes > now.process_bytes:
             return False
-        improves = _VERDICTS.index(outcome.verdict) < _VERDICTS.index(now.verdict)
+        improves = _VERDICTS.index(outcome.verdict) < _VERDICTS.index(now.verdict)  # perhaps by narrowing the range
         return improves or outcome.process_bytes <= (1 - _WORTH_SAYING) * now.process_bytes
 
     def gentlest(self, steps: list[_Step], step: _Step) -> list[_Step]:

@@ -26,14 +26,14 @@ _PANELS: Mapping[str, Mapping[str, tuple[str, str]]] = {  # panel: {field: (what
     "Training": {
         "accumulate": ("N", "Micro-steps for each optimizer step."),
         "checkpointing": ("NAME", "{choices}: recompute activations in backward."),
-        "freeze": ("LAYER", "Freeze everything up to this layer."),
+        "freeze": ("LAYER", "Freeze everything up to this layer; or none."),
         "lora": ("RANK", "Train only LoRA adapters."),
         "ema": ("", "Keep a moving average of the weights."),
         "validation_batch": ("N", "Add a validation pass at this batch."),
     },
     "Inference": {
         "context": ("N", "Tokens already in the KV cache."),
-        "kv_cache": ("", "Keep the cache of a decoder exported without one."),
+        "kv_cache": ("", "Keep the cache of a decoder exported without one. Unset, only the range does."),
         "quantize": ("NAME", "Weights as {choices}."),
         "forget_no_grad": ("", "Run without torch.no_grad()."),
     },
@@ -43,6 +43,7 @@ _PANELS: Mapping[str, Mapping[str, tuple[str, str]]] = {  # panel: {field: (what
         "occupied": ("SIZE", "Memory that other programs hold."),
         "allocator": ("NAME", "{choices}."),
         "calibration": ("NAME", "{choices}. auto takes the card's own profile if it has one."),
+        "torch_version": ("X.Y", "The release of PyTorch. Default: the profile's, else the file's."),
     },
     "Other shapes, parts and several models": {
         "shapes": ("NAME=SHAPE", "A tensor's shape, like x=1x3x48x320. Repeatable."),

@@ -35,6 +35,7 @@ class Correction:
     below: Margin = Margin()
     above: Margin = Margin()
     notes: tuple[Note, ...] = ()
+    torch_version: str | None = None  # that a profile was measured with
     on_host: bool = False  # there is no caching allocator, so the factor applies to the allocated tensors
 
     def range(self, process_bytes: int, reserved_bytes: int, convolutions: Sequence[Convolution]) -> tuple[int, int]:

@@ -165,5 +165,6 @@ def _calibrated(profile: Profile, card: Card, mode: str) -> Correction:
         terms.below,
         terms.above,
         notes=(Note(f"Host memory was calibrated on another machine, {profile.device.uuid}.", guess=True),) * borrowed,
+        torch_version=profile.software.get("torch"),
         on_host=card.id == HOST,
     )

@@ -12,7 +12,7 @@ from calc.graph.element_types import element_type
 from calc.graph.loops import counters
 from calc.graph.metadata import Metadata
 from calc.graph.model import Node, TensorInfo, Weight
-from calc.graph.parameters import adopt_stand_ins, possibly_tied, recorded_buffers
+from calc.graph.parameters import adopt_stand_ins, check_weights_declared, possibly_tied, recorded_buffers
 from calc.graph.program import Body, Operation, Pool, Program, Step
 from calc.graph.stored import Store, checked_shape, external_offset
 from calc.graph.structure import FunctionKey, check_count, check_depth, check_expansion, damaged, in_order
@@ -88,6 +88,7 @@ class _Builder:
         graph = self._model.graph
         if self._functions:
             check_expansion(graph.node, self._functions)
+        check_weights_declared(graph)
         main = self._body(graph, _Scope(opset_versions(self._model.opset_import)))
         producers: dict[str, Step] = {}
         consumers: defaultdict[str, list[Node]] = defaultdict(list)
@@ -109,7 +110,7 @@ class _Builder:
         for name in main.weights.keys() & recorded_buffers(graph):
             main.weights[name] = replace(main.weights[name], buffer=True)
         listed = [declared_input(value) for value in graph.input if value.name not in main.weights]
-        inputs = adopt_stand_ins(main, listed, consumers)
+        inputs = adopt_stand_ins(main, listed, consumers, self._model.producer_name == "pytorch")
         weights = {name: weight for body in bodies for name, weight in body.weights.items()}
         stored = {name: info for body in bodies for name, info in body.stored.items()}
         return Program(main, inputs, Declarations(self._graphs), producers, dict(consumers), weights, stored)

@@ -74,7 +74,8 @@ def _read(content: Buffer, name: str, subject: str, folder: Path | None) -> Mode
         raise damaged("The graph has no outputs.")
     with collector_paused():
         program = build(proto, Store(content, folder))
-    return Model(name, str(proto.producer_name), opsets.get("", 1), program.inputs, Sizer(program))
+    producer = str(proto.producer_name), str(proto.producer_version)
+    return Model(name, *producer, opsets.get("", 1), program.inputs, Sizer(program))
 
 
 def _models_in(folder: Path) -> list[str]:

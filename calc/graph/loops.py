@@ -38,6 +38,7 @@ def run_loop(walk: "Walk", step: Step) -> None:
     node, body = step.node, step.bodies["body"]
     limit, condition = (walk.tensors.get(name) for name in node.inputs[:2])
     walk.guesser.hint(body.inputs[0], _FIRST_TURN)
+    start = len(walk.nodes)
     before = _carry(walk, node, node.inputs[2:], body.inputs[2:])
     goes_on, *after = walk.run(body)
     steady = _is_steady(before, after)
@@ -51,12 +52,13 @@ def run_loop(walk: "Walk", step: Step) -> None:
     turns = counted if counted is not None else most if most < _NO_LIMIT else ASSUMED_LENGTH
     outputs = [_after_turns(first, last, turns, steady) for first, last in zip(before, after, strict=False)]
     outputs += [_stacked(each, 0, turns, certain and counted is not None) for each in after[len(before) :]]
-    _close(walk, node, body, turns, outputs)
+    _close(walk, node, body, start, len(before), turns, outputs)
 
 
 def run_scan(walk: "Walk", step: Step) -> None:
     node, body = step.node, step.bodies["body"]
     states = len(node.inputs) - node.attributes["num_scan_inputs"]
+    start = len(walk.nodes)
     before = _carry(walk, node, node.inputs[:states], body.inputs[:states])
     turns, certain = 0, True
     for position, (outer, inner) in enumerate(zip(node.inputs[states:], body.inputs[states:], strict=True)):
@@ -70,7 +72,7 @@ def run_scan(walk: "Walk", step: Step) -> None:
     outputs = [_after_turns(first, last, turns, steady) for first, last in zip(before, after, strict=False)]
     for position, each in enumerate(after[states:]):
         outputs.append(_stacked(each, _listed(node, "scan_output_axes", position), turns, steady and certain))
-    _close(walk, node, body, turns, outputs)
+    _close(walk, node, body, start, states, turns, outputs)
 
 
 def _scan_turn(node: Node) -> str:
@@ -90,12 +92,18 @@ def _carry(walk: "Walk", node: Node, outer: Sequence[str], inner: Sequence[str])
     return [walk.tensors[name] for name in inner]
 
 
-def _close(walk: "Walk", node: Node, body: Body, turns: int, outputs: list[TensorInfo]) -> None:
+def _close(
+    walk: "Walk", node: Node, body: Body, start: int, carried: int, turns: int, outputs: list[TensorInfo]
+) -> None:
+    """The node gains the body's results as inputs, which keeps them alive, and attributes that say what repeats."""
     for output in outputs:
         check_possible(output)
     if not all(output.exact for output in outputs):
         walk.guesses.append(Guess(node, f"is taken to run {turns:,} times, each like the first"))
-    walk.nodes.append(replace(node, inputs=node.inputs + body.outputs))  # it keeps the body's results alive
+    walk.trip_counts[node.name] = turns
+    first = 2 * (node.op == "Loop")  # a Loop's body takes the iteration and the condition first
+    repeats = {"body_nodes": len(walk.nodes) - start, "carried": body.inputs[first : first + carried]}
+    walk.nodes.append(replace(node, inputs=node.inputs + body.outputs, attributes={**node.attributes, **repeats}))
     walk.assign(node, outputs)
 
 

@@ -94,6 +94,7 @@ class Model:
 
     name: str
     producer: str  # such as "pytorch" or "tf2onnx"; may be empty
+    producer_version: str
     opset: int  # of the standard operators
     inputs: tuple[Input, ...] = field(repr=False)
     sizer: "Sizer" = field(repr=False)  # the graph itself, and what has been worked out about it
@@ -115,6 +116,7 @@ class SizedGraph:
     tensors: Mapping[str, TensorInfo]  # every input, weight and node output
     cache_inputs: frozenset[str]  # the inputs that carry a KV cache or a recurrent state
     cache_outputs: frozenset[str]
+    trip_counts: Mapping[str, int]  # of each Loop and Scan, by its name
     sizes: Sizes
     notes: tuple[Note, ...]
 

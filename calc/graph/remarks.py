@@ -49,6 +49,9 @@ def on_sizes(axes: Axes, extents: Extents, implied: Extents, asked: Extents) -> 
 
 def on_guesses(walk: Walk, overrides: Collection[str]) -> Iterator[Note]:
     """One note for each kind of guess, which names the first tensor of that kind that is still open."""
+    if walk.refusal:
+        text = f"The batch axis is declared free, but {walk.refusal}. The model's code is taken to follow the batch."
+        yield Note(text, guess=True, setting="batch")
     kinds: dict[tuple[str, str], list[Guess]] = {}
     for guess in walk.guesses:
         if not guess.sized or _open_outputs(walk, guess):

@@ -85,6 +85,14 @@ class Sizer:
             where = remarks.describe_shapes(shapes) if given or not extents else remarks.describe(extents)
             cause = f"{model.name} can't run at {where}: {stuck}."
             raise CannotRun(cause, lambda: self._remedy(extents, overrides)) from None
+        if walk.refusal and scenario.framework == "onnxruntime":
+            raise CannotRun(
+                f"ONNX Runtime can't run {model.name} at {remarks.describe(extents)}: {walk.refusal}.",
+                lambda: (
+                    "The batch axis is declared free, but the export baked its own in. Export it again at this "
+                    "batch, or reshape with -1 or x.shape[0] in the model's code."
+                ),
+            )
         return SizedGraph(
             model=model,
             nodes=self._nodes(walk),
@@ -94,6 +102,7 @@ class Sizer:
             tensors=walk.tensors,
             cache_inputs=axes.caches,
             cache_outputs=self._cache_outputs(walk),
+            trip_counts=walk.trip_counts,
             sizes=controls.as_sizes(extents),
             notes=(*remarks.on_sizes(axes, extents, implied, asked), *remarks.on_guesses(walk, overrides)),
         )

@@ -33,6 +33,8 @@ class Walk:
         self.nodes: list[Node] = []
         self.branches: list[bool] = []
         self.guesses: list[Guess] = []
+        self.trip_counts: dict[str, int] = {}
+        self.refusal: str | None = None  # why the file as it is can't run at these sizes, though it says that it can
         self.records: tuple[list[Any], ...] = (self.nodes, self.branches, self.guesses)
         self.guesser = Guesser(program, self.tensors)
         self.turn_counter = TurnCounter(self.tensors)

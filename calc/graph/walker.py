@@ -38,12 +38,14 @@ class Walker:
             return self._rebatched(shapes, overrides, baked, batch)
         try:
             return self._resized(shapes, overrides)
-        except Stuck:
+        except Stuck as stuck:
             # Some files declare a free batch, yet have the one that they were traced with in their Reshapes.
             for traced in _TRACED_BATCHES:
                 if batch and not baked and not overrides and traced != batch:
                     with suppress(Stuck):
-                        return self._rebatched(shapes, overrides, traced, batch)
+                        walk = self._rebatched(shapes, overrides, traced, batch)
+                        walk.refusal = str(stuck)
+                        return walk
             raise
 
     def _resized(self, shapes: Shapes, overrides: Shapes = ()) -> Walk:

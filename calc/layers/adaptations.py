@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
+from calc.dtypes import FLOAT32
 from calc.errors import Error
 from calc.layers.attention import before_repetition, spelt_out_attentions
+from calc.layers.dropout import reads_tokens
 from calc.layers.naming import last_named
 from calc.layers.network import NUMBER, Layer, Network
+from calc.layers.tying import predicts_masked_tokens, table_and_head
 from calc.notes import Note
 from calc.text import counted
 
@@ -16,13 +19,14 @@ def cut_after(network: Network, name: str) -> None:
 
 
 def freeze_through(network: Network, name: str) -> None:
-    _freeze(network, network.layers[: _position(network, name, "freeze") + 1])
+    layers = network.layers[: _position(network, name, "freeze") + 1]
+    network.freeze(tensor for layer in layers for tensor in layer.inputs)
 
 
 def add_lora(network: Network, rank: int) -> None:
-    """As PEFT does for "all-linear": beside every Linear but the output layer. All else is frozen."""
+    """As PEFT does for "all-linear": in float32, beside every nn.Linear but the output layer. All else is frozen."""
     targets = [layer for layer in _inner_linears(network, "LoRA adapts") if network.stored[layer.inputs[1]].trainable]
-    _freeze(network, network.layers)
+    network.freeze(network.stored)
     adapters: dict[str, tuple[str, str]] = {}
     additions = {}
     for layer in targets:
@@ -30,9 +34,10 @@ def add_lora(network: Network, rank: int) -> None:
         if weight.name not in adapters:
             shapes = {"lora_A": (rank, weight.shape[1 - axis]), "lora_B": (weight.shape[axis], rank)}
             down, up = (
-                network.store(f"{layer.module or layer.name}.{part}.weight", shape, weight.dtype)
+                network.store(f"{layer.module or layer.name}.{part}.weight", shape, FLOAT32)
                 for part, shape in shapes.items()
             )
+            network.stored |= {name: replace(network.stored[name], keeps_type=True) for name in (down, up)}
             adapters[weight.name] = down, up
         additions[layer] = _adapter(network, layer, *adapters[weight.name])
     network.append(additions)
@@ -49,15 +54,25 @@ def quantise(network: Network, width: str) -> None:
     network.notes.append(Note(text, guess=True))
 
 
-def keep_cache(network: Network) -> None:
-    if network.graph.cache_inputs:
+def keep_cache(network: Network, asked: bool | None) -> None:
+    """transformers keeps a decoder's keys and values unless it is told not to, which its export doesn't show."""
+    if asked and network.graph.cache_inputs:
         raise Error("This model has KV-cache inputs already. Leave kv_cache out, and set context instead.")
+    if asked is False or network.graph.cache_inputs or (network.graph.cache_outputs and not asked):
+        return
     sites = {layer: layer.inputs[1:3] for layer in network.of_kind("Attention")}
     for attention in spelt_out_attentions(network):
         key = network.source(attention.scores.inputs[1], through=frozenset({"Transpose", "Mul"}))
         sites[attention.mix] = (key, attention.mix.inputs[1])
-    if not sites:
+    if asked and not sites:
         raise Error("This model has no attention, so it has no keys and values to keep. Leave kv_cache out.")
+    if not asked:
+        if not (sites and _is_decoder(network)):
+            return
+        text = "No KV cache is kept, as in the file. transformers keeps one unless it is given use_cache=False."
+        network.notes.append(Note(text, guess=True, setting="kv_cache"))
+        if not network.doubts.suppose("a KV cache"):
+            return
     replacements = {}
     for layer, operands in sites.items():
         kept = tuple(before_repetition(network, tensor) for tensor in operands)
@@ -67,17 +82,22 @@ def keep_cache(network: Network) -> None:
     network.rewrite(replacements)
 
 
+def _is_decoder(network: Network) -> bool:
+    """It predicts tokens, or reads only text and attends causally."""
+    if pair := table_and_head(network):
+        return not predicts_masked_tokens(network, pair[1])
+    causal = any(layer.attributes.get("is_causal") for layer in network.of_kind("Attention"))
+    return causal and reads_tokens(network) and not network.graph.sizes.image
+
+
 def _position(network: Network, name: str, setting: str) -> int:
     return last_named([(layer.name, layer.scope, layer.outputs) for layer in network.layers], name, setting)
 
 
-def _freeze(network: Network, layers: list[Layer]) -> None:
-    for name in {name for layer in layers for name in layer.inputs} & network.stored.keys():
-        network.stored[name] = replace(network.stored[name], frozen=True)
-
-
 def _inner_linears(network: Network, what: str) -> list[Layer]:
-    linears = network.of_kind("Linear")[:-1]
+    """Libraries replace nn.Linear modules. nn.MultiheadAttention calls none: it multiplies by its weights itself."""
+    attending = {layer.module for layer in network.of_kind("Attention", "Softmax") if layer.scope}
+    linears = [layer for layer in network.of_kind("Linear")[:-1] if layer.module not in attending]
     if not linears:
         raise Error(
             f"{what} the Linear layers before the output layer, and this model has no unquantised ones. Leave it out."
@@ -86,12 +106,15 @@ def _inner_linears(network: Network, what: str) -> list[Layer]:
 
 
 def _adapter(network: Network, base: Layer, down: str, up: str) -> list[Layer]:
-    """result + B(A(x)) * scale"""
-    low, high, scaled, total = (network.variant(base.output, part) for part in ("A", "B", "scaled", "adapted"))
+    """(result + B(A(x.float())) * scale).to(result.dtype)"""
+    parts = ("A's input", "A", "B", "scaled", "summed", "adapted")
+    wide, low, high, scaled, total, adapted = (network.variant(base.output, part) for part in parts)
     linear = {"outputs_axis": 0}
     return [
-        Layer(f"{base.name}/lora_A", "Linear", (base.inputs[0], down), (low,), base.scope, linear),
+        Layer(f"{base.name}/lora_upcast", "Upcast", base.inputs[:1], (wide,), base.scope),
+        Layer(f"{base.name}/lora_A", "Linear", (wide, down), (low,), base.scope, linear),
         Layer(f"{base.name}/lora_B", "Linear", (low, up), (high,), base.scope, linear),
         Layer(f"{base.name}/lora_scale", "Mul", (high, NUMBER), (scaled,), base.scope),
         Layer(f"{base.name}/lora_add", "Add", (base.output, scaled), (total,), base.scope),
+        Layer(f"{base.name}/lora_downcast", "ToLinearType", (total,), (adapted,), base.scope),
     ]

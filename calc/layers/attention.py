@@ -42,6 +42,7 @@ def recover_attention(network: Network, asked: str | None) -> None:
     if fused:
         varying = network.downstream(lambda name: name in network.graph.inputs or _is_parameter(network, name))
         network.rewrite({each.mix: _as_one_call(network, each, varying) for each in fused})
+        _rebuild_merged_masks(network)
     calls = network.of_kind("Attention")
     for layer in calls:
         layer.attributes = {**layer.attributes, "eager": asked == "eager"}
@@ -61,6 +62,22 @@ def before_repetition(network: Network, tensor: str) -> str:
     """Keys or values as they were before each head was repeated for its group of queries."""
     found = match(network, tensor, "Reshape(Expand(Unsqueeze(x)))")
     return found.tensors["x"] if found else tensor
+
+
+def _rebuild_merged_masks(network: Network) -> None:
+    """A mask that each layer builds anew from a shared bias is written once, in the first layer's module."""
+    first_of: dict[Layer, Layer] = {}
+    replacements = {}
+    for layer in network.of_kind("Attention"):
+        built = network.producer(layer.inputs[3], "Where") if len(layer.inputs) > 3 else None
+        if built and built.scope and first_of.setdefault(built, layer).scope == built.scope:
+            own, packed = (network.variant(built.output, f"{label} {layer.name}") for label in ("for", "packed for"))
+            replacements[layer] = [
+                replace(built, name=f"{layer.name}/Mask", outputs=(own,), scope=layer.scope),
+                Layer(f"{layer.name}/Contiguous", "Contiguous", (own,), (packed,), layer.scope),
+                replace(layer, inputs=(*layer.inputs[:3], packed)),
+            ]
+    network.rewrite(replacements)
 
 
 def _is_parameter(network: Network, tensor: str) -> bool:
@@ -104,12 +121,14 @@ def _as_one_call(network: Network, attention: SpeltOut, varying: set[str]) -> li
     value, mask = attention.mix.inputs[1], attention.mask
     if boolean := match(network, mask, "Where(x, _, _)"):
         mask = boolean.tensors["x"]
+    causal = mask != NUMBER and mask not in varying
     if mask not in varying:
         # A mask that depends on nothing but the sizes is the export's spelling of is_causal, and without a mask
         # the kernel shares keys among a group of queries by itself.
         mask, key, value = NUMBER, before_repetition(network, key), before_repetition(network, value)
     name = f"{attention.softmax.name.rpartition('/')[0] or attention.softmax.name}/Attention"
-    return [*layers, replace(attention.mix, name=name, kind="Attention", inputs=(query, key, value, mask))]
+    inputs, attributes = (query, key, value, mask), {"is_causal": causal}
+    return [*layers, replace(attention.mix, name=name, kind="Attention", inputs=inputs, attributes=attributes)]
 
 
 def _unscaled(network: Network, tensor: str) -> str:

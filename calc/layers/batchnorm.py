@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from calc.dtypes import INT64
+from calc.layers.frozen_norms import frozen_norms
 from calc.layers.network import CONVOLUTIONS, NORMALISATIONS, Layer, Network
 from calc.layers.scopes import Origin, Statement, shared_scope
 from calc.notes import Note
@@ -11,18 +12,19 @@ from calc.text import counted
 
 # The older PyTorch exporter renames the weights that it folded into; tf2onnx and Paddle leave a trace in names.
 _FOLDED_NAME = re.compile(r"^onnx::Conv\w*_\d+$|batch_?norm|_bn(_offset|/|$)|weights_fused_bn", re.IGNORECASE)
+_FEWEST_THAT_NEED_A_NORM = 8  # convolutions: a shallower network trains well without one
+_LEAST_STRIDE = 15  # of a backbone's last stage: 16 or more, less rounding
 _OWN_NAME = re.compile(r"(weight|bias|\.[wb]_\d+|BiasAdd/ReadVariableOp.*)$")
 
 
-def unfold_batchnorm(network: Network, folded: bool | None) -> None:
+def unfold_batchnorm(network: Network, folded: bool | None, training: bool) -> None:
     _drop_spelt_out_statistics(network)
     candidates = [layer for layer in network.of_kind(*CONVOLUTIONS, "Linear") if _has_stored_bias(network, layer)]
     evident = [layer for layer in candidates if _shows_folding(layer)]
-    open_cases = [
-        layer
-        for layer in candidates
-        if not _shows_folding(layer) and _could_be_folded(network, layer) and (folded or not _keeps_own_names(layer))
-    ]
+    open_cases = [layer for layer in candidates if not _shows_folding(layer) and _could_be_folded(network, layer)]
+    if not folded:
+        renamed = [layer for layer in open_cases if not _keeps_own_names(layer)]
+        open_cases = renamed or ([] if evident else _folded_before_export(network, open_cases, training))
     if not evident and not open_cases:
         return
     chosen = [] if folded is False else evident + (open_cases if folded or not evident else [])
@@ -62,7 +64,44 @@ def _could_be_folded(network: Network, layer: Layer) -> bool:
     if layer.kind == "Linear" or set(network.shape(layer.output)[2:]) == {1}:
         return False
     followers = network.consumers(layer.output)
-    return bool(followers) and not any(each.kind in (*NORMALISATIONS, "Transpose", "Reshape") for each in followers)
+    if any(each.kind in (*NORMALISATIONS, "Transpose", "Reshape") for each in followers):
+        return False
+    return bool(followers) and not _is_head(network, layer)
+
+
+def _is_head(network: Network, layer: Layer) -> bool:
+    """Its result reaches an output or a detector's decoding, joined to others' at most."""
+    joined = network.only_consumer(layer.output, "Concat")
+    followers = network.consumers(joined.output) if joined else ()
+    return bool(joined) and all(each.kind in ("Reshape", "Transpose") for each in followers)
+
+
+def _folded_before_export(network: Network, convolutions: list[Layer], training: bool) -> list[Layer]:
+    """Deployment code, such as Ultralytics' `fuse()`, folds BatchNorm itself and leaves the weights their names.
+
+    What remains is a deep network without any norm. Inference probably runs it so, but training can't.
+    """
+    if len(convolutions) < _FEWEST_THAT_NEED_A_NORM or network.of_kind(*NORMALISATIONS) or frozen_norms(network):
+        return []
+    if any(_precedes_its_activation(network, layer) for layer in convolutions[:1]):
+        return []
+    likely = training and _shrinks_its_input(network, convolutions) and network.of_kind("Add", "Silu", "HardSwish")
+    return convolutions if likely or network.doubts.suppose("BatchNorm that was folded before the export") else []
+
+
+def _precedes_its_activation(network: Network, convolution: Layer) -> bool:
+    """Consecutive places in an nn.Sequential leave none for a norm. Fusing leaves a gap, or nests the two."""
+    container, _, place = convolution.module.rpartition(".")
+    follower = network.only_consumer(convolution.output)
+    if not (follower and place.isdigit() and follower.module.rpartition(".")[::2] == (container, str(int(place) + 1))):
+        return False
+    return sum(layer.module.startswith(f"{container}.") for layer in network.layers) > 2 or not container
+
+
+def _shrinks_its_input(network: Network, convolutions: list[Layer]) -> bool:
+    """As classifiers and detectors do. Networks that restore or enlarge images train without norms."""
+    first = network.shape(convolutions[0].inputs[0])[-1]
+    return min(network.shape(layer.output)[-1] for layer in convolutions) * _LEAST_STRIDE <= first
 
 
 def _batchnorm_after(network: Network, layer: Layer) -> Layer:

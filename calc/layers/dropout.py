@@ -20,12 +20,10 @@ def restore_dropout(network: Network, asked: bool | None) -> None:
     if not in_blocks and not in_head:
         return
     sites = [] if asked is False else in_head
-    if asked or (asked is None and _is_customary(network)):
+    if asked or (asked is None and in_blocks and (_is_customary(network) or network.doubts.suppose("dropout"))):
         sites = list(dict.fromkeys(sites + in_blocks))
         for layer in network.of_kind("Attention"):
             layer.attributes = {**layer.attributes, "dropout": True}
-    elif asked is None and in_blocks:
-        network.doubts["dropout"] = True
     network.append({layer: [_dropout_after(network, layer)] for layer in sites})
     text = f"dropout at {counted(len(sites), 'place')}" if sites else "no dropout"
     if asked is None:
@@ -38,19 +36,30 @@ def restore_dropout(network: Network, asked: bool | None) -> None:
 def _is_customary(network: Network) -> bool:
     """Text models trained with dropout until large decoders gave up learnt positions, and dropout along with them.
 
-    Vision transformers drop whole paths instead, which keeps next to nothing.
+    Vision transformers drop whole paths instead, which keeps next to nothing, and image-text models nothing.
     """
-    if any(packed_projections(network)) and not network.graph.sizes.image:
+    if _normalises_after_sums(network):
+        return True
+    if network.graph.sizes.image:
+        return False
+    if any(packed_projections(network)):
         return True  # nn.Transformer's default
     learnt_positions = len({layer.inputs[0] for layer in network.of_kind("Embedding")}) > 1
     rotary = network.of_kind("RotaryEmbedding") or any(find(network, "Concat(Neg(second_half), first_half)"))
     original_design = bool(network.of_kind("Relu"))
-    return (
-        _reads_tokens(network) and not rotary and (learnt_positions or original_design or not table_and_head(network))
-    )
+    return reads_tokens(network) and not rotary and (learnt_positions or original_design or not table_and_head(network))
 
 
-def _reads_tokens(network: Network) -> bool:
+def _normalises_after_sums(network: Network) -> bool:
+    """The first Transformer's design, kept by BERT, DETR and wav2vec 2.0 along with its dropout."""
+    norms = network.of_kind("LayerNormalization")
+    on_stream = [
+        norm for norm in norms if network.producer(norm.inputs[0], "Add") and network.only_consumer(norm.inputs[0])
+    ]
+    return 2 * sum(len(network.consumers(norm.output)) > 1 for norm in on_stream) > len(norms)
+
+
+def reads_tokens(network: Network) -> bool:
     return any(network.source(layer.inputs[1]) in network.graph.inputs for layer in network.of_kind("Embedding"))
 
 
@@ -89,7 +98,7 @@ def _classifier_sites(network: Network) -> list[Layer]:
     features = network.producer(last.inputs[0], "Relu", "Concat")
     if classifies and coarse and features and len(network.outputs) == 1:
         return [features]
-    return _between_linears(network, "Relu")
+    return [] if _has_attention(network) else _between_linears(network, "Relu")
 
 
 def _between_linears(network: Network, *activations: str) -> list[Layer]:

@@ -1,20 +1,35 @@
 """A graph doesn't show `inplace=True` or `+=`. Convolutional networks use both wherever they can."""
 
+import re
+from collections import Counter
 from dataclasses import replace
 
-from calc.layers.network import CONVOLUTIONS, NORMALISATIONS, Network
+from calc.layers.frozen_norms import frozen_norms
+from calc.layers.network import CONVOLUTIONS, NORMALISATIONS, Layer, Network
 from calc.layers.patterns import match
 
 _ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "Elu", "Selu", "Silu", "Mish", "HardSwish")
+_KEEP_LESS = ("LeakyRelu", "Elu", "Selu")  # in place, their backward works from the result alone
 _MAKE_A_FRESH_TENSOR = (*CONVOLUTIONS, *NORMALISATIONS, "Add", "Linear", "Concat")
 
 
-def mark_in_place(network: Network) -> None:
+def mark_in_place(network: Network, training: bool) -> None:
     if network.graph.model.producer == "pytorch":
         _recover_assignments(network)
     if len(network.of_kind(*CONVOLUTIONS)) > 1:  # one alone cuts a transformer's patches
         _mark_as_convolutional_networks_do(network)
+        # Training keeps the other activations' results, or a copy of their inputs, either way.
+        guessed = [layer for layer in network.layers if layer.in_place and (not training or layer.kind in _KEEP_LESS)]
+        for layer in guessed:
+            layer.in_place = _says_in_place(layer) or not network.doubts.suppose("activations that are not in place")
     _follow_recorded_lines(network)
+
+
+def is_function_call(network: Network, layer: Layer) -> bool:
+    """Such as `F.relu(...)` in a `forward`, where nn.ReLU would have a scope to itself."""
+    named = layer.origin.name or "/" in layer.name
+    before = network.producer(layer.inputs[0])
+    return bool(named and before and before.scope and before.scope[: len(layer.scope)] == layer.scope)
 
 
 def _recover_assignments(network: Network) -> None:
@@ -31,20 +46,34 @@ def _recover_assignments(network: Network) -> None:
 
 
 def _mark_as_convolutional_networks_do(network: Network) -> None:
+    weighted = Counter(path for layer in network.of_kind(*CONVOLUTIONS, "Linear") for path in ("", *layer.scope))
     for layer in network.of_kind(*_ACTIVATIONS):
         operand = layer.inputs[0]
         layer.in_place = bool(network.producer(operand, *_MAKE_A_FRESH_TENSOR) and network.only_consumer(operand))
-        if layer.kind == "Silu" and network.producer(operand, "GroupNormalization"):  # diffusion models' F.silu
+        # Classifiers ask for it in place after BatchNorm. Diffusion models and fused detectors leave its default.
+        if layer.kind == "Silu" and not network.producer(operand, "BatchNormalization"):
             layer.in_place = False
+        # A function is seldom in place, except in a module that is only a convolution, its norm and that call.
+        if is_function_call(network, layer) and weighted[layer.module] > 1 and not _says_in_place(layer):
+            layer.in_place = False
+    frozen = {norm.layers[0].output for norm in frozen_norms(network)}
     for layer in network.of_kind("Add"):
         # `out += identity` has the branch first, `x + block(x)` second.
         branch, shortcut = layer.inputs
         layer.in_place = bool(
-            (network.producer(branch, "BatchNormalization") or match(network, branch, "Mul(x, gate)"))
+            (
+                branch in frozen
+                or network.producer(branch, "BatchNormalization")
+                or match(network, branch, "Mul(x, gate)")
+            )
             and network.only_consumer(branch)
             and network.producer(shortcut)
             and len(network.shape(branch)) > 3
         )
+
+
+def _says_in_place(layer: Layer) -> bool:
+    return bool(re.search(r"inplace ?= ?True|, ?True\)|lu_\(", layer.origin.line))
 
 
 def _follow_recorded_lines(network: Network) -> None:

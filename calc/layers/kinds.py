@@ -17,6 +17,8 @@ _PYTHON_TYPES = {_Type.INT: int, _Type.INTS: tuple, _Type.STRING: str}
 def kind_of(node: Node, opset: int) -> str:
     if node.domain not in ("", "com.microsoft"):
         return OPAQUE + node.op
+    if "body_nodes" in node.attributes and node.op in ("Loop", "Scan"):  # the walk has checked it
+        return "Loop"
     schema = _schema(node.op, opset)
     if schema is None or (node.domain and node.op == "Attention"):
         least = LEAST_INPUTS.get(node.op, 1)

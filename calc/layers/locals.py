@@ -1,5 +1,6 @@
 """Where a file doesn't show Python's variables: the results that nearly all code names, and holds until it returns."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import permutations
 
@@ -55,12 +56,18 @@ def _branches(network: Network) -> Iterator[Local]:
 
 def _skips(network: Network) -> Iterator[Local]:
     """What a U-Net joins to its upsampled features is named in the function that runs both halves."""
+    joins = Counter(layer.module for layer in network.of_kind("Concat"))
     for layer in network.of_kind("Concat"):
         for upsampled, skip in permutations(layer.inputs if len(layer.inputs) == 2 else (), 2):
             made = network.producer(skip)
-            if made and network.producer(network.source(upsampled, frozenset({"Pad"})), "Resize", "ConvTranspose"):
-                yield skip, layer, len(shared_scope(made.scope, layer.scope))
+            upsampling = network.producer(network.source(upsampled, frozenset({"Pad"})), "Resize", "ConvTranspose")
+            if not (made and upsampling):
+                continue
+            yield skip, layer, len(shared_scope(made.scope, layer.scope))
+            if joins[layer.module] == 1:
                 yield upsampled, layer, len(layer.scope)
+            elif (block := network.only_consumer(layer.output)) and len(block.scope) > len(layer.scope):
+                yield upsampling.inputs[0], block, len(layer.scope) + 1  # x = block(join(skip, up(x))), in a loop
 
 
 def _preactivations(network: Network) -> Iterator[Local]:

@@ -1,6 +1,8 @@
 """The first pass: nodes become layers, and what Python computed on the host falls away."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from math import prod
 
@@ -34,12 +36,19 @@ def lower(graph: SizedGraph) -> Network:
     on_host = {name for name, each in stored.items() if not each.trainable and prod(each.shape) == 1}
     layers: list[Layer] = []
     same_as: dict[str, str] = {}
-    for node in filter(lambda node: any(node.outputs), graph.nodes):
+    carried = {name for node in graph.nodes if node.name in graph.trip_counts for name in node.attributes["carried"]}
+    for position, node in enumerate(graph.nodes):
+        if not any(node.outputs):
+            continue
         layer = _layer(node, graph, on_host)
+        if node.name in graph.trip_counts:
+            _describe_loop(layer, node, graph.nodes[position - node.attributes["body_nodes"] : position])
         layer.inputs = tuple(same_as.get(name, name) for name in layer.inputs)
         if node.op in ("Shape", "Size") or _is_arithmetic_on_numbers(layer, graph, on_host):
             on_host.update(node.outputs)
-        if layer.kind == "Identity" and (twin := stored.get(node.inputs[0])) and _is_coincidence(layer, twin):
+        if layer.output in carried:
+            layers.append(replace(layer, kind="Carry"))
+        elif layer.kind == "Identity" and (twin := stored.get(node.inputs[0])) and _is_coincidence(layer, twin):
             stored[layer.output] = Stored(layer.output, twin.shape, twin.dtype, parameter=True)
         elif _changes_nothing(layer, graph):
             same_as[layer.output] = layer.inputs[0]
@@ -73,6 +82,14 @@ def _layer(node: Node, graph: SizedGraph, on_host: set[str]) -> Layer:
     scope = scope_of(node)
     origin = origin_of(node, scope)
     return Layer(name_of(node), kind, inputs, node.outputs, scope, node.attributes, node.inputs[data:], origin)
+
+
+def _describe_loop(layer: Layer, node: Node, body: Sequence[Node]) -> None:
+    """Its inputs become the body's results, and then all that the body reads from outside: each iteration needs it."""
+    made = frozenset(name for each in body for name in each.outputs)
+    invariant = (name for each in body for name in each.inputs if name and name not in made)
+    layer.inputs = (*node.inputs[-len(node.outputs) :], *dict.fromkeys(invariant))
+    layer.attributes = {"node": node.name, "body": made, "carried": node.attributes["carried"]}
 
 
 def _is_single(tensor: str, graph: SizedGraph) -> bool:

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from calc.doubts import Doubts
 from calc.dtypes import DType, Shape
 from calc.graph.model import SizedGraph
 from calc.layers.scopes import Origin
@@ -51,6 +52,7 @@ class Stored:
     parameter: bool
     frozen: bool = False
     quantised: str | None = None  # one of Scenario's `quantize`
+    keeps_type: bool = False  # it is not cast with the model
 
     @property
     def trainable(self) -> bool:
@@ -64,7 +66,9 @@ class Network:
     stored: dict[str, Stored]
     outputs: tuple[str, ...]
     notes: list[Note] = field(default_factory=list)
-    doubts: dict[str, object] = field(default_factory=dict)  # for each guess, the setting that would need more memory
+    doubts: Doubts = field(default_factory=Doubts)
+    scores: tuple[str, ...] = ()  # a detector's outputs that hold a logit for each box and class
+    loss: str | None = None  # the one that this kind of network usually trains with
     recast: set[str] = field(default_factory=set)  # tensors that the code cast to the type that they had at export
     releases: Sequence[Sequence[str]] = ()  # for each layer, the tensors that Python drops once it has run
     _by_kind: dict[str, list[Layer]] = field(default_factory=dict)
@@ -74,6 +78,10 @@ class Network:
 
     def __post_init__(self) -> None:
         self.prune()
+
+    def freeze(self, tensors: Iterable[str]) -> None:
+        for name in self.stored.keys() & set(tensors):
+            self.stored[name] = replace(self.stored[name], frozen=True)
 
     def of_kind(self, *kinds: str) -> list[Layer]:
         present = [kind for kind in kinds if kind in self._by_kind]

@@ -11,7 +11,9 @@ from calc.layers.adaptations import add_lora, cut_after, freeze_through, keep_ca
 from calc.layers.attention import recover_attention
 from calc.layers.batchnorm import unfold_batchnorm
 from calc.layers.copies import restore_copies
+from calc.layers.detection import prepare_for_training, skip_selection
 from calc.layers.dropout import restore_dropout
+from calc.layers.frozen_norms import freeze_norms
 from calc.layers.in_place import mark_in_place
 from calc.layers.kernels import fuse_kernels
 from calc.layers.lifetimes import releases
@@ -20,7 +22,7 @@ from calc.layers.lowering import lower
 from calc.layers.network import Network
 from calc.layers.tying import tie_embeddings
 from calc.notes import Note
-from calc.scenario import Scenario
+from calc.scenario import NOTHING_FROZEN, Scenario
 
 
 class Choices(NamedTuple):
@@ -35,7 +37,9 @@ class Choices(NamedTuple):
     freeze: str | None
     lora: int | None
     quantize: str | None
-    kv_cache: bool
+    kv_cache: bool | None
+    shapes_given: bool  # for tensors other than the inputs
+    worst_case: bool
 
 
 @dataclass(frozen=True)
@@ -46,36 +50,43 @@ class _Structure:
     graph: SizedGraph = field(compare=False)
 
 
-def recover(graph: SizedGraph, scenario: Scenario) -> Network:
+def recover(graph: SizedGraph, scenario: Scenario, worst_case: bool = False) -> Network:
     """The network is shared between callers: don't change it."""
-    choices = Choices(*(getattr(scenario, name) for name in Choices._fields))
+    shapes_given = not scenario.shapes.keys() <= set(graph.inputs)
+    choices = Choices._make([*(getattr(scenario, name) for name in Choices._fields[:-2]), shapes_given, worst_case])
     return _run_passes(_Structure(id(graph.nodes), graph), choices)
 
 
 @lru_cache(maxsize=16)
 def _run_passes(structure: _Structure, choices: Choices) -> Network:
     network = lower(_at_default_sizes(structure.graph))
+    network.doubts.worst_case = choices.worst_case
     recover_linears(network)
     recover_attention(network, choices.attention)
     fuse_kernels(network)
-    unfold_batchnorm(network, choices.batchnorm)
+    freeze_norms(network)
+    unfold_batchnorm(network, choices.batchnorm, choices.training)
     restore_copies(network)
     tie_embeddings(network, choices.tied_embeddings)
-    mark_in_place(network)
+    mark_in_place(network, choices.training)
     if choices.training:
         restore_dropout(network, choices.dropout)
     _note_idle_overrides(network, choices)
     _make_names_unique(network)
-    if choices.freeze:
+    if choices.freeze and choices.freeze != NOTHING_FROZEN:
         freeze_through(network, choices.freeze)
     if choices.cut:
         cut_after(network, choices.cut)
+    elif choices.training:
+        prepare_for_training(network, guess_frozen=not (choices.freeze or choices.lora))
+    elif not choices.shapes_given:
+        skip_selection(network)
     if choices.lora:
         add_lora(network, choices.lora)
     if choices.quantize:
         quantise(network, choices.quantize)
-    if choices.kv_cache:
-        keep_cache(network)
+    if not choices.training:
+        keep_cache(network, choices.kv_cache)
     network.releases = releases(network)
     return network
 

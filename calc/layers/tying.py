@@ -25,6 +25,8 @@ def tie_embeddings(network: Network, tied: bool | None) -> None:
     else:
         tied, guess = _is_likely_tied(network, table, head), True
         why = "going by its size and design: without the weights' bytes the file doesn't show it"
+    if guess and tied and network.doubts.suppose("untied embeddings"):
+        tied = False
     if tied:
         head.inputs, head.attributes = (head.inputs[0], table, *head.inputs[2:]), {"outputs_axis": 0}
     elif head.inputs[1] == table:
@@ -32,8 +34,6 @@ def tie_embeddings(network: Network, tied: bool | None) -> None:
         own = network.store(f"{head.module or head.name}.weight", shared.shape, shared.dtype)
         head.inputs = (head.inputs[0], own, *head.inputs[2:])
     network.prune()
-    if guess and tied:
-        network.doubts["tied_embeddings"] = False
     text = f"The output layer {'shares' if tied else 'does not share'} the embedding table, {why}."
     network.notes.append(Note(text, guess=guess, setting="tied_embeddings"))
 
@@ -51,6 +51,12 @@ def table_and_head(network: Network) -> tuple[str, Layer] | None:
     )
 
 
+def predicts_masked_tokens(network: Network, head: Layer) -> bool:
+    """The head of a masked language model has a hidden layer of its own."""
+    normalised = network.producer(network.source(head.inputs[0]), *NORMALISATIONS)
+    return bool(normalised and network.producer(normalised.inputs[0], *_ACTIVATIONS))
+
+
 def _have_same_values(network: Network, table: str, head: Layer) -> bool | None:
     if head.origin.function or head.inputs[1].endswith("weight"):
         return False  # the dynamo exporter writes a shared tensor once, and the older one keeps no name for a copy
@@ -62,8 +68,7 @@ def _have_same_values(network: Network, table: str, head: Layer) -> bool | None:
 
 def _is_likely_tied(network: Network, table: str, head: Layer) -> bool:
     """Masked language models tie. Decoders whose head has a bias, or that run attention beside the MLP, seldom do."""
-    normalised = network.producer(network.source(head.inputs[0]), *NORMALISATIONS)
-    if normalised and network.producer(normalised.inputs[0], *_ACTIVATIONS):  # their head has a layer of its own
+    if predicts_masked_tokens(network, head):
         return True
     parameters = sum(prod(each.shape) for each in network.stored.values() if each.trainable)
     size = prod(network.shape(table))

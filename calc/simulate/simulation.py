@@ -1,8 +1,7 @@
 """What every framework's simulation returns."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from calc.allocators.events import Event
 from calc.devices.convolution import Convolution
@@ -43,5 +42,5 @@ class Simulation:
     layers: Sequence[LayerRun]
     convolutions: Sequence[Convolution]  # each distinct call once
     notes: tuple[Note, ...]
-    doubts: Mapping[str, Any] = field(default_factory=dict)  # Scenario settings that the file can't rule out
+    doubts: tuple[str, ...] = ()  # the costlier readings that the file can't rule out
     unseen_bytes: int = 0  # what the model's code may hold on to without the file showing it

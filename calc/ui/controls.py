@@ -67,7 +67,10 @@ _ALLOCATORS = {
     "tensorflow": "TensorFlow (approximate)",
 }
 _CORRECTIONS = {"auto": "The card's own, if calibrated", "default": "Shipped default", "none": "None"}
-_LOSSES = {"cross-entropy": "Cross-entropy", "mse": "Mean squared error", "none": "None"}
+_LOSSES = {
+    "cross-entropy": "Cross-entropy", "dice-cross-entropy": "Dice and cross-entropy", "focal": "Focal",
+    "binary-cross-entropy": "Binary cross-entropy", "mse": "Mean squared error", "none": "None",
+}  # fmt: skip
 _TRAIN, _INFER = ("train",), ("infer",)
 
 MODE = Control("mode", "Mode", "choice", options={"train": "Training", "infer": "Inference"})
@@ -110,7 +113,7 @@ FOLDS: Mapping[str, tuple[Control, ...]] = {
         Control("accumulate", "Accumulation steps", "count", "Micro-batches for each optimizer step.", _TRAIN),
         Control("checkpointing", "Activation checkpointing", "choice", "Recompute activations in the backward pass.",
                 _TRAIN, {"": "Off", "blocks": "Each block"}),
-        Control("freeze", "Freeze up to", "layer", "The last module or layer that is frozen.", _TRAIN, {}, "Nothing"),
+        Control("freeze", "Freeze up to", "layer", "The last module or layer that is frozen.", _TRAIN, {}, "Automatic"),
         Control("lora", "LoRA rank", "count", "Train only adapters beside the Linear layers.", _TRAIN, {}, "no LoRA"),
         Control("validation_batch", "Validation batch", "count", "Adds a validation pass.", ("train", "batch"), {},
                 "no validation"),
@@ -118,8 +121,9 @@ FOLDS: Mapping[str, tuple[Control, ...]] = {
     ),
     "Inference options": (
         Control("quantize", "Quantised weights", "choice", None, _INFER, {"": "Off", "int8": "int8", "int4": "int4"}),
-        Control("kv_cache", "Keep a KV cache", "switch", "For a decoder that was exported without one.",
-                ("infer", "sequence", "no cache")),
+        _evidence("kv_cache", "KV cache", {"on": "Kept", "off": "Not kept"},
+                  "transformers keeps one unless told not to. Automatic counts it in the range only.",
+                  ("infer", "sequence", "no cache")),
         Control("forget_no_grad", "no_grad forgotten", "switch", "Run without torch.no_grad().", _INFER),
     ),
     "GPUs and framework": (
@@ -131,6 +135,8 @@ FOLDS: Mapping[str, tuple[Control, ...]] = {
                 "Automatic is PyTorch, or ONNX Runtime for a graph that only it can run.", (), _ALLOCATORS),
         Control("calibration", "Correction", "choice", "The CUDA context, workspaces and a residual factor.", (),
                 _CORRECTIONS),
+        Control("torch_version", "PyTorch version", "text", "Like 2.13. It decides which attention kernel runs.",
+                placeholder="the profile's or the file's"),
     ),
     "Shapes and assumptions": (
         SHAPES,

@@ -8,7 +8,7 @@ import streamlit as st
 from calc import graph
 from calc.advice.cards import by_size
 from calc.devices import HOST, Card, cards
-from calc.scenario import LARGEST_EXTENT
+from calc.scenario import LARGEST_EXTENT, NOTHING_FROZEN
 from calc.text import printable
 from calc.ui import answers, controls, display, models, state, switching, widgets
 from calc.ui.controls import Control
@@ -81,6 +81,7 @@ def draw(control: Control, draft: Draft, **looks: Any) -> None:
             widgets.choice(name, label, options, shown or controls.NO_CARD, **looks)
         case "layer":
             options = {"": control.placeholder or ""} | {each: printable(each) for each in _places(shown)}
+            options |= {NOTHING_FROZEN: "Nothing"} if control.name == "freeze" else {}
             widgets.choice(name, label, options, shown or "", **looks)
         case "shapes":
             widgets.lines(name, label, placeholder="name=1x3x224x224", height=68, **looks)

@@ -173,7 +173,7 @@ def test_dropout_is_guessed_from_the_kind_of_model(name, dropouts):
     network = network_of(example(name))
     assert kinds(network)["Dropout"] == dropouts
     assert note_on(network, "dropout").guess
-    assert network.doubts.get("dropout") is (None if dropouts else True)
+    assert ("dropout" in network.doubts.readings) == (not dropouts)
     assert not kinds(network_of(example(name), mode="infer"))["Dropout"]
 
 

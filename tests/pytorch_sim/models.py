@@ -1,8 +1,11 @@
 """Small models of the common kinds, and the edits that users make to them."""
 
+import peft
 import torch
 from torch import nn
 from torch.nn import functional as F
+
+from tests.pytorch_sim.real import DTYPES
 
 WIDTH, HEADS, TOKENS, VOCABULARY = 256, 4, 128, 8000
 
@@ -12,13 +15,14 @@ class Residual(nn.Module):
         super().__init__()
         self.conv1, self.bn1 = nn.Conv2d(channels, channels, 3, padding=1, bias=False), nn.BatchNorm2d(channels)
         self.conv2, self.bn2 = nn.Conv2d(channels, channels, 3, padding=1, bias=False), nn.BatchNorm2d(channels)
+        self.relu = nn.ReLU(inplace=True)
 
     def forward(self, x):
-        out = self.bn1(self.conv1(x)).relu_()
+        out = self.relu(self.bn1(self.conv1(x)))
         out = self.conv2(out)
         out = self.bn2(out)
         out += x
-        return out.relu_()
+        return self.relu(out)
 
 
 class ConvNet(nn.Module):
@@ -86,21 +90,6 @@ class Decoder(nn.Module):
         return self.head(x)
 
 
-class Adapted(nn.Module):
-    """A Linear with LoRA, as PEFT computes it."""
-
-    def __init__(self, base, rank):
-        super().__init__()
-        self.base = base
-        self.down, self.up = (
-            nn.Linear(base.in_features, rank, bias=False),
-            nn.Linear(rank, base.out_features, bias=False),
-        )
-
-    def forward(self, x):
-        return self.base(x) + self.up(self.down(x)) * 2.0
-
-
 def edited(model, scenario):
     """The model as a user would change it for the scenario's freeze, cut and lora."""
     if scenario.freeze:
@@ -115,9 +104,8 @@ def edited(model, scenario):
         children = list(model.children())
         model = nn.Sequential(*children[: children.index(model.get_submodule(scenario.cut)) + 1])
     if scenario.lora:
-        model.requires_grad_(False)
-        for parent in list(model.blocks.modules()):
-            for name, child in parent.named_children():
-                if isinstance(child, nn.Linear):
-                    setattr(parent, name, Adapted(child, scenario.lora))
+        linears = [name for name, each in model.named_modules() if isinstance(each, nn.Linear)]
+        model.to(DTYPES.get(scenario.precision, torch.float32))
+        peft.get_peft_model(model, peft.LoraConfig(r=scenario.lora, target_modules=linears[:-1]))  # in place
+        model.to = lambda dtype: model  # a second cast would undo the adapters' float32
     return model

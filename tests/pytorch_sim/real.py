@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torchvision.ops import sigmoid_focal_loss
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 OPTIMIZERS = {
@@ -114,10 +115,25 @@ def loss_of(output, kind):
         return output.sum()
     if kind == "mse":
         return nn.functional.mse_loss(output, torch.zeros(output.shape, dtype=output.dtype, device=output.device))
+    if kind == "binary-cross-entropy":
+        return nn.functional.binary_cross_entropy_with_logits(output, torch.zeros_like(output))
+    if kind == "focal":
+        return sigmoid_focal_loss(output, torch.zeros_like(output), reduction="sum")
+    if kind == "dice-cross-entropy":
+        labels = torch.zeros_like(output[:, :1], dtype=torch.float32)
+        return _dice(output, labels) + nn.functional.cross_entropy(output, labels.squeeze(1).long())
     if output.ndim == 3:  # per token: upcast, as transformers does
         output = output.float().flatten(0, 1)
     target = torch.zeros(output.shape[:1] + output.shape[2:], dtype=torch.long, device=output.device)
     return nn.functional.cross_entropy(output, target)
+
+
+def _dice(logits, labels):
+    """With the steps that MONAI takes."""
+    probabilities, axes = logits.softmax(1), list(range(2, logits.ndim))
+    one_hot = torch.zeros(logits.shape, device=logits.device).scatter_(1, labels.long(), 1)
+    overlap = (probabilities * one_hot).sum(axes)
+    return (1 - 2 * overlap / (probabilities.sum(axes) + one_hot.sum(axes))).mean()
 
 
 def _optimizer(parameters, scenario):

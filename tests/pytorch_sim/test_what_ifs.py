@@ -27,6 +27,7 @@ JOBS = {
     "freezing": (ConvNet, TRAIN | {"freeze": "blocks.1"}),
     "cutting": (ConvNet, TRAIN | {"cut": "stem", "loss": "mse"}),
     "lora": (Decoder, TRAIN | {"lora": 16}),
+    "lora beside bf16 weights": (Decoder, TRAIN | {"lora": 16, "precision": "bf16"}),
     "checkpointing a CNN": (ConvNet, TRAIN | {"checkpointing": "blocks"}),
     "checkpointing a decoder": (Decoder, TRAIN | {"checkpointing": "blocks", "loss": "none"}),
     "ema": (Decoder, TRAIN | {"ema": True, "batch": 2}),

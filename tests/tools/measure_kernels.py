@@ -76,7 +76,12 @@ def _attention(batch, heads, kv_heads, tokens, keys, width, value_width, mask, c
 def recurrent():
     names = "steps", "batch", "inputs", "hidden", "layers", "directions"
     sizes = [(100, 64, 256, 512, 1, 1), (200, 64, 256, 512, 1, 1), (100, 256, 256, 512, 1, 1), (35, 20, 650, 650, 2, 1)]
-    sizes += [(100, 64, 1024, 512, 1, 1), (100, 64, 256, 1024, 1, 1), (100, 64, 256, 512, 1, 2), (1000, 8, 80, 128, 1, 1)]
+    sizes += [
+        (100, 64, 1024, 512, 1, 1),
+        (100, 64, 256, 1024, 1, 1),
+        (100, 64, 256, 512, 1, 2),
+        (1000, 8, 80, 128, 1, 1),
+    ]
     sizes += [(100, 64, 256, 512, 3, 1), (400, 32, 80, 320, 4, 2), (30, 2048, 16, 64, 2, 1), (500, 128, 300, 256, 2, 2)]
     for kind, size, precision, training in product(("LSTM", "GRU", "RNN"), sizes, ("fp32", "fp16"), (False, True)):
         case = {"kind": kind, **dict(zip(names, size, strict=True)), "precision": precision, "training": training}
@@ -137,7 +142,10 @@ def rates():
         case |= {"batch": batch, "precision": precision, "channels_last": last}
         yield {"kernel": "convolution"} | case, partial(_timed_convolution, **case)
     for name, power, precision in product(STREAMING, (14, 20, 23, 26, 28), ("fp32", "bf16")):
-        yield {"kernel": name, "elements": 2**power, "precision": precision}, partial(_streaming, name, power, precision)
+        yield (
+            {"kernel": name, "elements": 2**power, "precision": precision},
+            partial(_streaming, name, power, precision),
+        )
     yield {"kernel": "empty"}, lambda: _seconds(partial(torch.cuda._sleep, 0))
 
 
@@ -166,7 +174,9 @@ def _matmul(m, k, n, precision):
 def _timed_convolution(inputs, outputs, side, size, groups, batch, precision, channels_last):
     layout = torch.channels_last if channels_last else torch.contiguous_format
     shapes = (batch, inputs, side, side), (outputs, inputs // groups, size, size)
-    x, weight = (torch.randn(shape, dtype=DTYPES[precision], device="cuda").to(memory_format=layout) for shape in shapes)
+    x, weight = (
+        torch.randn(shape, dtype=DTYPES[precision], device="cuda").to(memory_format=layout) for shape in shapes
+    )
     return _seconds(partial(nn.functional.conv2d, x, weight, padding=size // 2, groups=groups))
 
 

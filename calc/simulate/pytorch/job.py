@@ -16,15 +16,16 @@ from calc.layers.blocks import repeated_blocks
 from calc.scenario import DEFAULT_OPTIMIZER, Scenario
 from calc.simulate.pytorch.autograd import run_backward
 from calc.simulate.pytorch.checkpointing import run_checkpointed
-from calc.simulate.pytorch.losses import likely_loss, total_loss
+from calc.simulate.pytorch.losses import total_loss
 from calc.simulate.pytorch.module import Module, Values
 from calc.simulate.pytorch.optimizers import Optimizer
 from calc.simulate.pytorch.tensor import Tensor
 from calc.text import counted
+from calc.units import MIB
 
 STEPS = 3
 _MICRO_STEPS = 4  # further ones ask the allocator for nothing new
-_LOSS_NAMES = {"cross-entropy": "cross-entropy", "mse": "mean squared error", "none": "a plain sum"}
+_NOTICEABLE_BYTES = 8 * MIB  # a smaller output is lost in any range's margin for the context
 
 
 class Job:
@@ -41,7 +42,8 @@ class Job:
     def run(self) -> list[list[Event]]:
         """The events on each GPU."""
         self.prepare()
-        for step in range(1, self.unlike_steps + 1):
+        step = 0
+        while (step := step + 1) <= self.unlike_steps:
             starts = [len(events) for events in self.runtime.devices]
             self.runtime.moment = Moment(step, Phase.FORWARD)
             (self.train if self.scenario.training else self.infer)()
@@ -92,8 +94,15 @@ class Job:
 
     def infer(self) -> None:
         self.runtime.grad_enabled, self.runtime.autocast = self.scenario.forget_no_grad, self.autocast
-        self.forward(self.inputs)
+        self.keep(self.forward(self.inputs))
         self.leave_autocast()
+
+    def keep(self, outputs: Values) -> None:
+        """In the usual loop, `out = model(x)`, the last output is still there during the next pass."""
+        size = sum(output.bytes for output in outputs.values())
+        if size >= _NOTICEABLE_BYTES and self.runtime.doubts.suppose("the last output being held during the next pass"):
+            self.last_outputs = outputs
+            self.unlike_steps = STEPS
 
     def train(self) -> None:
         for _ in range(min(self.scenario.accumulate, _MICRO_STEPS)):
@@ -108,6 +117,7 @@ class Job:
         self.enter(Phase.FORWARD)
         self.runtime.training, self.runtime.grad_enabled, self.runtime.autocast = True, True, self.autocast
         outputs = self.forward(self.inputs)
+        self.keep(outputs)
         self.enter(Phase.LOSS)
         loss = self.loss(outputs)
         self.leave_autocast()
@@ -115,14 +125,12 @@ class Job:
         run_backward(loss)
 
     def loss(self, outputs: Values) -> Tensor:
-        learnt = [each for name, each in outputs.items() if each.edge and name not in self.module.graph.cache_outputs]
+        caches = self.module.graph.cache_outputs
+        learnt = {name: each for name, each in outputs.items() if each.edge and name not in caches}
         if not learnt:
             remedy = "Freeze fewer layers." if self.scenario.freeze else "Export it unquantised, or set mode to infer."
             raise Error(f"There is nothing to train: no output depends on a trainable weight. {remedy}")
-        kind = self.scenario.loss or likely_loss(learnt)
-        text = f"The loss is {_LOSS_NAMES[kind]}, {'as asked' if self.scenario.loss else 'going by the outputs'}."
-        self.runtime.note(text, guess=not self.scenario.loss, setting="loss")
-        return total_loss(kind, learnt)
+        return total_loss(self.scenario.loss, learnt, self.module.network)
 
     def validate(self) -> None:
         """Under no_grad, with the last gradients and training batch still on the card."""

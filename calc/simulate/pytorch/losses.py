@@ -1,26 +1,48 @@
 """The loss, which no export holds. On large logits it is often the peak."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from math import prod
+from typing import NamedTuple
 
 from calc.dtypes import FLOAT32, INT64
+from calc.layers import Network
 from calc.simulate.pytorch import aten
-from calc.simulate.pytorch.autograd import record
+from calc.simulate.pytorch.autograd import Edge, Gradients, record
 from calc.simulate.pytorch.rules.normalisation import softmax
-from calc.simulate.pytorch.tensor import Tensor
+from calc.simulate.pytorch.tensor import Tensor, pointwise
+
+_ON_SCORES = ("binary-cross-entropy", "focal")  # a detector's boxes get a regression loss beside these
 
 
-def likely_loss(outputs: Sequence[Tensor]) -> str:
-    """One output with several classes is taken for logits."""
-    first = outputs[0]
+def total_loss(asked: str | None, outputs: Mapping[str, Tensor], network: Network) -> Tensor:
+    kind = asked or _likely_loss(list(outputs.values()), network)
+    text = f"The loss is {_LOSSES[kind].title}, {'as asked' if asked else 'going by the outputs'}."
+    next(iter(outputs.values())).runtime.note(text, guess=not asked, setting="loss")
+    boxes = outputs.keys() - network.scores if network.scores and kind in _ON_SCORES else ()
+    losses = (_LOSSES["mse" if name in boxes else kind].compute(output) for name, output in outputs.items())
+    return reduce(_add, losses)
+
+
+def _likely_loss(outputs: Sequence[Tensor], network: Network) -> str:
+    """One output with several classes is taken for logits. Volumes are nearly always segmented with a Dice term."""
+    first, doubts = outputs[0], outputs[0].runtime.doubts
+    if network.loss:
+        return "focal" if network.loss == "focal" or doubts.suppose("a focal loss") else network.loss
     classes = first.shape[-1 if first.rank == 3 else 1] if first.rank > 1 else 1
+    dense = all(output.rank > 3 and prod(output.shape[2:]) > 1 for output in outputs)
+    if dense and ((first.rank == 5 and classes > 1) or doubts.suppose("a Dice term in the loss")):
+        return "dice-cross-entropy"
     return "cross-entropy" if len(outputs) == 1 and classes > 1 else "mse"
 
 
-def total_loss(kind: str, outputs: Sequence[Tensor]) -> Tensor:
-    losses = (_LOSSES[kind](output) for output in outputs)
-    return reduce(lambda total, loss: record(total.like(), [total, loss], aten.pass_through), losses)
+def _add(a: Tensor, b: Tensor) -> Tensor:
+    return record(a.like(), [a, b], aten.pass_through)
+
+
+def _total(x: Tensor) -> Tensor:
+    """`x.sum()`: the least that starts a backward pass."""
+    return record(x.new(()), [x], lambda grad, edges: [grad.expand(edges[0].shape)])
 
 
 def _cross_entropy(logits: Tensor) -> Tensor:
@@ -42,9 +64,63 @@ def _mean_squared_error(output: Tensor) -> Tensor:
     return record(loss, [wide], saved=[wide, wide_target])
 
 
-def _sum(output: Tensor) -> Tensor:
-    """`output.sum()`: the least that starts a backward pass."""
-    return record(output.new(()), [output], lambda grad, edges: [grad.expand(edges[0].shape)])
+def _dice_cross_entropy(logits: Tensor) -> Tensor:
+    """MONAI's DiceCELoss, on labels of one channel that it makes one-hot. One class takes the binary terms."""
+    labels = logits.new((*logits.shape[:1], 1, *logits.shape[2:]), logits.runtime.float_type)
+    binary = logits.shape[1:2] <= (1,)
+    probabilities = softmax(logits, widen=logits.runtime.autocast is not None and not binary)
+    one_hot = labels if binary else logits.new(logits.shape, FLOAT32)
+    labels.like(INT64)
+    overlap = _total(record(pointwise(probabilities, one_hot), [probabilities], _times, saved=[one_hot, labels]))
+    dice = _add(overlap, _total(probabilities))
+    return _add(dice, _binary_cross_entropy(logits) if binary else _cross_entropy(logits))
 
 
-_LOSSES = {"cross-entropy": _cross_entropy, "mse": _mean_squared_error, "none": _sum}
+def _binary_cross_entropy(logits: Tensor) -> Tensor:
+    """With logits. A temporary holds the log-sigmoids."""
+
+    def backward(grad: Tensor, edges: Sequence[Edge], wide: Tensor, target: Tensor) -> Gradients:
+        difference = wide.like()
+        return [difference.like()]
+
+    target = logits.like()
+    wide_target, wide = aten.to_float(target), aten.to_float(logits)
+    steps = wide.like(), wide.like()
+    return record(steps[0].new(()), [wide], backward, saved=[wide, wide_target])
+
+
+def _focal(logits: Tensor) -> Tensor:
+    """torchvision's sigmoid_focal_loss, which is written step by step.
+
+    Backward needs the probabilities, the target and its complement, the cross-entropy, `1 - p_t`, its power, and alpha.
+    """
+
+    def backward(
+        grad: Tensor, edges: Sequence[Edge], wide: Tensor, _: Tensor, target: Tensor, *__: Tensor
+    ) -> Gradients:
+        steps = wide.like(), target.like(), target.like()
+        return [steps[0].like()]
+
+    target, probabilities = logits.like(), logits.like()
+    wide_target, wide = aten.to_float(target), aten.to_float(logits)
+    steps = [like.like() for like in (target, wide, target, wide, target)]
+    return record(wide.new(()), [wide], backward, saved=[wide, wide_target, target, probabilities, *steps])
+
+
+def _times(grad: Tensor, edges: Sequence[Edge], factor: Tensor, *_: Tensor) -> Gradients:
+    return [pointwise(factor, grad)]
+
+
+class Loss(NamedTuple):
+    title: str
+    compute: Callable[[Tensor], Tensor]
+
+
+_LOSSES = {
+    "cross-entropy": Loss("cross-entropy", _cross_entropy),
+    "dice-cross-entropy": Loss("Dice plus cross-entropy", _dice_cross_entropy),
+    "binary-cross-entropy": Loss("binary cross-entropy", _binary_cross_entropy),
+    "focal": Loss("a focal loss", _focal),
+    "mse": Loss("mean squared error", _mean_squared_error),
+    "none": Loss("a plain sum", _total),
+}

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from calc.allocators.events import Moment, Part
@@ -11,6 +12,7 @@ from calc.graph.model import SizedGraph
 from calc.layers import Network, Stored
 from calc.layers.kinds import OPAQUE
 from calc.simulate.pytorch.autograd import Accumulator
+from calc.simulate.pytorch.iteration import body_of, finish_loop
 from calc.simulate.pytorch.rules import Call, run
 from calc.simulate.pytorch.runtime import Runtime
 from calc.simulate.pytorch.tensor import Tensor, empty
@@ -55,7 +57,8 @@ class Module:
 
     def new_state(self, stored: Stored) -> Tensor:
         info = self.graph.tensors.get(stored.name)  # a constant with a size baked in changes with that size
-        dtype = {"int8": INT8, "int4": INT4}.get(stored.quantised or "", self.runtime.cast_with_model(stored.dtype))
+        dtype = {"int8": INT8, "int4": INT4}.get(stored.quantised or "", stored.dtype)
+        dtype = dtype if stored.keeps_type else self.runtime.cast_with_model(dtype)
         return empty(self.runtime, info.shape if info else stored.shape, dtype)
 
     def new_inputs(self, copies: int = 1) -> Values:
@@ -103,14 +106,23 @@ class Module:
         runtime, network = self.runtime, self.network
         step, phase, _ = runtime.moment
         runtime.part = Part.ACTIVATIONS
-        for layer, dropped in zip(network.layers[start:stop], network.releases[start:stop], strict=True):
+        for index in range(start, stop):
+            layer = network.layers[index]
             runtime.moment = Moment(step, phase, layer.name)
             call = Call(layer, network, self.graph, runtime)
-            values.update(zip(layer.outputs, run(call, *map(values.get, layer.inputs)), strict=False))
+            if layer.kind == "Loop":
+                body = body_of(layer, network.layers[:index], network.in_file)
+                outputs = finish_loop(call, values, partial(self.run_layers, values, body, index))
+            elif layer.kind == "Carry" and layer.output in values:  # the last iteration has handed it on
+                outputs = ()
+            else:
+                outputs = run(call, *map(values.get, layer.inputs))
+            values.update(zip(layer.outputs, outputs, strict=False))
+            del outputs
             values.pop("", None)  # outputs that the file leaves out
             if layer.name not in self._runs:
                 self._runs[layer.name] = self._describe(call, values)
-            for name in dropped:
+            for name in network.releases[index]:
                 values.pop(name, None)
 
     def layer_runs(self) -> list[LayerRun]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from calc.allocators.events import Buffer, Event, Moment, Part, Phase
 from calc.devices import Card, Convolution
+from calc.doubts import Doubts
 from calc.dtypes import FLOAT32, DType
 from calc.notes import Note
 from calc.units import MIB
@@ -41,6 +42,8 @@ class Hardware:
 class Runtime:
     hardware: Hardware
     workspace: Callable[[Convolution], int]
+    doubts: Doubts = field(default_factory=Doubts)
+    torch_version: tuple[int, int] | None = None
     stored_float: DType = FLOAT32  # the type of the file's weights
     float_type: DType = FLOAT32  # and what the model is cast to
 
@@ -86,6 +89,10 @@ class Runtime:
             self.convolutions[call] = self.workspace(call)
         if size := self.convolutions[call]:
             self.scratch(size, optional=True)
+
+    def fresh(self) -> "Runtime":
+        """Another process, with the same card and libraries."""
+        return Runtime(self.hardware, self.workspace, self.doubts, self.torch_version)
 
     def cast_with_model(self, dtype: DType) -> DType:
         return self.float_type if dtype == self.stored_float else dtype

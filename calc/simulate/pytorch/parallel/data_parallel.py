@@ -8,7 +8,6 @@ from calc.simulate.pytorch.autograd import Edge, Gradients, record, record_sever
 from calc.simulate.pytorch.job import Job
 from calc.simulate.pytorch.module import Module, Values
 from calc.simulate.pytorch.parallel.buckets import closed_before_full, closed_when_full, flat
-from calc.simulate.pytorch.runtime import Runtime
 from calc.simulate.pytorch.tensor import Tensor
 from calc.units import MIB
 
@@ -24,7 +23,7 @@ class DataParallel(Job):
             + (", the loss, the summed gradients and the optimizer." if self.scenario.training else "."),
             guess=False,
         )
-        module = Module(self.module.network, self.module.graph, Runtime(self.runtime.hardware, self.runtime.workspace))
+        module = Module(self.module.network, self.module.graph, self.runtime.fresh())
         alone = replace(self.scenario, strategy=None, gpus=1, ema=False, validation_batch=None, accumulate=1)
         return [*super().run(), *_Replica(module, alone).run()]
 

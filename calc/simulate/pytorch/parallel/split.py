@@ -13,7 +13,6 @@ from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.job import Job
 from calc.simulate.pytorch.module import Module, Values
 from calc.simulate.pytorch.optimizers import RECIPES
-from calc.simulate.pytorch.runtime import Runtime
 from calc.simulate.pytorch.tensor import Tensor, empty
 
 
@@ -63,7 +62,7 @@ class SplitByLayers(Job):
 
     def _costs(self) -> list[int]:
         """What each layer holds for the whole step, from a run on one GPU."""
-        module = Module(self.module.network, self.module.graph, Runtime(self.runtime.hardware, self.runtime.workspace))
+        module = Module(self.module.network, self.module.graph, self.runtime.fresh())
         Job(module, replace(self.scenario, strategy=None, gpus=1)).run()
         graph, costs = module.graph, {run.name: run.saved_bytes for run in module.layer_runs()}
         for layer in module.network.layers:

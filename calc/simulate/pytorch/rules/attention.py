@@ -11,10 +11,14 @@ from calc.simulate.pytorch.rules.elementwise import dropout
 from calc.simulate.pytorch.rules.linear import matmul
 from calc.simulate.pytorch.rules.normalisation import softmax
 from calc.simulate.pytorch.rules.registry import Call, rule
+from calc.simulate.pytorch.runtime import Runtime
 from calc.simulate.pytorch.tensor import Tensor, pointwise
 
 _HEADS_FIRST = (0, 2, 1, 3)  # the kernels write (batch, tokens, heads, width), and return that transposed
-_MASK_ALIGNMENT = 8
+_MASK_ALIGNMENT = _FLASH_ALIGNMENT = 8
+_HALVES = (FLOAT16, BFLOAT16)
+# The releases from which the call takes grouped keys and values, and from which the memory-efficient kernel does.
+_GROUPED_CALL, _GROUPED_EFFICIENT = (2, 5), (2, 14)
 
 
 @rule("Attention")
@@ -39,18 +43,66 @@ def _attend(call: Call, query: Tensor, key: Tensor, value: Tensor, mask: Tensor 
     mask, value, key, query = (aten.to_half(mask), *(aten.to_half(x) for x in (value, key, query)))
     if mask and mask.dtype == BOOL:
         mask = mask.new(mask.shape, query.dtype)
-    capability, width = call.runtime.hardware.capability, query.shape[-1]
-    half = query.dtype in (FLOAT16, BFLOAT16)
+    if key.shape[-3:-2] < query.shape[-3:-2] and (call.runtime.torch_version or _GROUPED_CALL) < _GROUPED_CALL:
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
     if query.rank == 4 and all(x.strides[-1] == 1 for x in (query, key, value)):
         if not call.runtime.hardware.is_gpu:
             return _efficient(query, key, value, None)
-        if half and capability >= (8, 0) and mask is None and width <= 256 and width == value.shape[-1]:
-            return _flash(query, key, value)
-        aligned = not width % (8 if half else 4) and not value.shape[-1] % (8 if half else 4)
-        if capability >= ((8, 0) if query.dtype == BFLOAT16 else (5, 0)) and aligned:
+        if mask is None and _suits_flash(query, key, value, drops, call.attribute("is_causal")):
+            return _padded_flash(query, key, value)
+        if _suits_efficient(query, key, value):
             mask = mask and _aligned(mask)
             return _efficient(query, key, value, mask)
-    return _math(query, key, value, mask, drops)
+    return _math(query, key, value, mask, drops, call.attribute("is_causal"))
+
+
+def _suits_flash(query: Tensor, key: Tensor, value: Tensor, drops: bool, causal: bool) -> bool:
+    capability, width = query.runtime.hardware.capability, query.shape[-1]
+    if capability < (8, 0) or query.dtype not in _HALVES or (causal and query.shape[2] != key.shape[2]):
+        return False
+    little_shared_memory = (8, 6) <= capability <= (8, 9) or capability >= (12, 0)
+    if little_shared_memory and any(map(needs_grad, (query, key, value))) and width > 192 and (drops or width <= 224):
+        return False
+    return width == value.shape[-1] <= 256
+
+
+def _suits_efficient(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Tensor cores want rows of whole 16 bytes. They came with Volta for float16, and with Ampere for the rest."""
+    capability = query.runtime.hardware.capability
+    if query.dtype not in (FLOAT32, FLOAT16, *[BFLOAT16] * (capability >= (8, 0))) or capability < (5, 0):
+        return False
+    tensor_cores = capability >= ((7, 0) if query.dtype == FLOAT16 else (8, 0))
+    if tensor_cores and any(x.shape[-1] * x.dtype.bits % 128 for x in (query, value)):
+        return False
+    return key.shape[1] == query.shape[1] or _efficient_takes_groups(query.runtime)
+
+
+def _efficient_takes_groups(runtime: Runtime) -> bool:
+    if runtime.torch_version is None:
+        text = (
+            "PyTorch is taken to be 2.14 or later. Before that, this grouped-query attention has no fused kernel here."
+        )
+        runtime.note(text, setting="torch_version")
+        return not runtime.doubts.suppose("a PyTorch before 2.14")
+    version = "{}.{}".format(*runtime.torch_version)
+    text = (
+        f"PyTorch is {version}. Before 2.14, this grouped-query attention has no fused kernel here, and needs far more."
+    )
+    runtime.note(text, guess=False, setting="torch_version")
+    return runtime.torch_version >= _GROUPED_EFFICIENT
+
+
+def _padded_flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """A head size that 8 doesn't divide is padded in copies, and the result is a slice."""
+
+    def cut_back(grad: Tensor, edges: Sequence[Edge]) -> Gradients:
+        return [grad.new(edges[0].shape)]
+
+    if not query.shape[-1] % _FLASH_ALIGNMENT:
+        return _flash(query, key, value)
+    width = round_up(query.shape[-1], _FLASH_ALIGNMENT)
+    output = _flash(*(record(x.new((*x.shape[:-1], width)), [x], cut_back) for x in (query, key, value)))
+    return record(output.view(query.shape, output.strides), [output])
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -84,7 +136,8 @@ def _efficient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -
     def backward(grad: Tensor, edges: Sequence[Edge | None], *saved: Tensor) -> Gradients:
         query, key, value, *_ = saved
         packed = grad.permute(_HEADS_FIRST).contiguous()
-        gradients = [_tokens_first(grad, (batch, heads, *x.shape[2:])) for x in (query, key, value)]
+        gradients = [_tokens_first(grad, x.shape) for x in (query, key, value)]
+        repeated = [grad.new((batch, heads, *x.shape[2:])) for x in (key, value) if x.shape[1] != heads]
         bias = edges[3] and grad.new((batch, heads, tokens, round_up(key.shape[2], 16)))
         if grad.dtype == FLOAT32:  # (grad * output).sum(-1), transposed
             products = packed.like()
@@ -94,35 +147,56 @@ def _efficient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -
             sums = packed.new((batch, heads, tokens), FLOAT32)
         tiles = round_up(tokens, 64) // 64 * (round_up(width, 64) // 64)
         sums.new((batch * heads * tiles * (4 * 64 * 64 + 16),), UINT8)
-        if key.shape[1] != heads:
-            gradients[1:] = [_tokens_first(grad, x.shape) for x in (key, value)]
+        del repeated
         return [*gradients, bias and bias.view((batch, heads, tokens, key.shape[2]), bias.strides)]
 
     output = _tokens_first(query, (batch, heads, tokens, value.shape[-1]))
     trains = any(map(needs_grad, (query, key, value)))
     sums = query.new((batch, heads, round_up(tokens, 32) * trains), FLOAT32)
+    if query.dtype in _HALVES and max(width, value.shape[-1]) > 128:  # too wide to be summed in registers
+        output.like(FLOAT32)
     return record(output, [query, key, value, mask], backward, saved=[query, key, value, mask, output, sums])
 
 
-def _math(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drops: bool) -> Tensor:
-    """The fallback is eager attention in float32."""
-    runtime = query.runtime
+def _math(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drops: bool, causal: bool) -> Tensor:
+    """The fallback is step by step in float32, and also casts the probabilities back, to return them."""
+    runtime, dtype = query.runtime, query.dtype
+    runtime.note(
+        "No fused kernel takes this attention here, so PyTorch falls back to one that holds every score.", guess=False
+    )
     autocast, runtime.autocast = runtime.autocast, None
     wide = [aten.cast(x, FLOAT32) if x.dtype.bits < 32 else x for x in (query, key, value)]
-    output = aten.cast(_eager(wide[0], wide[1], wide[2], mask, drops), query.dtype)
+    scaled = record(pointwise(wide[0]), wide[:1])
+    if causal:
+        mask = scaled.new((query.shape[-2], key.shape[-2]))
+    key, value = (_for_each_head(x, query) for x in wide[1:])
+    scores = matmul(scaled, record(pointwise(aten.transpose(key)), [aten.transpose(key)]))
+    scores = record(scores.detach(), [scores, mask], aten.pass_through)
+    probabilities = softmax(scores, widen=False)
+    scores.like(BOOL)  # which are minus infinity
+    del scores
+    probabilities = dropout(probabilities) if drops else probabilities
+    _returned = probabilities.to(dtype)
+    output = aten.cast(matmul(probabilities, value), dtype)
     runtime.autocast = autocast
     return output
 
 
 def _eager(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drops: bool) -> Tensor:
-    if query.rank == 4 and key.shape[1] not in (1, query.shape[1]):
-        key, value = (record(x.new((*query.shape[:2], *x.shape[2:])), [x]) for x in (key, value))
+    if key.shape[-3:-2] != (1,):
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
     scores = matmul(query, aten.transpose(key))
     scores = record(pointwise(scores), [scores])
     if mask:
         scores = record(pointwise(scores, mask), [scores, mask], aten.pass_through)
     scores = softmax(scores, widen=query.runtime.autocast is not None)
     return matmul(dropout(scores) if drops else scores, value)
+
+
+def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
+    """Keys or values that a group of queries shares, repeated."""
+    shared = x.rank == 4 and x.shape[1] != query.shape[1]
+    return record(x.new((*query.shape[:2], *x.shape[2:])), [x]) if shared else x
 
 
 def _tokens_first(like: Tensor, shape: Shape) -> Tensor:

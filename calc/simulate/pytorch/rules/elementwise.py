@@ -155,6 +155,12 @@ def downcast(call: Call, x: Tensor, original: Tensor) -> Tensor:
     return aten.cast(x, original.dtype)
 
 
+@rule("ToLinearType")
+def to_linear_type(call: Call, x: Tensor) -> Tensor:
+    """Back to what the model's Linear layers give."""
+    return aten.cast(x, call.runtime.autocast or call.runtime.float_type)
+
+
 @rule("Dropout")
 def dropout_layer(call: Call, x: Tensor) -> Tensor:
     return dropout(x) if call.runtime.training else x

@@ -59,4 +59,10 @@ def create(call: Call, *_: Tensor | None) -> Tensor:
     return call.new()
 
 
-rule("Loop", "Scan", "Unique")(one_kernel)
+@rule("Carry")
+def carry(call: Call, x: Tensor) -> Tensor:
+    """A loop's state, as its first iteration gets it."""
+    return x
+
+
+rule("Unique")(one_kernel)

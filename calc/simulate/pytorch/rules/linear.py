@@ -6,7 +6,7 @@ from math import prod
 
 import numpy
 
-from calc.dtypes import FLOAT32, INT8, INT32, Shape
+from calc.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, Shape
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import Edge, Gradients, needs_grad, record
 from calc.simulate.pytorch.rules.dispatch import one_kernel
@@ -20,7 +20,7 @@ def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     axis = call.attribute("outputs_axis")
     shape = (*x.shape[:-1], weight.shape[axis])
     if not weight.dtype.floating and x.dtype.floating:
-        return _quantised(x, weight, shape)
+        return _in_8_bits(x, shape) if weight.dtype == INT8 else _in_4_bits(x, weight, shape)
     bias, weight, x = aten.to_half(bias), aten.to_half(weight), aten.to_half(x)
     matrix = aten.transpose(weight) if axis == 0 else weight
     rows = aten.reshape(x, (prod(x.shape[:-1]), x.shape[-1]))
@@ -118,13 +118,28 @@ def _suits_cublas(x: Tensor) -> bool:
     return (across == 1 and down >= columns) or (down == 1 and across >= rows) or x.is_contiguous
 
 
-def _quantised(x: Tensor, weight: Tensor, shape: Shape) -> Tensor:
-    """With int8 the input is quantised too and the sums are int32; int4 weights are expanded for each call."""
-    if weight.dtype == INT8:
-        temporaries = [x.like(INT8), x.new(x.shape[:-1], FLOAT32), x.new(shape, INT32)]
-    else:
-        temporaries = [x.new(weight.shape)]
+def _in_8_bits(x: Tensor, shape: Shape) -> Tensor:
+    """bitsandbytes quantises the input too, and sums in int32."""
+    temporaries = [x.like(INT8), x.new(x.shape[:-1], FLOAT32), x.new(shape, INT32)]
     output = x.new(shape)
     x.runtime.use_cublas()
     del temporaries
     return output
+
+
+def _in_4_bits(x: Tensor, weight: Tensor, shape: Shape) -> Tensor:
+    """bitsandbytes casts the input to its compute type, expands the weight to that, and casts the result back."""
+    runtime = x.runtime
+    half = BFLOAT16 if BFLOAT16 in (runtime.float_type, runtime.autocast) else FLOAT16
+    text = (
+        f"4-bit layers are taken to compute in {half}. Pass bnb_4bit_compute_dtype=torch.{half}, or they use float32."
+    )
+    runtime.note(text)
+    compute = (
+        FLOAT32 if not runtime.autocast and runtime.doubts.suppose("4-bit layers that compute in float32") else half
+    )
+    operand, expanded = x.to(compute), x.new(weight.shape, compute)
+    output = operand.new(shape)
+    runtime.use_cublas()
+    del expanded
+    return output.to(x.dtype)
