@@ -8,13 +8,13 @@ from google.protobuf.message import DecodeError
 
 from calc.collector import collector_paused
 from calc.errors import Error, did_you_mean
-from calc.graph import mistaken
-from calc.graph.building import build, opset_versions
 from calc.graph.model import Model
+from calc.graph.reading import file_types
+from calc.graph.reading.builder import build, opset_versions
+from calc.graph.reading.stored_tensors import Store
+from calc.graph.reading.validation import damaged
+from calc.graph.reading.wire_format import Buffer, FileBuffer, Truncated, parse_without_weights
 from calc.graph.sizing import Sizer
-from calc.graph.stored import Store
-from calc.graph.structure import damaged
-from calc.graph.wire import Buffer, FileBuffer, Truncated, parse_without_weights
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -53,16 +53,16 @@ def _read_file(path: Path, name: str) -> Model:
 def _read(content: Buffer, name: str, subject: str, folder: Path | None) -> Model:
     if not len(content):
         raise Error(f"{subject} is empty. Export or download the model again.")
-    head = bytes(content[: mistaken.HEAD_BYTES])
+    head = bytes(content[: file_types.HEAD_BYTES])
     starts_like_onnx = head.startswith(_IR_VERSION_TAG)
     try:
-        if not starts_like_onnx and (mistake := mistaken.by_content(subject, head)):
+        if not starts_like_onnx and (mistake := file_types.by_content(subject, head)):
             raise Error(mistake)
         proto, fault = parse_without_weights(content), None
     except DecodeError as error:
         proto, fault = None, error
     if proto is None or not (proto.graph.node or proto.graph.output):
-        if mistake := mistaken.by_content(subject, head) or mistaken.by_name(subject):
+        if mistake := file_types.by_content(subject, head) or file_types.by_name(subject):
             raise Error(mistake)
         if starts_like_onnx and (isinstance(fault, Truncated) or (proto is not None and not proto.HasField("graph"))):
             raise Error(f"{subject} is truncated: it ends in the middle of the model. Download or copy it again.")

@@ -6,16 +6,16 @@ from threading import Lock
 
 from calc.dtypes import Shape
 from calc.errors import Error, did_you_mean
-from calc.graph import controls, remarks
-from calc.graph.axes import Axes, Extents, Role
-from calc.graph.caches import cache_outputs
-from calc.graph.declarations import UNNAMED
 from calc.graph.failures import CannotRun, Stuck
 from calc.graph.model import Model, Node, SizedGraph, Sizes, TensorInfo
 from calc.graph.program import Program
-from calc.graph.searching import nearest_working, working_extents
-from calc.graph.walk import Walk
-from calc.graph.walker import Walker
+from calc.graph.reading.value_info import UNNAMED
+from calc.graph.resizing import controls, remarks
+from calc.graph.resizing.input_axes import Axes, Extents, Role
+from calc.graph.resizing.kv_cache import cache_outputs
+from calc.graph.resizing.size_search import nearest_working, working_extents
+from calc.graph.resizing.walker import Walker
+from calc.graph.shapes.propagation import Walk
 from calc.scenario import Scenario
 from calc.units import format_shape
 

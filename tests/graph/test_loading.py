@@ -13,7 +13,8 @@ import onnx
 import pytest
 
 from calc.errors import Error
-from calc.graph import limits, load, structure
+from calc.graph import limits, load
+from calc.graph.reading import validation
 from tests.graph.graphs import model, proto, shape, sized
 
 LINEAR = "g (float[n, 100] x) => (y) { y = MatMul(x, w) }"
@@ -214,6 +215,6 @@ def test_a_broken_graph_is_refused_on_loading(expected):
 
 
 def test_too_many_plain_nodes(monkeypatch):
-    monkeypatch.setattr(structure, "MOST_NODES", 2)
+    monkeypatch.setattr(validation, "MOST_NODES", 2)
     with pytest.raises(Error, match="over 2 nodes"):
         model("g (float[2] x) => (y) { a = Relu(x)  b = Relu(a)  y = Relu(b) }")

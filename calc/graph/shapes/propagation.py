@@ -1,0 +1,145 @@
+"""One pass over a program, which gives every tensor a shape."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from calc.dtypes import Shape
+from calc.errors import Error
+from calc.graph.failures import Guess, Stuck
+from calc.graph.model import Node, TensorInfo
+from calc.graph.program import Body, Pool, Program, Step
+from calc.graph.shapes.branches import run_if
+from calc.graph.shapes.guessing import Guesser
+from calc.graph.shapes.inference import MALFORMED, check_possible, infer, malformed
+from calc.graph.shapes.loops import run_loop, run_scan
+from calc.graph.shapes.rules import Call, Mismatch, Unknown
+from calc.graph.shapes.trip_counts import TurnCounter
+from calc.units import format_shape
+
+# operator: (the first opset with today's meaning, how it is laid out)
+_CONTROL_FLOW = {"If": (1, run_if), "Loop": (1, run_loop), "Scan": (9, run_scan)}
+
+
+class Walk:
+    """Subclasses re-derive what an export baked in, by taking over the operators in `adapted`."""
+
+    adapted: frozenset[str] = frozenset()
+
+    def __init__(self, program: Program, overrides: Mapping[str, Shape] | None = None) -> None:
+        self.program = program
+        self.tensors = dict(program.stored)
+        self.nodes: list[Node] = []
+        self.branches: list[bool] = []
+        self.guesses: list[Guess] = []
+        self.trip_counts: dict[str, int] = {}
+        self.refusal: str | None = None  # why the file as it is can't run at these sizes, though it says that it can
+        self.records: tuple[list[Any], ...] = (self.nodes, self.branches, self.guesses)
+        self.guesser = Guesser(program, self.tensors)
+        self.turn_counter = TurnCounter(self.tensors)
+        self._overrides = overrides or {}
+        self._pool = Pool()
+        # Layers repeat, so most nodes have been seen before: by their operation and their inputs' identities.
+        self._seen: dict[tuple[object, ...], Sequence[TensorInfo]] = {}
+        self._kept: list[object] = []  # an identity is unique only while its object lives
+
+    def start(self, shapes: Mapping[str, Shape]) -> None:
+        """Raises Stuck."""
+        for each in self.program.inputs:
+            self.tensors[each.name] = self._pool.shared(TensorInfo(shapes[each.name], each.dtype))
+        with np.errstate(all="ignore"):
+            self.run(self.program.main)
+
+    def run(self, body: Body) -> list[TensorInfo]:
+        tensors, seen, adapted, nodes = self.tensors, self._seen, self.adapted, self.nodes
+        for step in body.steps:
+            node, operation, bodies = step
+            if bodies and self._run_control_flow(step):
+                continue
+            inputs = list(map(tensors.get, node.inputs))
+            key = (operation, *map(id, inputs))
+            if node.op in adapted or (outputs := seen.get(key)) is None:
+                outputs = self._derive(Call(node, operation, inputs), key)
+            nodes.append(node)
+            if len(outputs) == 1 and not self._overrides and (name := node.outputs[0]):
+                tensors[name] = outputs[0]
+            else:
+                self.assign(node, outputs)
+        return [tensors[name] for name in body.outputs]
+
+    def assign(self, node: Node, outputs: Sequence[TensorInfo]) -> None:
+        for name, output in zip(node.outputs, outputs, strict=True):
+            if name:
+                self.tensors[name] = self._overridden(node, name, output) if name in self._overrides else output
+
+    def stuck(self, node: Node, reason: object) -> Stuck:
+        shapes = [self.tensors[name].shape for name in node.inputs if name]
+        return Stuck(f"the node {node.name!r} ({node.op}) {reason}", shapes, len(self.nodes))
+
+    def adapt(self, call: Call) -> Sequence[TensorInfo] | None:
+        """The outputs of an operator in `adapted`, or None where its own rule holds."""
+        return None
+
+    def recover(self, call: Call, mismatch: Mismatch) -> Sequence[TensorInfo]:
+        """The outputs of a node whose exact inputs don't agree."""
+        raise self.stuck(call.node, mismatch)
+
+    def guess(self, call: Call, trouble: Exception) -> Sequence[TensorInfo]:
+        if not isinstance(trouble, Mismatch):  # a mismatch only follows from an earlier guess
+            self.guesses.append(Guess(call.node, self.guesser.reason(call, trouble)))
+        return self.guesser.outputs(call, trouble)
+
+    def _run_control_flow(self, step: Step) -> bool:
+        """False for other operators with subgraphs, such as BeamSearch, whose outputs are then guessed."""
+        since, lay_out = _CONTROL_FLOW.get(step.node.op, (0, None))
+        if lay_out is None or step.node.domain or step.operation.opset < since:
+            return False
+        try:
+            lay_out(self, step)
+        except (Mismatch, Unknown) as trouble:
+            raise self.stuck(step.node, trouble) from None
+        except MALFORMED:
+            raise self.stuck(step.node, "has a subgraph that doesn't match its inputs and outputs") from None
+        return True
+
+    def _derive(self, call: Call, key: tuple[object, ...]) -> Sequence[TensorInfo]:
+        try:
+            if call.node.op in self.adapted and (adapted := self._adapted(call)) is not None:
+                return self._shared(adapted)
+            if key in self._seen:
+                return self._seen[key]
+            outputs = self._shared(infer(call))
+        except Unknown as unknown:
+            return self._shared(self.guess(call, unknown))
+        except Mismatch as mismatch:
+            return self._shared(self.recover(call, mismatch) if call.exact else self.guess(call, mismatch))
+        if call.bound:
+            self.guesses.append(Guess(call.node, call.bound, bound=True))
+        else:
+            self._seen[key] = outputs
+            self._kept.append(call.inputs)
+        return outputs
+
+    def _adapted(self, call: Call) -> Sequence[TensorInfo] | None:
+        try:
+            return self.adapt(call)
+        except MALFORMED:
+            raise malformed(call) from None
+
+    def _shared(self, outputs: Sequence[TensorInfo]) -> list[TensorInfo]:
+        return [self._pool.shared(output) for output in outputs]
+
+    def _overridden(self, node: Node, name: str, derived: TensorInfo) -> TensorInfo:
+        shape = self._overrides[name]
+        if derived.exact and shape != derived.shape:
+            raise Error(
+                f"The tensor {name!r} is {format_shape(derived.shape)} at these sizes, so it can't be set to "
+                f"{format_shape(shape)}. Set the shapes of the inputs instead."
+            )
+        given = derived if derived.exact else TensorInfo(shape, derived.dtype)
+        try:
+            check_possible(given)
+        except Mismatch as mismatch:
+            raise self.stuck(node, mismatch) from None
+        return self._pool.shared(given)

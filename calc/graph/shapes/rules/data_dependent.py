@@ -1,0 +1,51 @@
+"""Operators whose output is as large as the data makes it. Each gives the largest that it can be."""
+
+from math import prod
+
+import numpy as np
+
+from calc.dtypes import INT64
+from calc.graph.model import TensorInfo
+from calc.graph.shapes.rules.call import Call, rule
+
+
+@rule("NonZero")
+def non_zero(call: Call) -> TensorInfo:
+    x = call[0]
+    call.depends_on_data(x.value is None)
+    return TensorInfo(
+        (max(1, len(x.shape)), prod(x.shape) if x.value is None else int(np.count_nonzero(x.value))), INT64
+    )
+
+
+@rule("Compress")
+def compress(call: Call) -> TensorInfo:
+    extents, axis = _along_axis(call)
+    condition = call[1]
+    call.depends_on_data(condition.value is None)
+    kept = prod(condition.shape) if condition.value is None else int(np.count_nonzero(condition.value))
+    extents[axis] = min(extents[axis], kept)
+    return call.like(extents)
+
+
+@rule("Unique")
+def unique(call: Call) -> list[TensorInfo]:
+    extents, axis = _along_axis(call)
+    call.depends_on_data()
+    return [call.like(extents)] + [TensorInfo((extents[axis],), INT64)] * 3
+
+
+@rule("NonMaxSuppression")
+def non_max_suppression(call: Call) -> TensorInfo:
+    batch, classes, boxes = call[1].shape
+    most = call.optional(2)
+    if most and most.value is not None:
+        boxes = min(boxes, max(0, *call.integers(2)))
+    call.depends_on_data()
+    return TensorInfo((batch * classes * boxes, 3), INT64)
+
+
+def _along_axis(call: Call) -> tuple[list[int], int]:
+    """Without an axis, the input is flattened first."""
+    shape = call[0].shape
+    return (list(shape), call.axis(len(shape))) if "axis" in call.attributes else ([prod(shape)], 0)

@@ -1,0 +1,69 @@
+"""Operators that pick elements out."""
+
+from calc.dtypes import INT64
+from calc.graph.model import TensorInfo
+from calc.graph.shapes.rules.call import Call, Mismatch, axis_in, cannot, rule
+from calc.units import format_shape
+
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)  # to ONNX Runtime, in either direction
+
+
+@rule("Slice")
+def slice_of(call: Call) -> TensorInfo:
+    return call.like([len(range(extent)[cut]) for extent, cut in zip(call[0].shape, slices(call), strict=True)])
+
+
+def slices(call: Call) -> tuple[slice, ...]:
+    """A Slice node's cut along every axis."""
+    shape = call[0].shape
+    starts, ends = call.integers(1, "starts"), call.integers(2, "ends")
+    axes, steps = call.integers(3, "axes") or range(len(starts)), call.integers(4) or [1] * len(starts)
+    cuts = [slice(None)] * len(shape)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        axis = axis_in(len(shape), axis)
+        start = max(start, -shape[axis])  # unlike Python, ONNX clamps it when going backwards too
+        cuts[axis] = slice(start, None if end in _OPEN_ENDS else end, step)
+    return tuple(cuts)
+
+
+@rule("Gather")
+def gather(call: Call) -> TensorInfo:
+    shape, indices = call[0].shape, call[1]
+    axis = call.axis(len(shape))
+    largest = indices.largest
+    if indices.value is not None and indices.value.size:
+        largest = int(indices.value.max())
+    if largest is not None and largest >= shape[axis]:
+        raise Mismatch(f"looks up position {largest:,} along axis {axis} of {format_shape(shape)}")
+    return call.like(shape[:axis] + indices.shape + shape[axis + 1 :])
+
+
+@rule("GatherElements")
+def gather_elements(call: Call) -> TensorInfo:
+    shape, indices = call[0].shape, call[1].shape
+    if len(shape) != len(indices):
+        raise cannot("index", shape, "with", indices)
+    return call.like(indices)
+
+
+@rule("GatherND")
+def gather_nd(call: Call) -> TensorInfo:
+    shape, indices = call[0].shape, call[1].shape
+    indexed = call.attributes.get("batch_dims", 0) + indices[-1]
+    if indexed > len(shape):
+        raise cannot("index", shape, "with", indices)
+    return call.like(indices[:-1] + shape[indexed:])
+
+
+@rule("TopK")
+def top_k(call: Call) -> list[TensorInfo]:
+    extents = list(call[0].shape)
+    axis = call.axis(len(extents), -1)
+    wanted = call.optional(1)
+    call.depends_on_data(wanted is not None and wanted.value is None)
+    if not call.bound:
+        (count,) = call.integers(1, "k")
+        if count > extents[axis]:
+            raise Mismatch(f"can't take the top {count:,} along axis {axis} of {format_shape(call[0].shape)}")
+        extents[axis] = count
+    return [call.like(extents), TensorInfo(tuple(extents), INT64)]

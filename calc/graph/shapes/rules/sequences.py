@@ -1,0 +1,101 @@
+"""ONNX's sequences and optionals, which exporters write for lists of tensors."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from calc.dtypes import BOOL, INT64, DType
+from calc.graph.element_types import element_type
+from calc.graph.limits import MOST_ITEMS
+from calc.graph.model import TensorInfo
+from calc.graph.shapes.rules.call import Call, Unknown, axis_in, rule
+from calc.graph.shapes.rules.layout import concatenated
+
+
+def sequence_of(items: Sequence[TensorInfo], dtype: DType) -> TensorInfo:
+    _check_length(len(items))
+    exact = all(item.exact for item in items)
+    return TensorInfo((sum(prod(item.shape) for item in items),), dtype, exact, items=tuple(items))
+
+
+def _check_length(length: int) -> None:
+    if length > MOST_ITEMS:
+        raise Unknown(f"makes a list of over {MOST_ITEMS:,} tensors")
+
+
+def _items(call: Call) -> tuple[TensorInfo, ...]:
+    if (items := call[0].items) is None:
+        raise Unknown("reads a list of unknown length")
+    return items
+
+
+@rule("SequenceEmpty")
+def empty(call: Call) -> TensorInfo:
+    return sequence_of((), element_type(call.attributes.get("dtype", 1)))
+
+
+@rule("SequenceConstruct")
+def construct(call: Call) -> TensorInfo:
+    return sequence_of(call.given, call[0].dtype)
+
+
+@rule("SequenceInsert")
+def insert(call: Call) -> TensorInfo:
+    items = list(_items(call))
+    items.insert((call.integers(2) or [len(items)])[0], call[1])
+    return sequence_of(items, call[1].dtype)
+
+
+@rule("SequenceErase")
+def erase(call: Call) -> TensorInfo:
+    items = list(_items(call))
+    del items[(call.integers(1) or [-1])[0]]
+    return sequence_of(items, call[0].dtype)
+
+
+@rule("SequenceAt")
+def item_at(call: Call) -> TensorInfo:
+    items = _items(call)
+    if call[1].value is not None:
+        return items[call.integers(1)[0]]
+    call.depends_on_data(len({item.shape for item in items}) > 1)
+    return call.like(max((item.shape for item in items), key=prod))
+
+
+@rule("SequenceLength")
+def length(call: Call) -> TensorInfo:
+    return TensorInfo((), INT64, value=np.array(len(_items(call)), np.int64))
+
+
+@rule("SplitToSequence")
+def split(call: Call) -> TensorInfo:
+    shape, given = call[0].shape, call.optional(1)
+    axis = call.axis(len(shape))
+    lengths = call.integers(1) or [1]
+    if given is None or not given.shape:
+        whole, rest = divmod(shape[axis], lengths[0])
+        _check_length(whole)
+        lengths = lengths * whole + [rest] * bool(rest)
+    keep = given is not None or call.attributes.get("keepdims", 1)
+    parts = {each: call.like(shape[:axis] + (each,) * bool(keep) + shape[axis + 1 :]) for each in set(lengths)}
+    return sequence_of([parts[each] for each in lengths], call[0].dtype)
+
+
+@rule("ConcatFromSequence")
+def concat(call: Call) -> TensorInfo:
+    items, axis = list(_items(call)), call.attributes["axis"]
+    if call.attributes.get("new_axis"):
+        axis = axis_in(len(items[0].shape) + 1, axis)
+        items = [TensorInfo((*item.shape[:axis], 1, *item.shape[axis:]), item.dtype) for item in items]
+    return concatenated(items, axis)
+
+
+@rule("Optional", "OptionalGetElement")
+def optional(call: Call) -> TensorInfo:
+    return call.optional(0) or TensorInfo((0,), BOOL)
+
+
+@rule("OptionalHasElement")
+def has_element(call: Call) -> TensorInfo:
+    return TensorInfo((), BOOL)
