@@ -7,10 +7,10 @@ from itertools import accumulate
 
 from calc.allocators import Event, replay, tensorflow
 from calc.allocators.history import History
-from calc.collector import collector_paused
 from calc.devices import HOST, Card, Correction, correction_for, find_card
 from calc.dtypes import BFLOAT16
 from calc.errors import Error
+from calc.gc_pause import gc_paused
 from calc.graph import at_sizes
 from calc.graph.model import Model, SizedGraph
 from calc.notes import Note
@@ -49,7 +49,7 @@ def estimate_on(model: Model, scenario: Scenario, card: Card | None, correction:
     return _estimate([_settled(model, scenario)], card, correction)
 
 
-@collector_paused()
+@gc_paused()
 def _settled(model: Model, scenario: Scenario) -> Job:
     """The graph at the sizes asked, and the scenario with what was left open filled in."""
     graph = at_sizes(model, scenario)
@@ -71,7 +71,7 @@ def with_sizes_used(graph: SizedGraph, scenario: Scenario) -> Scenario:
     return replace(scenario, shapes={**scenario.shapes, **used})
 
 
-@collector_paused()
+@gc_paused()
 def _estimate(jobs: Sequence[Job], card: Card | None, correction: Correction) -> Estimate:
     scenario = jobs[0][1]
     notes = [*correction.notes, *(note for job in jobs for note in _scenario_notes(job, card))]

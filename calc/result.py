@@ -7,8 +7,8 @@ from typing import Any
 
 from calc.allocators.events import Moment
 from calc.allocators.history import History, Point
-from calc.collector import collector_paused
 from calc.devices import Card
+from calc.gc_pause import gc_paused
 from calc.notes import Note
 from calc.scenario import Scenario
 from calc.simulate.simulation import LayerRun, WeightRow
@@ -43,7 +43,7 @@ class Estimate:
     _histories: Sequence[History] = field(repr=False, compare=False)  # the fullest GPU's first
 
     @cached_property
-    @collector_paused()
+    @gc_paused()
     def activations(self) -> Sequence[ActivationRow]:
         """One row for each layer, in the order that they run."""
         levels: dict[str, tuple[int, int]] = {}
@@ -58,7 +58,7 @@ class Estimate:
         return rows
 
     @cached_property
-    @collector_paused()
+    @gc_paused()
     def timeline(self) -> Sequence[Point]:
         """Memory by part over one step: a point for each layer in each phase, at that layer's fullest."""
         return self._histories[0].timeline(self._step_shown)

@@ -20,7 +20,7 @@ LEVELS = [
         "calc.text",
         "calc.scenario",
         "calc.bundled",
-        "calc.collector",
+        "calc.gc_pause",
     ),
     ("calc.devices",),
     ("calc.allocators",),

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from calc.collector import collector_paused
 from calc.errors import Error, did_you_mean
+from calc.gc_pause import gc_paused
 from calc.graph.model import Model
 from calc.graph.reading import file_types
 from calc.graph.reading.builder import build, opset_versions
@@ -72,7 +72,7 @@ def _read(content: Buffer, name: str, subject: str, folder: Path | None) -> Mode
         raise Error(f"{subject} names no operator set, so it is probably truncated. Download or copy it again.")
     if not proto.graph.output:
         raise damaged("The graph has no outputs.")
-    with collector_paused():
+    with gc_paused():
         program = build(proto, Store(content, folder))
     producer = str(proto.producer_name), str(proto.producer_version)
     return Model(name, *producer, opsets.get("", 1), program.inputs, Sizer(program))
