@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 from onnx import NodeProto
 
-from calc.dtypes import DType
+from calc.dtypes import BOOL, INT64, DType
 from calc.graph.limits import HIGHEST_RANK, MOST_FOLDED_BYTES
 from calc.graph.model import Input, Node, TensorInfo, Weight
 
@@ -72,6 +73,20 @@ class Program:
 def link(owner: Node, suffix: str, op: str, inputs: tuple[str, ...], output: str, **attributes: int) -> Node:
     """A node that joins a subgraph to the graph around it."""
     return Node(f"{owner.name}/{suffix}", op, "", inputs, (output,), attributes, owner.metadata)
+
+
+def loop_counters(step: Step) -> Iterator[tuple[str, TensorInfo]]:
+    """The iteration number and the condition that a loop hands its body. No node makes them: they are constants."""
+    iteration, condition = TensorInfo((), INT64), TensorInfo((), BOOL, value=np.array(True))
+    if step.node.op == "Loop" and "body" in step.bodies:
+        yield from zip(step.bodies["body"].inputs, (iteration, condition), strict=False)
+    elif step.node.op == "Scan":
+        yield scan_iteration(step.node), iteration
+
+
+def scan_iteration(node: Node) -> str:
+    """The name of a Scan's iteration number, which the file has no tensor for."""
+    return f"{node.name}/iteration"
 
 
 class Pool:

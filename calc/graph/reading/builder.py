@@ -1,4 +1,4 @@
-"""Turn the parsed file into a Program."""
+"""Turn the parsed file into a Program: inline its functions, make its names unique, and sort its nodes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,13 +9,13 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetI
 
 from calc.graph.element_types import element_type
 from calc.graph.model import Node, TensorInfo, Weight
-from calc.graph.program import Body, Operation, Pool, Program, Step
+from calc.graph.program import Body, Operation, Pool, Program, Step, loop_counters
 from calc.graph.reading.metadata import Metadata
 from calc.graph.reading.parameters import adopt_stand_ins, check_weights_declared, possibly_tied, recorded_buffers
 from calc.graph.reading.stored_tensors import Store, checked_shape, external_offset
-from calc.graph.reading.validation import FunctionKey, check_count, check_depth, check_expansion, damaged, in_order
+from calc.graph.reading.topological_sort import topologically_sorted
+from calc.graph.reading.validation import FunctionKey, check_count, check_depth, check_expansion, damaged
 from calc.graph.reading.value_info import Declarations, declared_input
-from calc.graph.shapes.loops import counters
 
 _LONGEST_PREFIX = 300  # calls nest, and each name inside would repeat them all
 _NOTHING: Mapping[str, Any] = {}
@@ -95,7 +95,7 @@ class _Builder:
         bodies = list(main.nested())
         for body in bodies:
             for step in body.steps:
-                for name, info in counters(step) if step.bodies else ():
+                for name, info in loop_counters(step) if step.bodies else ():
                     body.add_weight(Weight(name, info.shape, info.dtype, source="constant"), info)
                 for name in step.node.outputs:
                     producers[name] = step
@@ -133,7 +133,7 @@ class _Builder:
         body.outputs = tuple(scope.find(each.name, "The graph's list of outputs") for each in graph.output)
         if not all(body.outputs):
             raise damaged("One of the graph's outputs has no name.")
-        body.steps = in_order(body.steps)
+        body.steps = topologically_sorted(body.steps)
         self._graphs.append((graph, scope.names))
         return body
 

@@ -1,4 +1,4 @@
-"""Settle where a baked-in batch goes at the places that can be read in several ways, by trying them."""
+"""Where a static Reshape or Expand could put the batch on several axes, try them until the graph runs."""
 
 from collections.abc import Iterator, Mapping
 from itertools import islice

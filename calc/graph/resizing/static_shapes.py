@@ -1,4 +1,7 @@
-"""Walk a graph at sizes other than those baked into it, beside a walk at the sizes that are."""
+"""Propagate new sizes through a graph that was exported with static shapes.
+
+A walk at the exported sizes is the reference: an axis that differs from it is one that the new size has reached.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

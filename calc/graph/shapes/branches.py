@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from calc.graph.failures import Guess, Stuck
 from calc.graph.model import Node, TensorInfo
 from calc.graph.program import Body, Step, link
-
-if TYPE_CHECKING:
-    from calc.graph.shapes.propagation import Walk
+from calc.graph.shapes.walk_state import WalkState
 
 
 class _Trial(NamedTuple):
@@ -21,7 +19,7 @@ class _Trial(NamedTuple):
     results: list[TensorInfo]
 
 
-def run_if(walk: "Walk", step: Step) -> None:
+def run_if(walk: WalkState, step: Step) -> None:
     node = step.node
     condition = walk.tensors[node.inputs[0]]
     bodies = {True: step.bodies["then_branch"], False: step.bodies["else_branch"]}
@@ -38,7 +36,7 @@ def run_if(walk: "Walk", step: Step) -> None:
 
 
 def _either(
-    walk: "Walk", node: Node, bodies: Mapping[bool, Body], condition: TensorInfo
+    walk: WalkState, node: Node, bodies: Mapping[bool, Body], condition: TensorInfo
 ) -> tuple[bool, list[TensorInfo]]:
     """Of the branches that can run at these sizes, keep the one that makes the most bytes."""
     trials, failures = [], []
@@ -69,7 +67,7 @@ def _either(
     ]
 
 
-def _tried(walk: "Walk", taken: bool, body: Body) -> _Trial:
+def _tried(walk: WalkState, taken: bool, body: Body) -> _Trial:
     """Run a body, and take all that it added back out of the walk."""
     marks, known = [len(record) for record in walk.records], len(walk.tensors)
     try:

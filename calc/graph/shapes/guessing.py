@@ -35,7 +35,7 @@ class Guesser:
         self._valued: dict[tuple[str, bool], TensorInfo | None] = {}
 
     def hint(self, name: str, tensor: TensorInfo) -> None:
-        """A value that the tensor has at times, such as in a loop's first turn."""
+        """A value that the tensor has at times, such as in a loop's first iteration."""
         if tensor.value is not None:
             self._hints[name] = replace(tensor, exact=False)
 

@@ -1,43 +1,30 @@
-"""Loop and Scan: lay out one turn of the body as plain nodes, followed by the node itself."""
+"""Loop and Scan: lay out one iteration of the body as plain nodes, followed by the node itself."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from calc.dtypes import BOOL, INT64
+from calc.dtypes import INT64
 from calc.graph.failures import Guess
 from calc.graph.limits import MOST_ITEMS
 from calc.graph.model import Node, TensorInfo
-from calc.graph.program import Body, Step, link
+from calc.graph.program import Body, Step, link, scan_iteration
 from calc.graph.shapes.guessing import ASSUMED_LENGTH
 from calc.graph.shapes.inference import check_possible
 from calc.graph.shapes.rules.call import axis_in
 from calc.graph.shapes.rules.sequences import sequence_of
-
-if TYPE_CHECKING:
-    from calc.graph.shapes.propagation import Walk
+from calc.graph.shapes.walk_state import WalkState
 
 _NO_LIMIT = 2**31 - 1  # exporters write this, or more, for a `while`
-_TURN = TensorInfo((), INT64)
-_FIRST_TURN = replace(_TURN, value=np.array(0, np.int64))
-_GOING = TensorInfo((), BOOL, value=np.array(True))
+_FIRST_ITERATION = TensorInfo((), INT64, value=np.array(0, np.int64))
 
 
-def counters(step: Step) -> Iterator[tuple[str, TensorInfo]]:
-    """The scalars that a loop hands its body. No node makes them, so they are listed among the constants."""
-    if step.node.op == "Loop" and "body" in step.bodies:
-        yield from zip(step.bodies["body"].inputs, (_TURN, _GOING), strict=False)
-    elif step.node.op == "Scan":
-        yield _scan_turn(step.node), _TURN
-
-
-def run_loop(walk: "Walk", step: Step) -> None:
+def run_loop(walk: WalkState, step: Step) -> None:
     node, body = step.node, step.bodies["body"]
     limit, condition = (walk.tensors.get(name) for name in node.inputs[:2])
-    walk.guesser.hint(body.inputs[0], _FIRST_TURN)
+    walk.guesser.hint(body.inputs[0], _FIRST_ITERATION)
     start = len(walk.nodes)
     before = _carry(walk, node, node.inputs[2:], body.inputs[2:])
     goes_on, *after = walk.run(body)
@@ -48,43 +35,39 @@ def run_loop(walk: "Walk", step: Step) -> None:
         counted = most if most < _NO_LIMIT else None
     else:
         initial = [walk.tensors[name] for name in node.inputs[2:]]
-        counted = walk.turn_counter.count(body, initial, most) if _is_true(condition) else None
-    turns = counted if counted is not None else most if most < _NO_LIMIT else ASSUMED_LENGTH
-    outputs = [_after_turns(first, last, turns, steady) for first, last in zip(before, after, strict=False)]
-    outputs += [_stacked(each, 0, turns, certain and counted is not None) for each in after[len(before) :]]
-    _close(walk, node, body, start, len(before), turns, outputs)
+        counted = walk.trip_counter.count(body, initial, most) if _is_true(condition) else None
+    trip_count = counted if counted is not None else most if most < _NO_LIMIT else ASSUMED_LENGTH
+    outputs = [_after_loop(first, last, trip_count, steady) for first, last in zip(before, after, strict=False)]
+    outputs += [_stacked(each, 0, trip_count, certain and counted is not None) for each in after[len(before) :]]
+    _close(walk, node, body, start, len(before), trip_count, outputs)
 
 
-def run_scan(walk: "Walk", step: Step) -> None:
+def run_scan(walk: WalkState, step: Step) -> None:
     node, body = step.node, step.bodies["body"]
     states = len(node.inputs) - node.attributes["num_scan_inputs"]
     start = len(walk.nodes)
     before = _carry(walk, node, node.inputs[:states], body.inputs[:states])
-    turns, certain = 0, True
+    trip_count, certain = 0, True
     for position, (outer, inner) in enumerate(zip(node.inputs[states:], body.inputs[states:], strict=True)):
         whole = walk.tensors[outer]
         axis = axis_in(len(whole.shape), _listed(node, "scan_input_axes", position))
-        turns, certain = whole.shape[axis], certain and whole.exact
+        trip_count, certain = whole.shape[axis], certain and whole.exact
         walk.tensors[inner] = TensorInfo(whole.shape[:axis] + whole.shape[axis + 1 :], whole.dtype, whole.exact)
-        walk.nodes.append(link(node, f"slice_{position}", "Gather", (outer, _scan_turn(node)), inner, axis=axis))
+        walk.nodes.append(link(node, f"slice_{position}", "Gather", (outer, scan_iteration(node)), inner, axis=axis))
     after = walk.run(body)
     steady = _is_steady(before, after)
-    outputs = [_after_turns(first, last, turns, steady) for first, last in zip(before, after, strict=False)]
+    outputs = [_after_loop(first, last, trip_count, steady) for first, last in zip(before, after, strict=False)]
     for position, each in enumerate(after[states:]):
-        outputs.append(_stacked(each, _listed(node, "scan_output_axes", position), turns, steady and certain))
-    _close(walk, node, body, start, states, turns, outputs)
-
-
-def _scan_turn(node: Node) -> str:
-    return f"{node.name}/turn"
+        outputs.append(_stacked(each, _listed(node, "scan_output_axes", position), trip_count, steady and certain))
+    _close(walk, node, body, start, states, trip_count, outputs)
 
 
 def _listed(node: Node, attribute: str, position: int) -> int:
     return int(node.attributes[attribute][position]) if attribute in node.attributes else 0
 
 
-def _carry(walk: "Walk", node: Node, outer: Sequence[str], inner: Sequence[str]) -> list[TensorInfo]:
-    """Hand the initial tensors to the body. Their values change from turn to turn, so those are only hints."""
+def _carry(walk: WalkState, node: Node, outer: Sequence[str], inner: Sequence[str]) -> list[TensorInfo]:
+    """Hand the initial tensors to the body. Their values change with each iteration, so those are only hints."""
     for position, (source, name) in enumerate(zip(outer, inner, strict=True)):
         walk.guesser.hint(name, walk.tensors[source])
         walk.tensors[name] = replace(walk.tensors[source], value=None, largest=None)
@@ -93,14 +76,14 @@ def _carry(walk: "Walk", node: Node, outer: Sequence[str], inner: Sequence[str])
 
 
 def _close(
-    walk: "Walk", node: Node, body: Body, start: int, carried: int, turns: int, outputs: list[TensorInfo]
+    walk: WalkState, node: Node, body: Body, start: int, carried: int, trip_count: int, outputs: list[TensorInfo]
 ) -> None:
     """The node gains the body's results as inputs, which keeps them alive, and attributes that say what repeats."""
     for output in outputs:
         check_possible(output)
     if not all(output.exact for output in outputs):
-        walk.guesses.append(Guess(node, f"is taken to run {turns:,} times, each like the first"))
-    walk.trip_counts[node.name] = turns
+        walk.guesses.append(Guess(node, f"is taken to run {trip_count:,} times, each like the first"))
+    walk.trip_counts[node.name] = trip_count
     first = 2 * (node.op == "Loop")  # a Loop's body takes the iteration and the condition first
     repeats = {"body_nodes": len(walk.nodes) - start, "carried": body.inputs[first : first + carried]}
     walk.nodes.append(replace(node, inputs=node.inputs + body.outputs, attributes={**node.attributes, **repeats}))
@@ -112,22 +95,24 @@ def _is_true(tensor: TensorInfo) -> bool:
 
 
 def _is_steady(before: Sequence[TensorInfo], after: Sequence[TensorInfo]) -> bool:
-    """Whether each turn hands on the shapes that it was given, so that all turns are alike."""
+    """Whether each iteration hands on the shapes that it was given, so that all iterations are alike."""
     return all(last.exact and last.shape == first.shape for first, last in zip(before, after, strict=False))
 
 
-def _after_turns(first: TensorInfo, last: TensorInfo, turns: int, steady: bool) -> TensorInfo:
-    """What is carried grows in every turn as it did in the first."""
+def _after_loop(first: TensorInfo, last: TensorInfo, trip_count: int, steady: bool) -> TensorInfo:
+    """A loop-carried tensor grows in every iteration as it did in the first."""
     if first.items is not None and last.items is not None:
         added = last.items[len(first.items) :]
         room = (MOST_ITEMS - len(first.items)) // max(1, len(added))
-        return replace(sequence_of(first.items + added * min(turns, room), last.dtype), exact=steady and not added)
+        return replace(sequence_of(first.items + added * min(trip_count, room), last.dtype), exact=steady and not added)
     shape = last.shape
     if len(first.shape) == len(shape) and prod(shape) > prod(first.shape):
-        shape = tuple(max(end, start + (end - start) * turns) for start, end in zip(first.shape, shape, strict=True))
+        shape = tuple(
+            max(end, start + (end - start) * trip_count) for start, end in zip(first.shape, shape, strict=True)
+        )
     return TensorInfo(shape, last.dtype, steady)
 
 
-def _stacked(each: TensorInfo, axis: int, turns: int, exact: bool) -> TensorInfo:
+def _stacked(each: TensorInfo, axis: int, trip_count: int, exact: bool) -> TensorInfo:
     axis = axis_in(len(each.shape) + 1, axis)
-    return TensorInfo((*each.shape[:axis], turns, *each.shape[axis:]), each.dtype, exact and each.exact)
+    return TensorInfo((*each.shape[:axis], trip_count, *each.shape[axis:]), each.dtype, exact and each.exact)

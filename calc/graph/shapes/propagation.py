@@ -1,7 +1,6 @@
-"""One pass over a program, which gives every tensor a shape."""
+"""Shape propagation: one walk over a program's nodes, which gives every tensor a shape."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,33 +10,24 @@ from calc.graph.failures import Guess, Stuck
 from calc.graph.model import Node, TensorInfo
 from calc.graph.program import Body, Pool, Program, Step
 from calc.graph.shapes.branches import run_if
-from calc.graph.shapes.guessing import Guesser
 from calc.graph.shapes.inference import MALFORMED, check_possible, infer, malformed
 from calc.graph.shapes.loops import run_loop, run_scan
 from calc.graph.shapes.rules import Call, Mismatch, Unknown
-from calc.graph.shapes.trip_counts import TurnCounter
+from calc.graph.shapes.walk_state import WalkState
 from calc.units import format_shape
 
 # operator: (the first opset with today's meaning, how it is laid out)
 _CONTROL_FLOW = {"If": (1, run_if), "Loop": (1, run_loop), "Scan": (9, run_scan)}
 
 
-class Walk:
+class Walk(WalkState):
     """Subclasses re-derive what an export baked in, by taking over the operators in `adapted`."""
 
     adapted: frozenset[str] = frozenset()
 
     def __init__(self, program: Program, overrides: Mapping[str, Shape] | None = None) -> None:
-        self.program = program
-        self.tensors = dict(program.stored)
-        self.nodes: list[Node] = []
-        self.branches: list[bool] = []
-        self.guesses: list[Guess] = []
-        self.trip_counts: dict[str, int] = {}
+        super().__init__(program)
         self.refusal: str | None = None  # why the file as it is can't run at these sizes, though it says that it can
-        self.records: tuple[list[Any], ...] = (self.nodes, self.branches, self.guesses)
-        self.guesser = Guesser(program, self.tensors)
-        self.turn_counter = TurnCounter(self.tensors)
         self._overrides = overrides or {}
         self._pool = Pool()
         # Layers repeat, so most nodes have been seen before: by their operation and their inputs' identities.

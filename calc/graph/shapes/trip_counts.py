@@ -1,4 +1,4 @@
-"""Count the turns of a `while` loop whose condition follows from counters alone, as tf2onnx writes for an RNN."""
+"""The trip count of a `while` loop whose condition follows from counters alone, as tf2onnx writes for an RNN."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,21 +13,24 @@ from calc.graph.shapes.rules import Call, Mismatch, Unknown
 _MOST_EVALUATIONS = 20_000  # of nodes, in one walk: a few tenths of a second
 
 
-class TurnCounter:
+class TripCounter:
     def __init__(self, tensors: Mapping[str, TensorInfo]) -> None:
         self._tensors = tensors
-        self._room = _MOST_EVALUATIONS
+        self._budget = _MOST_EVALUATIONS
 
     def count(self, body: Body, initial: Sequence[TensorInfo], limit: int) -> int | None:
-        """For a body that has been walked, and is entered. None where the data decides, or there are too many."""
+        """Run the condition of a body that has been walked and runs at least once.
+
+        None where the data decides, or the budget of evaluations runs out.
+        """
         carried = dict(zip(body.inputs[2:], body.outputs[1:], strict=False))
         steps = self._deciding(body, carried)
         values = dict(zip(carried, initial, strict=True))
-        turn = body.inputs[0]
+        iteration = body.inputs[0]
         for done in range(limit):
-            self._room -= 1 + len(steps)
-            values[turn] = replace(self._tensors[turn], value=np.array(done, np.int64))
-            if self._room < 0 or not all(self._evaluate(step, values) for step in steps):
+            self._budget -= 1 + len(steps)
+            values[iteration] = replace(self._tensors[iteration], value=np.array(done, np.int64))
+            if self._budget < 0 or not all(self._evaluate(step, values) for step in steps):
                 return None
             goes_on = values.get(body.outputs[0]) or self._tensors[body.outputs[0]]
             if not goes_on.known:
@@ -38,7 +41,7 @@ class TurnCounter:
         return limit
 
     def _deciding(self, body: Body, carried: Mapping[str, str]) -> list[Step]:
-        """The nodes that the condition depends on, in this turn or through an earlier one."""
+        """The nodes that the condition depends on, in this iteration or through an earlier one."""
         producers = {name: step for step in body.steps for name in step.node.outputs}
         needed, pending = {""}, [body.outputs[0]]
         while pending:
