@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 from typing import TypeVar
 
 from calc.devices import Correction, nvml
-from calc.devices.profile import MeasuredConvolution, Profile, Run
+from calc.devices.profile import Profile
+from calc.devices.records import MeasuredConvolution, Run
 from calc.devices.store import save, writing
 from calc.devices.workspace import Workspaces
 from calibrate.children import ChildFailed, Children

@@ -8,7 +8,7 @@ from statistics import median
 from calc.devices import Card, Correction
 from calc.devices.correction import Margin
 from calc.devices.defaults import default_correction, simulation_margin
-from calc.devices.profile import JudgedRun, Run, Terms
+from calc.devices.records import JudgedRun, Run, Terms
 from calibrate.graphs import predict
 from calibrate.messages import Job
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import psutil
 
-from calc.devices.profile import MeasuredConvolution, Run
+from calc.devices.records import MeasuredConvolution, Run
 from calibrate.children import ChildFailed, Children
 from calibrate.frameworks import FRAMEWORKS
 from calibrate.messages import Job, Peaks, Probe, Task

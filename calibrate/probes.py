@@ -3,7 +3,7 @@
 from itertools import product
 from math import prod
 
-from calc.devices.profile import MeasuredConvolution
+from calc.devices.records import MeasuredConvolution
 from calc.units import MIB
 from calibrate.messages import Probe
 

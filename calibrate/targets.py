@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from calc.devices import HOST, LocalCard, local_cards, nvml
 from calc.devices.catalogue import host, usual_threads
 from calc.devices.names import spelling
-from calc.devices.profile import Device
+from calc.devices.records import Device
 from calc.errors import Error, did_you_mean
 from calibrate.children import ChildFailed, Children
 from calibrate.frameworks import FRAMEWORKS, PYTORCH, Framework

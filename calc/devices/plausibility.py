@@ -1,15 +1,11 @@
 """Whether a well-formed profile can have been measured. The limits are wide: they catch slips, not noise."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING
 
+from calc.devices.records import Device, Terms
+from calc.devices.workspace import Rule
 from calc.units import GIB, MIB, TIB, format_bytes
-
-if TYPE_CHECKING:
-    from calc.devices.profile import Device, Profile, Terms
 
 _EARLIEST = datetime(2023, 1, 1, tzinfo=UTC)  # calibrate needs PyTorch 2.1, of that year
 _CLOCK_SKEW = timedelta(days=1)
@@ -20,17 +16,19 @@ _MOST_MARGIN = 10  # times the reserved bytes
 _MOST_WORKSPACE = 1000  # times a convolution's largest tensor
 
 
-def implausibilities(profile: Profile) -> Iterator[str]:
+def implausibilities(
+    measured: datetime, device: Device, fits: Iterable[Terms], workspace_rules: Iterable[Rule]
+) -> Iterator[str]:
     """Each as a clause."""
-    if profile.measured > datetime.now(UTC) + _CLOCK_SKEW:
-        yield f"its date, {profile.measured.date()}, is in the future"
-    if profile.measured < _EARLIEST:
-        yield f"its date, {profile.measured.date()}, is before calibrate existed"
-    if profile.device.kind == "gpu":
-        yield from _of_gpu(profile.device)
-    for terms in profile.modes.values():
-        yield from _of_terms(terms, profile.device)
-    if (most := max((rule.largest for rule in profile.workspace_rules), default=0)) > _MOST_WORKSPACE:
+    if measured > datetime.now(UTC) + _CLOCK_SKEW:
+        yield f"its date, {measured.date()}, is in the future"
+    if measured < _EARLIEST:
+        yield f"its date, {measured.date()}, is before calibrate existed"
+    if device.kind == "gpu":
+        yield from _of_gpu(device)
+    for terms in fits:
+        yield from _of_terms(terms, device)
+    if (most := max((rule.largest for rule in workspace_rules), default=0)) > _MOST_WORKSPACE:
         yield f"a convolution's workspace is {most:g} times its largest tensor"
 
 

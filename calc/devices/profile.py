@@ -7,26 +7,19 @@ import json
 from collections.abc import Mapping
 from functools import cached_property
 from statistics import median
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AwareDatetime, Field, ValidationError, model_validator
 
-from calc.devices.card import HOST, Card
-from calc.devices.convolution import Convolution, Direction
-from calc.devices.correction import Margin
 from calc.devices.plausibility import implausibilities
+from calc.devices.records import MOST_BYTES, Device, JudgedRun, MeasuredConvolution, Name, Record, Terms
 from calc.devices.workspace import Rule, Workspaces
 from calc.errors import Error
 
 FORMAT = "vramplan-profile"
 VERSION = 1
 
-_MOST_BYTES = 2**50
 _MOST_MULTIPLE = 1e9
-
-Bytes = Annotated[int, Field(ge=0, le=_MOST_BYTES)]
-Positive = Annotated[int, Field(gt=0, le=_MOST_BYTES)]
-Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f-\x9f]+$")]
 
 
 class DamagedProfile(Error):
@@ -37,76 +30,7 @@ class NewerProfile(Error):
     """The file is sound, but a later release wrote it."""
 
 
-class _Record(BaseModel):
-    # Fields that a later release added are kept, so that they survive export and import.
-    model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
-
-
-class Device(_Record):
-    kind: Literal["gpu", "cpu"]
-    name: Name  # NVML's
-    uuid: Name  # for host memory, the machine's name
-    total_bytes: Positive
-    usable_bytes: Positive
-    compute_capability: tuple[int, int]
-    multiprocessors: Positive
-    threads_per_multiprocessor: Positive
-
-    def card(self) -> Card:
-        return Card(
-            HOST if self.kind == "cpu" else self.name,
-            self.name,
-            self.total_bytes,
-            self.usable_bytes,
-            self.compute_capability,
-            self.multiprocessors,
-            self.threads_per_multiprocessor,
-        )
-
-
-class Run(_Record):
-    """Three steps of one reference model in a process of its own."""
-
-    model: Name
-    mode: Name
-    precision: Name
-    batch: Positive
-    allocated_bytes: Bytes | None = None
-    reserved_bytes: Bytes | None = None
-    process_bytes: Positive
-    source: Name  # of `process_bytes`: "process", "device difference" or "resident memory"
-
-
-class JudgedRun(Run):
-    before_bytes: Bytes  # `process_bytes` as the shipped default predicted it
-    after_bytes: Bytes  # as predicted by a fit that had not seen this model
-
-
-class MeasuredConvolution(_Record):
-    input: tuple[Positive, ...]
-    weight: tuple[Positive, ...]
-    output: tuple[Positive, ...]
-    groups: Positive
-    strides: tuple[Positive, ...]
-    dilations: tuple[Positive, ...]
-    element_bytes: Positive
-    workspace_bytes: Mapping[Direction, Bytes]
-
-    def calls(self) -> list[tuple[Convolution, int]]:
-        rest = self.input, self.weight, self.output, self.groups, self.strides, self.dilations, self.element_bytes
-        return [(Convolution(direction, *rest), size) for direction, size in self.workspace_bytes.items()]
-
-
-class Terms(_Record):
-    """The fit for one mode."""
-
-    context_bytes: Bytes
-    factor: Annotated[float, Field(gt=0, lt=1000)]
-    below: Margin = Margin()
-    above: Margin = Margin()
-
-
-class Profile(_Record):
+class Profile(Record):
     format: str = FORMAT
     version: int = VERSION
     measured: AwareDatetime
@@ -127,7 +51,7 @@ class Profile(_Record):
         multiples += [each for margin in margins for each in (margin.of_reserved, margin.of_scratch)]
         if not all(0 <= each <= _MOST_MULTIPLE for each in multiples):
             raise ValueError("a fitted multiple is negative or absurd")
-        if not all(0 <= margin.context_bytes <= _MOST_BYTES for margin in margins):
+        if not all(0 <= margin.context_bytes <= MOST_BYTES for margin in margins):
             raise ValueError("a margin is negative or absurd")
         return self
 
@@ -149,7 +73,7 @@ class Profile(_Record):
     @property
     def implausibility(self) -> str | None:
         """Why this can't be a real measurement, as a clause. Such a profile opens, but nothing is taken from it."""
-        return next(implausibilities(self), None)
+        return next(implausibilities(self.measured, self.device, self.modes.values(), self.workspace_rules), None)
 
     @property
     def why_unused(self) -> str | None:

@@ -3,7 +3,7 @@ from itertools import product
 import pytest
 
 from calc.devices.convolution import Convolution
-from calc.devices.profile import Run
+from calc.devices.records import Run
 from calc.devices.workspace import Workspaces
 from calc.units import GIB, MIB
 from calibrate.fit import Point, fit_points
