@@ -13,7 +13,7 @@ from calc.errors import Error
 from calc.scenario import Scenario
 
 if TYPE_CHECKING:
-    from calc.advice.limits import largest_batch
+    from calc.advice.searches.limits import largest_batch
     from calc.estimation import estimate, estimate_together
     from calc.graph import Model, load, sizes, tensors
     from calc.result import Estimate
@@ -23,7 +23,7 @@ _HOMES = {
     "Model": "calc.graph",
     "estimate": "calc.estimation",
     "estimate_together": "calc.estimation",
-    "largest_batch": "calc.advice.limits",
+    "largest_batch": "calc.advice.searches.limits",
     "load": "calc.graph",
     "sizes": "calc.graph",
     "tensors": "calc.graph",

@@ -76,10 +76,10 @@ class Calibration:
         card = self.target.device.card()
         planner = Planner(card, instrument.free_bytes, workspaces, self.quick)
         for allocator in allocators:
-            jobs = planner.jobs(allocator)
-            runs, failures = self._each(allocator, jobs, instrument.run, lambda job: f"{job.model} ({job.mode})")
+            workloads = planner.workloads(allocator)
+            runs, failures = self._each(allocator, workloads, instrument.run, lambda it: f"{it.model} ({it.mode})")
             if not _enough(runs, FRAMEWORKS[allocator].modes):
-                yield Failure(allocator, f"only {len(runs)} of {len(jobs)} jobs ran, and one {failures[-1]}")
+                yield Failure(allocator, f"only {len(runs)} of {len(workloads)} jobs ran, and one {failures[-1]}")
                 continue
             modes, judged = fit(runs, card, allocator, workspaces)
             profile = Profile(

@@ -10,7 +10,7 @@ from calc.devices.correction import Margin
 from calc.devices.defaults import default_correction, simulation_margin
 from calc.devices.records import JudgedRun, Run, Terms
 from calibrate.graphs import predict
-from calibrate.messages import Job
+from calibrate.messages import Workload
 
 FEWEST_MODELS = 4  # in each mode: one is left out, and a median needs three
 _LEAST_APART = 0.2  # in simulated bytes: between closer runs, the slope is mostly the noise of resident memory
@@ -81,9 +81,9 @@ def _with_base_margins(terms: Terms, points: Sequence[Point], lines: Sequence[Li
 
 
 def _point(run: Run, card: Card, allocator: str, workspaces: Correction) -> Point:
-    job = Job(run.model, run.mode, run.precision, run.batch, allocator)
-    before = predict(job, card, replace(default_correction(card, allocator, run.mode), capacity_bytes=None))
-    return Point(run, predict(job, card, workspaces).process_bytes, before.process_bytes)
+    workload = Workload(run.model, run.mode, run.precision, run.batch, allocator)
+    before = predict(workload, card, replace(default_correction(card, allocator, run.mode), capacity_bytes=None))
+    return Point(run, predict(workload, card, workspaces).process_bytes, before.process_bytes)
 
 
 def _context(run: Run) -> int | None:

@@ -9,7 +9,7 @@ from calc.estimation import estimate_on
 from calc.graph import Model, load
 from calc.result import Estimate
 from calc.scenario import Scenario
-from calibrate.messages import Job
+from calibrate.messages import Workload
 from calibrate.references import REFERENCES
 
 
@@ -18,21 +18,21 @@ def graph_path(name: str) -> Path:
     return DATA / "reference" / f"{name}.onnx"
 
 
-def predict(job: Job, card: Card, correction: Correction) -> Estimate:
-    reference = REFERENCES[job.model]
+def predict(workload: Workload, card: Card, correction: Correction) -> Estimate:
+    reference = REFERENCES[workload.model]
     scenario = Scenario(
-        mode=job.mode,
-        batch=job.batch,
+        mode=workload.mode,
+        batch=workload.batch,
         image=reference.image,
         sequence=reference.sequence,
-        precision=job.precision,
-        allocator=job.allocator,
+        precision=workload.precision,
+        allocator=workload.allocator,
         optimizer="adamw",
         loss="cross-entropy",
         dropout=False,
         tied_embeddings=False,
     )
-    return estimate_on(_model(job.model), scenario, card, correction)
+    return estimate_on(_model(workload.model), scenario, card, correction)
 
 
 @cache

@@ -9,7 +9,7 @@ import psutil
 from calc.devices.records import MeasuredConvolution, Run
 from calibrate.children import ChildFailed, Children
 from calibrate.frameworks import FRAMEWORKS
-from calibrate.messages import Job, Peaks, Probe, Task
+from calibrate.messages import Peaks, Probe, Task, Workload
 from calibrate.probes import measured
 from calibrate.targets import Target
 from calibrate.watch import Busy, Reading, Watch
@@ -31,9 +31,9 @@ class CardInstrument:
         self._environment = {"CUDA_VISIBLE_DEVICES": target.device.uuid}  # an index could mean another card
         self.free_bytes = self._watch.free_bytes
 
-    def run(self, job: Job) -> Run:
-        task = Task(f"calibrate.frameworks.{FRAMEWORKS[job.allocator].name}:run", (job,), self._environment)
-        return self._undisturbed(lambda: self._run(job, task))
+    def run(self, workload: Workload) -> Run:
+        task = Task(f"calibrate.frameworks.{FRAMEWORKS[workload.allocator].name}:run", (workload,), self._environment)
+        return self._undisturbed(lambda: self._run(workload, task))
 
     def workspaces(self, probes: Sequence[Probe]) -> list[MeasuredConvolution]:
         task = Task("calibrate.frameworks.pytorch:workspaces", (probes,), self._environment)
@@ -63,7 +63,7 @@ class CardInstrument:
             raise
         return result if self._watch.after_child(reading) else None
 
-    def _run(self, job: Job, task: Task) -> tuple[Run | None, Reading]:
+    def _run(self, workload: Workload, task: Task) -> tuple[Run | None, Reading]:
         with self._children.running(task, self._watch.during_child) as advance:
             peaks: Peaks = advance()
             reading = self._watch.reading()
@@ -72,26 +72,26 @@ class CardInstrument:
                 advance()
                 reserved = reading.bytes - self._watch.reading().bytes
         possible = 0 < reserved <= reading.bytes
-        return _record(job, Peaks(peaks.allocated_bytes, reserved), reading) if possible else None, reading
+        return _record(workload, Peaks(peaks.allocated_bytes, reserved), reading) if possible else None, reading
 
 
 class HostInstrument:
     def __init__(self, target: Target) -> None:
         self.free_bytes = min(psutil.virtual_memory().available, target.device.usable_bytes)
 
-    def run(self, job: Job) -> Run:
+    def run(self, workload: Workload) -> Run:
         # A forked child would not count the pages of torch's libraries that its parent had loaded.
         with Children(forking=False, patience_seconds=600) as children:
-            resident = children.call(Task("calibrate.frameworks.pytorch:run_on_host", (job,)))
-        return _record(job, Peaks(), Reading(resident, "resident memory"))
+            resident = children.call(Task("calibrate.frameworks.pytorch:run_on_host", (workload,)))
+        return _record(workload, Peaks(), Reading(resident, "resident memory"))
 
 
-def _record(job: Job, peaks: Peaks, reading: Reading) -> Run:
+def _record(workload: Workload, peaks: Peaks, reading: Reading) -> Run:
     return Run(
-        model=job.model,
-        mode=job.mode,
-        precision=job.precision,
-        batch=job.batch,
+        model=workload.model,
+        mode=workload.mode,
+        precision=workload.precision,
+        batch=workload.batch,
         allocated_bytes=peaks.allocated_bytes,
         reserved_bytes=peaks.reserved_bytes,
         process_bytes=reading.bytes,

@@ -32,7 +32,9 @@ class Exited(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
+    """A reference model, run in one way on the card that is being calibrated."""
+
     model: str
     mode: str
     precision: str

@@ -7,7 +7,7 @@ from calc.devices import Card, Correction
 from calc.units import GIB, MIB
 from calibrate.frameworks import FRAMEWORKS
 from calibrate.graphs import predict
-from calibrate.messages import Job
+from calibrate.messages import Workload
 from calibrate.references import REFERENCES
 
 # Shares of the free memory: what a small and a large job allocate, and the most that either may reserve.
@@ -27,31 +27,33 @@ class Planner:
     workspaces: Correction
     quick: bool
 
-    def jobs(self, allocator: str) -> list[Job]:
+    def workloads(self, allocator: str) -> list[Workload]:
         """Every model in every mode, once small and once large. Sizes meet precisions in every pairing."""
         framework = FRAMEWORKS[allocator]
         precisions = ("fp32",) if self.workspaces.on_host else framework.precisions
-        jobs = []
+        workloads = []
         for (at, model), (turn, mode) in product(enumerate(REFERENCES), enumerate(framework.modes)):
             for size in [(at + turn) % 2] if self.quick else [0, 1]:
                 precision = precisions[(size + at // 2) % len(precisions)]
-                jobs.append(self._sized(Job(model, mode, precision, 64, allocator), self._wanted_bytes(mode, size)))
-        return jobs
+                workloads.append(
+                    self._sized(Workload(model, mode, precision, 64, allocator), self._wanted_bytes(mode, size))
+                )
+        return workloads
 
     def _wanted_bytes(self, mode: str, size: int) -> float:
         if self.workspaces.on_host:
             return min(_HOST_BYTES[mode][size] / (2 if self.quick else 1), _SHARES[size] * self.free_bytes)
         return _SHARES[size] * min(self.free_bytes, _MOST_BYTES[mode] / max(_SHARES))
 
-    def _sized(self, job: Job, wanted_bytes: float) -> Job:
+    def _sized(self, workload: Workload, wanted_bytes: float) -> Workload:
         """The peak is nearly in proportion to the batch once that is large, so a few rescalings reach the size."""
         for _ in range(2):
-            job = _scaled(job, wanted_bytes / predict(job, self.card, self.workspaces).allocated_bytes)
+            workload = _scaled(workload, wanted_bytes / predict(workload, self.card, self.workspaces).allocated_bytes)
         most = _MOST_RESERVED * self.free_bytes
-        while job.batch > _LEAST_BATCH and predict(job, self.card, self.workspaces).reserved_bytes > most:
-            job = _scaled(job, 0.75)
-        return job
+        while workload.batch > _LEAST_BATCH and predict(workload, self.card, self.workspaces).reserved_bytes > most:
+            workload = _scaled(workload, 0.75)
+        return workload
 
 
-def _scaled(job: Job, factor: float) -> Job:
-    return replace(job, batch=max(_LEAST_BATCH, int(job.batch * factor)))
+def _scaled(workload: Workload, factor: float) -> Workload:
+    return replace(workload, batch=max(_LEAST_BATCH, int(workload.batch * factor)))

@@ -1,19 +1,19 @@
 """Searches over estimates, and answers to the questions that people ask about them. See docs/planning.md."""
 
-from calc.advice.cards import CardComparison, CardRow, compare_cards
-from calc.advice.commands import command
-from calc.advice.dataset import DatasetMemory, dataset_memory
 from calc.advice.diagnosis import FIGURE_NAMES, Diagnosis, explain
-from calc.advice.diagnosis.anchoring import Curve, Extrapolation, Reading, anchor
-from calc.advice.diagnosis.carrying import CarriedReading, carry_over
-from calc.advice.job import Beside, Progress, estimate_beside
-from calc.advice.limits import Limit, largest_batch, limit
-from calc.advice.markdown import report
+from calc.advice.diagnosis.dataset import DatasetMemory, dataset_memory
+from calc.advice.diagnosis.extrapolation import Curve, Extrapolation, Reading, anchor
+from calc.advice.diagnosis.reported_peaks import CarriedReading, carry_over
+from calc.advice.estimator import Beside, Progress, estimate_beside
 from calc.advice.planning import Plan, plan
-from calc.advice.remedy import Remedies, Remedy, remedies
-from calc.advice.sizes import Size, adjustable_sizes, amount_of, format_size
-from calc.advice.sweeping import Point, Sweep, difference, sweep
-from calc.advice.wording import PART_NAMES, describe, headroom_bytes, peak_sentence, verdict_sentence
+from calc.advice.remedy.ranking import Remedies, Remedy, remedies
+from calc.advice.reports.commands import command
+from calc.advice.reports.markdown import report
+from calc.advice.reports.wording import PART_NAMES, describe, headroom_bytes, peak_sentence, verdict_sentence
+from calc.advice.searches.cards import CardComparison, CardRow, compare_cards
+from calc.advice.searches.limits import Limit, largest_batch, limit
+from calc.advice.searches.sizes import Size, adjustable_sizes, amount_of, format_size
+from calc.advice.searches.sweeps import Point, Sweep, difference, sweep
 
 __all__ = [
     "FIGURE_NAMES", "PART_NAMES", "Beside", "CardComparison", "CardRow", "CarriedReading", "Curve", "DatasetMemory",

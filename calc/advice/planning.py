@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from calc.advice.cards import CardComparison, compare_cards
-from calc.advice.job import Beside, Progress, estimate_beside, no_progress
-from calc.advice.limits import Limit, limit
-from calc.advice.remedy import Remedies, remedies
-from calc.advice.sizes import adjustable_sizes
+from calc.advice.estimator import Beside, Progress, estimate_beside, no_progress
+from calc.advice.remedy.ranking import Remedies, remedies
+from calc.advice.searches.cards import CardComparison, compare_cards
+from calc.advice.searches.limits import Limit, limit
+from calc.advice.searches.sizes import adjustable_sizes
 from calc.graph.model import Model
 from calc.result import Estimate
 from calc.scenario import Scenario

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from calc import advice, tables
-from calc.advice import layout
-from calc.advice.cards import by_size
-from calc.advice.layout import Block, Bullets, Heading, Paragraph
-from calc.advice.markdown import markdown
+from calc.advice.reports import layout
+from calc.advice.reports.layout import Block, Bullets, Heading, Paragraph
+from calc.advice.reports.markdown import markdown
+from calc.advice.searches.cards import by_size
 from calc.cli import inputs
 from calc.cli.documents import document
 from calc.cli.flags import Settings
@@ -28,15 +28,15 @@ def form(**asked: bool) -> str:
 
 
 def estimate(names: Sequence[str], settings: Settings, samples: str | None, form: str, strict: bool) -> int:
-    job = inputs.job_from(names, settings)
-    result = advice.estimate_beside(job.model, job.scenario, job.beside)
+    request = inputs.request_from(names, settings)
+    result = advice.estimate_beside(request.model, request.scenario, request.beside)
     fields, extra = _estimate_document(result), list[Block]()
     if samples is not None:
-        data = advice.dataset_memory(job.model, job.scenario, samples)
+        data = advice.dataset_memory(request.model, request.scenario, samples)
         fields["dataset"] = document(data)
         extra = [Heading("The data set"), Paragraph(data.sentence), Bullets(data.notes)]
     if form == "markdown":
-        write(f"{advice.report(names, result, beside=job.beside)}\n{markdown(extra)}".rstrip().encode() + b"\n")
+        write(f"{advice.report(names, result, beside=request.beside)}\n{markdown(extra)}".rstrip().encode() + b"\n")
     else:
         hint = [Paragraph("For what to change, run the same command with 'plan' in place of 'estimate'.", "aside")]
         blocks = [*layout.of_verdict(names, result), *layout.of_estimate(result), *extra]
@@ -45,11 +45,11 @@ def estimate(names: Sequence[str], settings: Settings, samples: str | None, form
 
 
 def plan(names: Sequence[str], settings: Settings, quick: bool, form: str, strict: bool) -> int:
-    job = inputs.job_from(names, settings)
+    request = inputs.request_from(names, settings)
     with progress_bar("Planning") as progress:
-        found = advice.plan(job.model, job.scenario, job.beside, progress, batches=not quick)
+        found = advice.plan(request.model, request.scenario, request.beside, progress, batches=not quick)
     if form == "markdown":
-        write(advice.report(names, found.estimate, found, job.beside).encode())
+        write(advice.report(names, found.estimate, found, request.beside).encode())
     else:
         guesses = [note for note in found.estimate.notes if note.guess]
         blocks = [*layout.of_verdict(names, found.estimate), Bullets(guesses), *layout.of_plan(found)]
@@ -62,8 +62,8 @@ def layers(name: str, settings: Settings, depth: int | None, top: int | None, cs
         raise Error(f"--top can't be {top}. Give the number of rows to show.")
     if csv is not None and csv.lower() not in _TABLES:
         raise Error(f"There is no table {csv!r}.{did_you_mean(csv, _TABLES)} Give --csv weights or --csv activations.")
-    job = inputs.job_from([name], settings)
-    result = advice.estimate_beside(job.model, job.scenario, ())
+    request = inputs.request_from([name], settings)
+    result = advice.estimate_beside(request.model, request.scenario, ())
     whole = {title: build(result, depth) for title, build in _TABLES.items()}
     shown = {title: table.heaviest(top) if top else table for title, table in whole.items()}
     if csv is not None:
@@ -84,10 +84,10 @@ def gpus(names: Sequence[str], settings: Settings, allocated: str | None, reserv
         reading = advice.carry_over(allocated, reserved, settings.get("gpu"), settings.get("budget"))
         _show(form, document(reading), [Bullets(reading.notes), *layout.of_comparison(reading)])
     elif names:
-        job = inputs.job_from(names, settings)
+        request = inputs.request_from(names, settings)
         with progress_bar("Trying each card") as progress:
-            comparison = advice.compare_cards(job.model, job.scenario, job.beside, progress=progress)
-        asked = advice.estimate_beside(job.model, job.scenario, job.beside)
+            comparison = advice.compare_cards(request.model, request.scenario, request.beside, progress=progress)
+        asked = advice.estimate_beside(request.model, request.scenario, request.beside)
         _show(form, document(comparison), [*layout.of_verdict(names, asked), *layout.of_comparison(comparison)])
     else:
         _refuse_without_model(settings)
@@ -96,16 +96,18 @@ def gpus(names: Sequence[str], settings: Settings, allocated: str | None, reserv
 
 
 def sweep(name: str, settings: Settings, setting: str, words: Sequence[str], form: str) -> int:
-    job, field = inputs.job_from([name], settings), inputs.field_from(setting)
+    request, field = inputs.request_from([name], settings), inputs.field_from(setting)
     with progress_bar("Sweeping") as progress:
-        found = advice.sweep(job.model, job.scenario, field, inputs.values_from(field, words), progress=progress)
+        found = advice.sweep(
+            request.model, request.scenario, field, inputs.values_from(field, words), progress=progress
+        )
     _show(form, document(found), layout.of_sweep(found))
     return 0
 
 
 def explain(file: str | None, names: Sequence[str], settings: Settings, form: str) -> int:
-    job = _optional_job(names, settings)
-    diagnosis = advice.explain(inputs.pasted_from(file), *job)
+    request = _optional_job(names, settings)
+    diagnosis = advice.explain(inputs.pasted_from(file), *request)
     if diagnosis.cause == "unknown":
         raise Error(f"{diagnosis.headline} {diagnosis.advice[0]}")
     _show(form, document(diagnosis), layout.of_diagnosis(diagnosis))
@@ -114,8 +116,8 @@ def explain(file: str | None, names: Sequence[str], settings: Settings, form: st
 
 def extrapolate(setting: str, size: str, typed: Sequence[str], name: str | None, settings: Settings, form: str) -> int:
     readings = [inputs.reading_from(text) for text in typed]
-    job = _optional_job([] if name is None else [name], settings)
-    found = advice.anchor(readings, inputs.field_from(setting), *job).at(size)
+    request = _optional_job([] if name is None else [name], settings)
+    found = advice.anchor(readings, inputs.field_from(setting), *request).at(size)
     _show(form, document(found), layout.of_extrapolation(found))
     return 0
 
@@ -124,8 +126,8 @@ def _optional_job(names: Sequence[str], settings: Settings) -> tuple[Model | Non
     if not names:
         _refuse_without_model(settings)
         return None, None, ()
-    job = inputs.job_from(names, settings)
-    return job.model, job.scenario, job.beside
+    request = inputs.request_from(names, settings)
+    return request.model, request.scenario, request.beside
 
 
 def _refuse_without_model(settings: Settings, but: Sequence[str] = ()) -> None:

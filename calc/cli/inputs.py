@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 from calc import graph
 from calc.advice import Beside, Reading, adjustable_sizes
 from calc.advice.diagnosis.pasted import LONGEST
-from calc.advice.sizes import SIZE_NAMES
-from calc.advice.sweeping import MOST_POINTS
+from calc.advice.searches.sizes import SIZE_NAMES
+from calc.advice.searches.sweeps import MOST_POINTS
 from calc.cli.flags import SWITCHES, Settings
 from calc.errors import Error, did_you_mean
 from calc.graph.model import Model
@@ -24,7 +24,7 @@ _SWITCH_WORDS = {"on": True, "yes": True, "true": True, "off": False, "no": Fals
 
 
 @dataclass(frozen=True)
-class Job:
+class Request:
     """Advice is about the first model."""
 
     model: Model
@@ -32,7 +32,7 @@ class Job:
     beside: Beside
 
 
-def job_from(names: Sequence[str], settings: Settings) -> Job:
+def request_from(names: Sequence[str], settings: Settings) -> Request:
     shared = {name: value for name, value in settings.items() if name != "each"}
     shared["shapes"] = dict(map(_shape, settings.get("shapes", ())))
     models = [model_from(name) for name in names]
@@ -43,7 +43,7 @@ def job_from(names: Sequence[str], settings: Settings) -> Job:
     for text in settings.get("each", ()):
         _apply(text, each)
     first, *others = ((model, Scenario(**its)) for model, its in zip(models, each, strict=True))
-    return Job(*first, others)
+    return Request(*first, others)
 
 
 def model_from(typed: str) -> Model:

@@ -15,8 +15,8 @@ from rich.table import Table
 from rich.text import Text
 
 from calc import advice
-from calc.advice.commands import flag_name
-from calc.advice.layout import Block, Bullets, Code, Grid, Heading, Paragraph
+from calc.advice.reports.commands import flag_name
+from calc.advice.reports.layout import Block, Bullets, Code, Grid, Heading, Paragraph
 from calc.text import printable
 
 _GAP = "  "

@@ -11,7 +11,7 @@ import streamlit as st
 
 from calc import advice
 from calc.result import Estimate
-from calc.ui.job import Job, estimate_of
+from calc.ui.query import Query, estimate_of
 
 T = TypeVar("T")
 
@@ -43,12 +43,12 @@ def _progress(label: str) -> Iterator[_Bar]:
 
 def _with_progress(label: str, kept: int, search: Callable[..., T]) -> Callable[..., T]:
     @lru_cache(kept)
-    def cached(job: Job, bar: _Bar, **arguments: Hashable) -> T:
-        return search(job.model, job.scenario, beside=job.beside, progress=bar, **arguments)
+    def cached(query: Query, bar: _Bar, **arguments: Hashable) -> T:
+        return search(query.model, query.scenario, beside=query.beside, progress=bar, **arguments)
 
-    def answer(job: Job, **arguments: Hashable) -> T:
+    def answer(query: Query, **arguments: Hashable) -> T:
         with _progress(label) as bar:
-            return cached(job, bar, **arguments)
+            return cached(query, bar, **arguments)
 
     return answer
 
@@ -59,25 +59,25 @@ remedies = _with_progress("Simulating each change…", 16, advice.remedies)
 cards = _with_progress("Simulating each card…", 16, advice.compare_cards)
 
 
-def estimate(job: Job) -> Estimate:
+def estimate(query: Query) -> Estimate:
     with st.spinner("Simulating…", show_time=True):
-        return estimate_of(job)
+        return estimate_of(query)
 
 
-def limit(job: Job, setting: str) -> advice.Limit:
+def limit(query: Query, setting: str) -> advice.Limit:
     with st.spinner("Searching…", show_time=True):
-        return _limit(job, setting)
+        return _limit(query, setting)
 
 
-def places(job: Job) -> list[str]:
+def places(query: Query) -> list[str]:
     """Where the model can be frozen or cut, in the order that they end: modules, or layers that are in none."""
     names: dict[str, None] = {}
-    for row in reversed(estimate(replace(job, beside=())).activations):
+    for row in reversed(estimate(replace(query, beside=())).activations):
         path = row.module.split(".")
         names |= dict.fromkeys(".".join(path[: depth + 1]) or row.name for depth in range(len(path)))
     return list(reversed(names))
 
 
 @lru_cache(32)
-def _limit(job: Job, setting: str) -> advice.Limit:
-    return advice.limit(job.model, job.scenario, setting, job.beside)
+def _limit(query: Query, setting: str) -> advice.Limit:
+    return advice.limit(query.model, query.scenario, setting, query.beside)

@@ -9,7 +9,7 @@ import streamlit as st
 from altair.utils.schemapi import disable_debug_mode
 
 from calc.advice import PART_NAMES
-from calc.advice.wording import limiting_card
+from calc.advice.reports.wording import limiting_card
 from calc.devices import HOST
 from calc.result import Estimate
 from calc.text import printable

@@ -13,7 +13,17 @@ from calc.devices import find_card, local_cards
 from calc.errors import Error
 from calc.result import Estimate
 from calc.ui import answers, controls, display, downloads, sidebar, state, switching, widgets
-from calc.ui.job import BESIDE, KEPT_BY_RESET, STARTING_CARD, Job, about_the_job, attempt, drafts, job_from, own_draft
+from calc.ui.query import (
+    BESIDE,
+    KEPT_BY_RESET,
+    STARTING_CARD,
+    Query,
+    about_the_job,
+    attempt,
+    drafts,
+    own_draft,
+    query_from,
+)
 from calc.ui.views import calibration, cards, compare, diagnose, layers, overview, remedies, scaling
 
 _HERE = Path(__file__).parent
@@ -50,15 +60,15 @@ def show() -> None:
     downloads.prepare()
     with st.sidebar, display.explained():
         sidebar.essentials()
-    job = None
+    query = None
     with st.container(gap="xsmall"), display.explained():
-        job = _verdict()
+        query = _verdict()
     name, tab = widgets.tabs("view", {name: view.title for name, view in VIEWS.items()})
     with st.sidebar, display.explained():
         sidebar.folds()
     with tab, display.explained():
-        if job or not VIEWS[name].needs_job:
-            VIEWS[name].show(job)
+        if query or not VIEWS[name].needs_job:
+            VIEWS[name].show(query)
         else:
             st.caption("This view comes back when the settings make a job that runs.")
 
@@ -71,13 +81,13 @@ def _start_on_own_card() -> None:
     st.session_state["started"] = True
 
 
-def _verdict() -> Job | None:
+def _verdict() -> Query | None:
     """The job, if the settings make one that runs."""
     if refusal := st.session_state.get("refusal"):
         st.container(key="refusal").error(refusal, icon=":material/upload_file:", title="That file was not loaded")
     try:
-        job = job_from(state.settings())
-        estimate = answers.estimate(job)
+        query = query_from(state.settings())
+        estimate = answers.estimate(query)
     except Exception as problem:
         st.container(key="problem").error(display.explanation(problem), icon=":material/error:")
         with st.container(horizontal=True):
@@ -85,12 +95,12 @@ def _verdict() -> Job | None:
                 widgets.action(label, changes, icon=":material/undo:")
         return None
     with st.container(horizontal=True, wrap=False, vertical_alignment="center", key="subject"):
-        st.markdown(display.subject(job.in_words()), width="stretch")
+        st.markdown(display.subject(query.in_words()), width="stretch")
         with st.popover("Report", type="tertiary", icon=":material/share:"):
-            _share(job, estimate)
+            _share(query, estimate)
     with st.container(key="verdict"):
         display.alert(advice.verdict_sentence(estimate), estimate.verdict)
-    return job
+    return query
 
 
 def _ways_out() -> Iterator[tuple[str, state.Settings]]:
@@ -106,22 +116,22 @@ def _ways_out() -> Iterator[tuple[str, state.Settings]]:
     found = False
     for label, changes in (*trials, ("Switch to inference", {"mode": "infer"})):
         with attempt():
-            answers.estimate(job_from(state.changed(settings, changes)))
+            answers.estimate(query_from(state.changed(settings, changes)))
             found = True
             yield label, changes
     if suspects and not found:
         yield "Reset the settings", dict.fromkeys(suspects, "")
 
 
-def _share(job: Job, estimate: Estimate) -> None:
+def _share(query: Query, estimate: Estimate) -> None:
     def report(with_plan: bool) -> str:
-        plan = advice.plan(job.model, job.scenario, job.beside) if with_plan else None
-        return advice.report(job.words, estimate, plan, job.beside)
+        plan = advice.plan(query.model, query.scenario, query.beside) if with_plan else None
+        return advice.report(query.words, estimate, plan, query.beside)
 
     st.markdown("The page's address holds every setting. This command gives the same answer:")
     with st.container(key="command"):
-        st.code(advice.command(job.words, job.scenario, beside=job.beside), language="bash", wrap_lines=True)
-        if any("/" in word for word in job.words):
+        st.code(advice.command(query.words, query.scenario, beside=query.beside), language="bash", wrap_lines=True)
+        if any("/" in word for word in query.words):
             st.caption("Two of the models have the same name. Put each upload's real folder in place of `upload-N`.")
     with st.container(horizontal=True):
         downloads.button("Report", lambda: report(with_plan=False), "vramplan-report.md")

@@ -6,13 +6,23 @@ from typing import Any
 import streamlit as st
 
 from calc import graph
-from calc.advice.cards import by_size
+from calc.advice.searches.cards import by_size
 from calc.devices import HOST, Card, cards
 from calc.scenario import LARGEST_EXTENT, NOTHING_FROZEN
 from calc.text import printable
 from calc.ui import answers, controls, display, models, state, switching, widgets
 from calc.ui.controls import Control
-from calc.ui.job import BESIDE, KEPT_BY_RESET, Draft, about_the_job, attempt, drafts, job_from, keys_beside, own_draft
+from calc.ui.query import (
+    BESIDE,
+    KEPT_BY_RESET,
+    Draft,
+    about_the_job,
+    attempt,
+    drafts,
+    keys_beside,
+    own_draft,
+    query_from,
+)
 from calc.units import GIB, format_shape
 
 _MOST_INPUTS = 6
@@ -143,7 +153,7 @@ def _in_pairs(draft: Draft, among: Sequence[Control]) -> None:
 def _places(current: str | None) -> list[str]:
     names = []
     with attempt():
-        names = answers.places(job_from(state.changed(state.settings(), {"cut": "", "freeze": ""})))
+        names = answers.places(query_from(state.changed(state.settings(), {"cut": "", "freeze": ""})))
     return [current, *names] if current and current not in names else names
 
 

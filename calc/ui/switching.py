@@ -12,7 +12,7 @@ import streamlit as st
 from calc import graph
 from calc.ui import models, state
 from calc.ui.controls import OF_A_MODEL_BESIDE, OF_ONE_MODEL
-from calc.ui.job import BESIDE, Draft, attempt, drafts, keys_beside, own_draft
+from calc.ui.query import BESIDE, Draft, attempt, drafts, keys_beside, own_draft
 from calc.ui.state import Settings
 
 

@@ -10,22 +10,22 @@ import onnx
 import onnxruntime
 
 from calibrate.graphs import graph_path
-from calibrate.messages import STEPS, Job, Peaks
+from calibrate.messages import STEPS, Peaks, Workload
 from calibrate.references import REFERENCES
 
 _PROVIDER = "CUDAExecutionProvider"
 _ARENAS = {"onnxruntime": "kNextPowerOfTwo", "onnxruntime-exact": "kSameAsRequested"}
 
 
-def run(job: Job) -> Iterator[Peaks]:
+def run(workload: Workload) -> Iterator[Peaks]:
     _find_libraries()
-    reference = REFERENCES[job.model]
-    provider = (_PROVIDER, {"arena_extend_strategy": _ARENAS[job.allocator]})
-    session = onnxruntime.InferenceSession(_with_zero_weights(job.model), providers=[provider])
+    reference = REFERENCES[workload.model]
+    provider = (_PROVIDER, {"arena_extend_strategy": _ARENAS[workload.allocator]})
+    session = onnxruntime.InferenceSession(_with_zero_weights(workload.model), providers=[provider])
     if _PROVIDER not in session.get_providers():
         raise ImportError("ONNX Runtime could not load its CUDA provider")
     session.disable_fallback()
-    batch = numpy.zeros(reference.input_shape(job.batch), numpy.int64 if reference.sequence else numpy.float32)
+    batch = numpy.zeros(reference.input_shape(workload.batch), numpy.int64 if reference.sequence else numpy.float32)
     for _ in range(STEPS):
         session.run(None, {session.get_inputs()[0].name: batch})
     yield Peaks()

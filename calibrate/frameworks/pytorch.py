@@ -10,7 +10,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from calibrate.messages import STEPS, CudaDevice, Job, Peaks, Probe, Survey
+from calibrate.messages import STEPS, CudaDevice, Peaks, Probe, Survey, Workload
 from calibrate.models import BUILDERS
 from calibrate.references import REFERENCES
 
@@ -42,12 +42,12 @@ def survey() -> Iterator[Survey]:
     yield Survey(tuple(devices), torch.version.cuda, str(cudnn) if cudnn else None)
 
 
-def run(job: Job) -> Iterator[Peaks]:
-    if settings := _SETTINGS.get(job.allocator):
+def run(workload: Workload) -> Iterator[Peaks]:
+    if settings := _SETTINGS.get(workload.allocator):
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = settings
         if apply := getattr(torch._C, "_accelerator_setAllocatorSettings", None):  # it may have read that on import
             apply(settings)
-    _steps(job, "cuda")
+    _steps(workload, "cuda")
     torch.cuda.synchronize()
     statistics = torch.cuda.memory_stats()
     if statistics["num_alloc_retries"]:  # it then settles for smaller workspaces, and empties its cache
@@ -58,9 +58,9 @@ def run(job: Job) -> Iterator[Peaks]:
     yield Peaks(statistics["allocated_bytes.all.peak"], statistics["reserved_bytes.all.peak"])
 
 
-def run_on_host(job: Job) -> Iterator[int]:
+def run_on_host(workload: Workload) -> Iterator[int]:
     """The process's peak resident memory."""
-    _steps(job, "cpu")
+    _steps(workload, "cpu")
     if sys.platform == "linux":  # getrusage would report the peak of the process that started this one, if higher
         status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
         yield int(status["VmHWM"].split()[0]) * 1024
@@ -78,13 +78,13 @@ def workspaces(probes: Sequence[Probe]) -> Iterator[list[dict[str, int]]]:
     yield [_workspaces(probe) for probe in probes]
 
 
-def _steps(job: Job, device: str) -> None:
+def _steps(workload: Workload, device: str) -> None:
     """The job that the calculator simulates. Values don't change memory, so they are zeros."""
-    reference, training = REFERENCES[job.model], job.mode == "train"
-    model = BUILDERS[job.model]().to(device).train(training)
+    reference, training = REFERENCES[workload.model], workload.mode == "train"
+    model = BUILDERS[workload.model]().to(device).train(training)
     dtype = torch.long if reference.sequence else torch.float32
-    batch = torch.zeros(reference.input_shape(job.batch), dtype=dtype, device=device)
-    autocast = partial(torch.autocast, "cuda", torch.float16, enabled=job.precision == "amp-fp16")
+    batch = torch.zeros(reference.input_shape(workload.batch), dtype=dtype, device=device)
+    autocast = partial(torch.autocast, "cuda", torch.float16, enabled=workload.precision == "amp-fp16")
     optimizer = torch.optim.AdamW(model.parameters()) if training else None
 
     def forward_and_backward() -> None:

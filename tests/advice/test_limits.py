@@ -4,9 +4,9 @@ import pytest
 
 import calc
 from calc import Scenario, advice
-from calc.advice import job as job_module
-from calc.advice.cards import TOLERANCE
-from calc.advice.limits import MARGIN
+from calc.advice import estimator
+from calc.advice.searches.cards import TOLERANCE
+from calc.advice.searches.limits import MARGIN
 from calc.devices import cards
 from calc.graph import example, mlp
 from tests.advice.graphs import needs_multiples_of_32, runs_just_above_multiples_of_32
@@ -18,8 +18,8 @@ TRAIN = Scenario(mode="train", gpu="t4")
 def estimates(monkeypatch):
     made = []
     for name in ("estimate", "estimate_on"):
-        real = getattr(job_module, name)
-        monkeypatch.setattr(job_module, name, lambda *job, real=real: made.append(job) or real(*job))
+        real = getattr(estimator, name)
+        monkeypatch.setattr(estimator, name, lambda *job, real=real: made.append(job) or real(*job))
     return made
 
 

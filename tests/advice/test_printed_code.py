@@ -5,7 +5,7 @@ import re
 import pytest
 
 from calc import Scenario, advice
-from calc.advice.changes import CHANGES, filled
+from calc.advice.remedy.changes import CHANGES, filled
 from calc.graph import mlp
 from tests import drycuda
 from tests.advice.graphs import with_layer_named

@@ -4,7 +4,7 @@ import pytest
 
 import calc
 from calc import Scenario, advice
-from calc.advice.degrees import frozen_parts
+from calc.advice.remedy.options import frozen_parts
 from calc.graph import example, mlp
 from tests import drycuda
 from tests.advice.graphs import with_layers_in_one_module

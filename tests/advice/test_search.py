@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from calc.advice.search import Search, Trial
+from calc.advice.searches.search import Search, Trial
 
 
 def curve(seed, answer, power=1):

@@ -8,7 +8,7 @@ import pytest
 from calc.devices import Correction
 from calibrate.children import Children
 from calibrate.graphs import graph_path, predict
-from calibrate.messages import Job, Task
+from calibrate.messages import Task, Workload
 from calibrate.references import REFERENCES
 from calibrate.targets import find_targets
 from tests import drycuda
@@ -20,7 +20,7 @@ def structure(content):
 
 
 def measure_all():
-    jobs = [Job(*each, 24, "pytorch") for each in product(REFERENCES, ("train", "infer"), ("fp32", "amp-fp16"))]
+    jobs = [Workload(*each, 24, "pytorch") for each in product(REFERENCES, ("train", "infer"), ("fp32", "amp-fp16"))]
     with Children() as children:
         card = find_targets(["cuda:0"], children)[0].device.card()
         return card, {job: children.call(Task("calibrate.frameworks.pytorch:run", (job,))) for job in jobs}

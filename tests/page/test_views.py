@@ -182,7 +182,7 @@ def test_a_fault_in_a_view_is_a_sentence_and_the_rest_of_the_page_stays(monkeypa
 
 def test_a_fault_in_the_calculator_is_told_once_and_the_controls_stay(monkeypatch):
     page = Page(**TINY)
-    monkeypatch.setattr("calc.advice.job.estimate", lambda *job: 1 / 0)
+    monkeypatch.setattr("calc.advice.estimator.estimate", lambda *job: 1 / 0)
     page.app.get_by_key("widths").set_value("3, 5, 7").run()
     (error,) = page.errors
     assert FAULT in error

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from calc.advice.diagnosis.failure import ON_GPU, Diagnosis, need
-from calc.advice.job import Beside, estimate_beside, with_sizes
-from calc.advice.limits import limit
-from calc.advice.sizes import adjustable_sizes
+from calc.advice.estimator import Beside, estimate_beside, with_sizes
+from calc.advice.searches.limits import limit
+from calc.advice.searches.sizes import adjustable_sizes
 from calc.errors import Error
 from calc.graph.model import Model
 from calc.notes import Note

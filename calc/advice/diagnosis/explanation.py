@@ -9,7 +9,7 @@ from calc.advice.diagnosis.log import Log
 from calc.advice.diagnosis.programs import is_training, program_of
 from calc.advice.diagnosis.readers import failures_in
 from calc.advice.diagnosis.selection import decisive
-from calc.advice.job import Beside
+from calc.advice.estimator import Beside
 from calc.graph.model import Model
 from calc.notes import Note
 from calc.scenario import Scenario

@@ -10,14 +10,14 @@ from calc.devices.profile import Profile
 from calc.text import printable
 from calc.ui import answers, charts, display, widgets
 from calc.ui.display import Unit, plain
-from calc.ui.job import Job
+from calc.ui.query import Query
 from calc.units import GIB, format_bytes
 
 _PREDICTIONS = {"Before: shipped default": charts.QUIET, "After: calibrated": charts.ACCENT}
 
 
-def show(job: Job | None) -> None:
-    store, estimate = stored(), job and answers.estimate(job)
+def show(query: Query | None) -> None:
+    store, estimate = stored(), query and answers.estimate(query)
     for problem in store.problems:
         st.warning(plain(problem.text), icon=":material/warning:")
     if store.profiles:

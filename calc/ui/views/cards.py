@@ -5,19 +5,19 @@ from typing import Any
 import streamlit as st
 
 from calc import advice
-from calc.advice.cards import TOLERANCE
+from calc.advice.searches.cards import TOLERANCE
 from calc.text import printable
 from calc.ui import answers, display, widgets
 from calc.ui.display import Unit, plain
-from calc.ui.job import Job
+from calc.ui.query import Query
 from calc.units import GIB
 
 USABLE = "Usable memory is what the driver leaves; ~ marks a card where that is a guess from similar ones."
 
 
-def show(job: Job) -> None:
+def show(query: Query) -> None:
     """The verdicts come first, since the search for each card's largest batch takes several times as long."""
-    verdicts = answers.cards(job, batches=False)
+    verdicts = answers.cards(query, batches=False)
     with st.container(horizontal=True, vertical_alignment="center"):
         st.subheader(plain(verdicts.sentence), anchor=False)
         if card := verdicts.smallest:
@@ -29,9 +29,9 @@ def show(job: Job) -> None:
     place = st.empty()
     with place:
         table(verdicts)
-    if "batch" in advice.adjustable_sizes(job.model):
+    if "batch" in advice.adjustable_sizes(query.model):
         with about:
-            searched = answers.cards(job, batches=True)
+            searched = answers.cards(query, batches=True)
         with place:
             table(searched)
 

@@ -8,7 +8,7 @@ from calc import advice
 from calc.errors import Error
 from calc.result import Estimate
 from calc.ui import answers, charts, display, models, state, widgets
-from calc.ui.job import Job, about_the_job, job_from
+from calc.ui.query import Query, about_the_job, query_from
 from calc.units import format_bytes
 
 _PINNED = "pinned"
@@ -19,29 +19,29 @@ def pinning(settings: state.Settings) -> state.Settings:
     return {_PINNED: urlencode({"model": models.chosen(settings), **about_the_job(settings)})}
 
 
-def show(job: Job) -> None:
+def show(query: Query) -> None:
     now = state.settings()
     if _PINNED not in now:
         state.stage(pinning(now))
     pinned = about_the_job(dict(parse_qsl(state.settings()[_PINNED])))
     try:
-        other = job_from(pinned)
-        first, second = answers.estimate(other), answers.estimate(job)
+        other = query_from(pinned)
+        first, second = answers.estimate(other), answers.estimate(query)
     except Error as error:
         display.alert(f"The pinned scenario can't be estimated. {error}")
         widgets.action("Pin this one instead", pinning(now), icon=":material/keep:")
         return
     changes = advice.difference(first, second)
-    if other == job:
+    if other == query:
         display.heading("This scenario is pinned", "Change any setting, or the model, to see the two side by side.")
     else:
         display.heading(_headline(changes["process_bytes"]), "The pinned scenario stays as you change the other.")
     left, right = st.container(key="pair").columns(2, border=True)
     with left:
         back = {**dict.fromkeys(about_the_job(now), ""), **pinned}
-        _side("Pinned", other, first, second, ("Go back to it", back) if other != job else None)
+        _side("Pinned", other, first, second, ("Go back to it", back) if other != query else None)
     with right:
-        _side("Now", job, second, first, ("Pin it", pinning(now)) if other != job else None)
+        _side("Now", query, second, first, ("Pin it", pinning(now)) if other != query else None)
     _table(first, second, changes)
 
 
@@ -51,7 +51,9 @@ def _headline(change: int) -> str:
     return f"It now needs {format_bytes(abs(change))} {'more' if change > 0 else 'less'}"
 
 
-def _side(title: str, job: Job, estimate: Estimate, other: Estimate, action: tuple[str, state.Settings] | None) -> None:
+def _side(
+    title: str, query: Query, estimate: Estimate, other: Estimate, action: tuple[str, state.Settings] | None
+) -> None:
     with st.container(gap="xsmall"):
         with st.container(horizontal=True, vertical_alignment="center"):
             figure = f"**{title}: {format_bytes(estimate.process_bytes)}** &nbsp;{display.badge(estimate.verdict)}"
@@ -59,7 +61,7 @@ def _side(title: str, job: Job, estimate: Estimate, other: Estimate, action: tup
             if action:
                 widgets.action(*action)
         charts.breakdown(estimate, beside=[other])
-        st.caption(display.subject(job.in_words()))
+        st.caption(display.subject(query.in_words()))
 
 
 def _table(first: Estimate, second: Estimate, changes: dict[str, int]) -> None:

@@ -4,12 +4,12 @@ import altair as alt
 import streamlit as st
 
 from calc import advice
-from calc.advice.cards import by_size
+from calc.advice.searches.cards import by_size
 from calc.devices import cards
 from calc.notes import Note
 from calc.ui import charts, display, state, widgets
 from calc.ui.display import Unit, plain
-from calc.ui.job import Job
+from calc.ui.query import Query
 from calc.ui.sidebar import card_label
 from calc.ui.views import cards as cards_view
 from calc.ui.views import scaling
@@ -19,7 +19,7 @@ _MOST_READINGS = 8
 _EXAMPLE_SIZES = {"image": ("270x480", "2160x3840"), "batch": ("8", "64"), "sequence": ("512", "8192")}
 
 
-def show(job: Job | None) -> None:
+def show(query: Query | None) -> None:
     tools = {
         "error": ("An error", _error),
         "figures": ("PyTorch's figures", _figures),
@@ -27,10 +27,10 @@ def show(job: Job | None) -> None:
         "dataset": ("A data set", _dataset),
     }
     tool = widgets.segments("tool", "What do you have?", {name: title for name, (title, _) in tools.items()})
-    tools[tool][1](job)
+    tools[tool][1](query)
 
 
-def _error(job: Job | None) -> None:
+def _error(query: Query | None) -> None:
     # A log is long and may be private, so it stays out of the URL.
     pasted = st.text_area(
         "Paste the error",
@@ -42,12 +42,14 @@ def _error(job: Job | None) -> None:
     with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
         st.button("Explain", type="primary")  # a click leaves the text area, which sends its text
         own = "model" in state.settings()  # the opening example has nothing to do with their error
-        checked = job is not None and widgets.switch("check", f"Check it against {_names(job)}", own)
+        checked = query is not None and widgets.switch("check", f"Check it against {_names(query)}", own)
     if not pasted.strip():
         return
     with st.spinner("Reading…", show_time=True):
         found = (
-            advice.explain(pasted, job.model, job.scenario, job.beside) if job and checked else advice.explain(pasted)
+            advice.explain(pasted, query.model, query.scenario, query.beside)
+            if query and checked
+            else advice.explain(pasted)
         )
     st.subheader(plain(found.headline), anchor=False)
     display.notes(found.notes)
@@ -59,11 +61,11 @@ def _error(job: Job | None) -> None:
         st.table(figures, border="horizontal", width="content", alt="The figures in the message")
 
 
-def _names(job: Job) -> str:
-    return plain(" and ".join(model.name for model in (job.model, *(other for other, _ in job.beside))))
+def _names(query: Query) -> str:
+    return plain(" and ".join(model.name for model in (query.model, *(other for other, _ in query.beside))))
 
 
-def _figures(job: Job | None) -> None:
+def _figures(query: Query | None) -> None:
     with st.container(horizontal=True):
         allocated = widgets.text("allocated", "Allocated", placeholder="like 1.9 GB", help="`max_memory_allocated()`")
         reserved = widgets.text("reserved", "Reserved (cached)", placeholder="like 2.5 GB",
@@ -81,21 +83,25 @@ def _figures(job: Job | None) -> None:
     cards_view.table(carried)
 
 
-def _readings(job: Job | None) -> None:
+def _readings(query: Query | None) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
         setting = widgets.choice(
             "varied", "What you varied", {each: each.capitalize() for each in _EXAMPLE_SIZES}, width=170
         )
         small, large = _EXAMPLE_SIZES[setting]
         target = widgets.text("target", "The size to ask about", placeholder=f"like {large}", width=170)
-        usable = job is not None and setting in advice.adjustable_sizes(job.model)
-        shaped = job is not None and usable and widgets.switch("shaped", f"Follow the curve of {plain(job.model.name)}")
+        usable = query is not None and setting in advice.adjustable_sizes(query.model)
+        shaped = (
+            query is not None and usable and widgets.switch("shaped", f"Follow the curve of {plain(query.model.name)}")
+        )
     readings = _typed_readings(small)
     if not (readings and target):
         st.caption("Give what nvidia-smi showed, in any framework, at one size or better two, and a size to ask about.")
         return
     with st.spinner("Drawing the curve…", show_time=True):
-        curve = advice.anchor(readings, setting, *((job.model, job.scenario, job.beside) if job and shaped else ()))
+        curve = advice.anchor(
+            readings, setting, *((query.model, query.scenario, query.beside) if query and shaped else ())
+        )
         answer, points = curve.at(target), curve.towards(target)
     display.alert(answer.sentence)
     _curve(curve, answer, points)
@@ -152,12 +158,12 @@ def _curve(curve: advice.Curve, answer: advice.Extrapolation, points: list[advic
     charts.show(layers, 320, "Your readings, and the curve through them")
 
 
-def _dataset(job: Job | None) -> None:
+def _dataset(query: Query | None) -> None:
     samples = widgets.text("samples", "Samples in the data set", placeholder="like 3 million", width=220)
-    if job is None or not samples:
+    if query is None or not samples:
         st.caption("“Killed” or exit code 137 means that the host's memory ran out. See what the data set takes there.")
         return
-    found = advice.dataset_memory(job.model, job.scenario, samples)
+    found = advice.dataset_memory(query.model, query.scenario, samples)
     display.alert(found.sentence)
     with st.container(horizontal=True):
         st.metric("One sample", format_bytes(found.sample_bytes), width=190)

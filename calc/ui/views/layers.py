@@ -13,7 +13,7 @@ from calc.tables import Table, activation_table, deepest, label_of, weight_table
 from calc.text import counted, printable
 from calc.ui import answers, charts, display, downloads, widgets
 from calc.ui.display import Unit
-from calc.ui.job import Job
+from calc.ui.query import Query
 from calc.units import KIB, MIB, format_bytes, format_shape
 
 _SHOWN = 8
@@ -40,8 +40,8 @@ _COLUMNS: Mapping[str, tuple[str, str | None]] = {  # column: (heading, help), i
 _WEIGHED = {"bytes": "size", "output_bytes": "output", "saved_bytes": "memory kept for the backward pass"}
 
 
-def show(job: Job) -> None:
-    estimate = answers.estimate(job)
+def show(query: Query) -> None:
+    estimate = answers.estimate(query)
     depths = {str(depth): f"Module, level {depth}" for depth in range(1, min(deepest(estimate), _DEEPEST) + 1)}
     left, right = st.columns((3, 2))
     with left:

@@ -8,15 +8,15 @@ from calc.notes import Note
 from calc.result import Estimate
 from calc.tables import activation_table, weight_table
 from calc.ui import answers, charts, controls, display, sidebar, state, timeline, widgets
-from calc.ui.job import Job, own_draft
+from calc.ui.query import Query, own_draft
 from calc.ui.views import layers
 from calc.units import format_bytes
 
 _HEAVIEST = 5
 
 
-def show(job: Job) -> None:
-    estimate = answers.estimate(job)
+def show(query: Query) -> None:
+    estimate = answers.estimate(query)
     with st.container(gap="xsmall"):
         charts.breakdown(estimate)
         charts.legend(estimate)
@@ -24,7 +24,7 @@ def show(job: Job) -> None:
     with st.container():
         _each_gpu(estimate)
     _step(estimate)
-    _assumptions(job, estimate)
+    _assumptions(query, estimate)
     display.heading("Heaviest activations")
     layers.grid(activation_table(estimate).heaviest(_HEAVIEST), "The heaviest activations")
     display.heading("Heaviest weights")
@@ -68,11 +68,11 @@ def _each_gpu(estimate: Estimate) -> None:
             st.metric(f"GPU {gpu}{rest}", format_bytes(size), width=150)
 
 
-def _assumptions(job: Job, estimate: Estimate) -> None:
+def _assumptions(query: Query, estimate: Estimate) -> None:
     """Each that can be overruled has its control beside it."""
     display.heading("What was assumed", "An export hides some of what PyTorch does. Overrule what you know better.")
     draft = own_draft(state.settings())
-    offered = [] if job.beside else draft.applicable(controls.ASSUMPTIONS)  # a note might be about another model
+    offered = [] if query.beside else draft.applicable(controls.ASSUMPTIONS)  # a note might be about another model
     overrulable = {control.name: control for control in offered}
     others = []
     for note in estimate.notes:

@@ -3,26 +3,26 @@
 import streamlit as st
 
 from calc import advice
-from calc.advice.limits import MARGIN
+from calc.advice.searches.limits import MARGIN
 from calc.ui import answers, display, state, widgets
 from calc.ui.display import plain
-from calc.ui.job import Job, about_the_job, changes_between
+from calc.ui.query import Query, about_the_job, changes_between
 from calc.ui.views import compare
 from calc.units import format_bytes
 
 
-def show(job: Job) -> None:
+def show(query: Query) -> None:
     with st.container():
         _last_applied()
-        _limits(job)
-    found = answers.remedies(job)
+        _limits(query)
+    found = answers.remedies(query)
     display.heading("What to change", plain(found.sentence))
     with st.container(gap="xsmall"):
         for place, remedy in enumerate(found.ranked):
-            _remedy(job, remedy, place)
+            _remedy(query, remedy, place)
 
 
-def _remedy(job: Job, remedy: advice.Remedy, place: int) -> None:
+def _remedy(query: Query, remedy: advice.Remedy, place: int) -> None:
     with st.container(border=True, gap="xsmall"):
         with st.container(horizontal=True, wrap=False):
             saving = f"Saves **{format_bytes(remedy.saved_bytes)}**, down to {format_bytes(remedy.process_bytes)}."
@@ -32,21 +32,21 @@ def _remedy(job: Job, remedy: advice.Remedy, place: int) -> None:
                 "Apply",
                 f"apply {place}",
                 on_click=_apply,
-                args=(remedy.title, changes_between(job.scenario, remedy.scenario)),
+                args=(remedy.title, changes_between(query.scenario, remedy.scenario)),
                 type="primary" if place == 0 and remedy.fits else "secondary",
             )
         st.code(remedy.code, wrap_lines=True)
 
 
-def _limits(job: Job) -> None:
-    if answers.estimate(job).capacity_bytes is None:
+def _limits(query: Query) -> None:
+    if answers.estimate(query).capacity_bytes is None:
         st.caption("Choose a card or a budget to see the largest sizes that fit.")
         return
-    settings = advice.adjustable_sizes(job.model)
+    settings = advice.adjustable_sizes(query.model)
     columns = st.columns(len(settings), gap="xsmall", border=True) if settings else ()
     for column, setting in zip(columns, settings, strict=True):
         with column, st.container(horizontal=True, vertical_alignment="center"), display.explained():
-            _limit(answers.limit(job, setting))
+            _limit(answers.limit(query, setting))
 
 
 def _limit(limit: advice.Limit) -> None:

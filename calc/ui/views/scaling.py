@@ -12,7 +12,7 @@ from calc.result import Estimate
 from calc.text import printable
 from calc.ui import answers, charts, display, widgets
 from calc.ui.display import Unit
-from calc.ui.job import Job
+from calc.ui.query import Query
 from calc.units import format_bytes
 
 AXIS_TITLES = {"batch": "Batch", "image": "Pixels", "sequence": "Sequence, in tokens", "context": "Context, in tokens"}
@@ -26,17 +26,17 @@ _WHY_STEPS = Note(
 )
 
 
-def show(job: Job) -> None:
-    sizes = advice.adjustable_sizes(job.model)
+def show(query: Query) -> None:
+    sizes = advice.adjustable_sizes(query.model)
     if not sizes:
         display.alert("This model has no batch, image or sequence size to vary. Its shapes can be set in the sidebar.")
         return
-    estimate = answers.estimate(job)
+    estimate = answers.estimate(query)
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
         setting = widgets.segments("over", "Memory against", {size: size.capitalize() for size in sizes})
         close = setting == "batch" and widgets.switch("close", "Close up, one sample at a time")
-    own = getattr(graph.at_sizes(job.model, job.scenario).sizes, setting)
-    sweep = answers.sweep(job, setting=setting, values=_batches_around(own) if close else None)
+    own = getattr(graph.at_sizes(query.model, query.scenario).sizes, setting)
+    sweep = answers.sweep(query, setting=setting, values=_batches_around(own) if close else None)
     _chart(sweep, estimate, own, close)
     st.caption(
         "The thick line is the whole process, the band its likely range, and the thin line the live tensors. "

@@ -34,7 +34,7 @@ def attempt() -> suppress:
 
 
 @dataclass(frozen=True)
-class Job:
+class Query:
     """It keys the caches, so it holds all that an answer depends on."""
 
     model: Model
@@ -129,14 +129,14 @@ def _suiting(model: Model, with_batch: bool) -> dict[str, Any]:
         batches: list[dict[str, Any]] = [{"batch": USUAL_BATCH}] * (with_batch and own.sizes.batch == 1)
         for start in () if own.cache_inputs or only_runs_here(own) else (*batches, {}):
             with attempt():
-                estimate_of(Job(model, Scenario(**_START | start)))
+                estimate_of(Query(model, Scenario(**_START | start)))
                 return start
     return {"mode": "infer"}
 
 
 @lru_cache(6)
-def estimate_of(job: Job) -> Estimate:
-    return advice.estimate_beside(job.model, job.scenario, job.beside)
+def estimate_of(query: Query) -> Estimate:
+    return advice.estimate_beside(query.model, query.scenario, query.beside)
 
 
 def own_draft(settings: Settings) -> Draft:
@@ -152,14 +152,14 @@ def keys_beside(settings: Settings) -> list[str]:
     return list(dict.fromkeys(settings.get(BESIDE, "").split()))[: models.MOST_UPLOADS]
 
 
-def job_from(settings: Settings) -> Job:
+def query_from(settings: Settings) -> Query:
     pairs, chosen = [], []
     for draft in drafts(settings):
         scenario = draft.scenario()
         assert draft.model
         pairs.append((draft.model, scenario))
         chosen.append((draft.key, draft.model))
-    return Job(*pairs[0], tuple(pairs[1:]), models.command_words(chosen))
+    return Query(*pairs[0], tuple(pairs[1:]), models.command_words(chosen))
 
 
 def changes_between(old: Scenario, new: Scenario) -> Settings:

@@ -1,6 +1,6 @@
 """An estimate in plain words, the same in every front end."""
 
-from calc.advice.sizes import format_size
+from calc.advice.searches.sizes import format_size
 from calc.devices import HOST, Card
 from calc.result import Estimate
 from calc.scenario import Scenario

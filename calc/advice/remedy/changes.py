@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from calc.advice import degrees
-from calc.advice.degrees import Settings
+from calc.advice.remedy import options
+from calc.advice.remedy.options import Settings
 from calc.devices import HOST
 from calc.result import Estimate
 from calc.scenario import Scenario
@@ -31,7 +31,7 @@ class Change:
 
 def changes_for(now: Estimate) -> list[tuple[Change, str]]:
     """Each change that the job's framework has, with its line of code."""
-    framework = degrees.framework(now)
+    framework = options.framework(now)
     return [(change, change.code[framework]) for change in CHANGES if framework in change.code]
 
 
@@ -74,28 +74,28 @@ CHANGES = (
         Harm.SPEED,
         NO_COST,
         {"pytorch": "with torch.no_grad():\n    output = model(inputs)"},
-        degrees.when(lambda job: job.forget_no_grad, forget_no_grad=False),
+        options.when(lambda job: job.forget_no_grad, forget_no_grad=False),
     ),
     Change(
         "Validate at batch {validation_batch}",
         Harm.SPEED,
         "Validation may take a little longer.",
         {"pytorch": "validation_loader = torch.utils.data.DataLoader(validation_set, batch_size={validation_batch})"},
-        degrees.halvings("validation_batch", lambda job: True),
+        options.halvings("validation_batch", lambda job: True),
     ),
     Change(
         "Use fused attention",
         Harm.SPEED,
         "Fused attention is usually faster, but its weights can't be read out.",
         {"pytorch": "torch.nn.functional.scaled_dot_product_attention(query, key, value)"},
-        degrees.when(lambda job: job.attention != "fused", attention="fused"),
+        options.when(lambda job: job.attention != "fused", attention="fused"),
     ),
     Change(
         "Use expandable segments",
         Harm.SPEED,
         "Expandable segments cost nothing as a rule, but need Linux and must be set before CUDA starts.",
         {"pytorch": 'import os\nos.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"'},
-        degrees.when(lambda job: job.allocator == "pytorch", allocator="pytorch-expandable"),
+        options.when(lambda job: job.allocator == "pytorch", allocator="pytorch-expandable"),
     ),
     Change(
         "Grow the arena by only what is asked",
@@ -106,28 +106,28 @@ CHANGES = (
             'options = {{"arena_extend_strategy": "kSameAsRequested"}}\n'
             'session = InferenceSession(path, providers=[("CUDAExecutionProvider", options)])'
         },
-        degrees.when(lambda job: job.allocator == "onnxruntime", allocator="onnxruntime-exact"),
+        options.when(lambda job: job.allocator == "onnxruntime", allocator="onnxruntime-exact"),
     ),
     Change(
         "Use fused AdamW",
         Harm.SPEED,
         NO_COST,
         {"pytorch": "optimizer = torch.optim.AdamW(model.parameters(), fused=True)"},
-        degrees.when(lambda job: job.training and job.optimizer == "adamw", optimizer="adamw-fused"),
+        options.when(lambda job: job.training and job.optimizer == "adamw", optimizer="adamw-fused"),
     ),
     Change(
         "Use DDP instead of DataParallel",
         Harm.SPEED,
         "DDP is faster, but the program must be started with torchrun.",
         {"pytorch": "model = torch.nn.parallel.DistributedDataParallel(model)"},
-        degrees.when(lambda job: job.training and job.strategy == "data-parallel", strategy="ddp"),
+        options.when(lambda job: job.training and job.strategy == "data-parallel", strategy="ddp"),
     ),
     Change(
         "Run at batch {batch}",
         Harm.SPEED,
         "Smaller batches give the same results, but use the GPU less well.",
         _everywhere("batch_size = {batch}"),
-        degrees.halvings("batch", lambda job: not job.training),
+        options.halvings("batch", lambda job: not job.training),
     ),
     Change(
         "Use mixed precision ({precision})",
@@ -137,7 +137,7 @@ CHANGES = (
             "pytorch": 'with torch.autocast("{device}", torch.{dtype}):\n    loss = criterion(model(inputs), targets)',
             "tensorflow": 'import keras\nkeras.mixed_precision.set_global_policy("mixed_{dtype}")',
         },
-        degrees.mixed_precision,
+        options.mixed_precision,
     ),
     Change(
         "Accumulate {accumulate} steps of batch {batch}",
@@ -149,21 +149,21 @@ CHANGES = (
             "tensorflow": "import keras\n"
             "optimizer = keras.optimizers.AdamW(gradient_accumulation_steps={accumulate})  # batch_size={batch}",
         },
-        degrees.micro_batches,
+        options.micro_batches,
     ),
     Change(
         "Checkpoint each block",
         Harm.SPEED,
         "Checkpointing runs the forward pass twice, so a step takes about a third longer.",
         {"pytorch": "from torch.utils.checkpoint import checkpoint\nx = checkpoint(block, x, use_reentrant=False)"},
-        degrees.when(lambda job: job.training and not job.checkpointing, checkpointing="blocks"),
+        options.when(lambda job: job.training and not job.checkpointing, checkpointing="blocks"),
     ),
     Change(
         "Keep the EMA copy on the CPU",
         Harm.SPEED,
         "Each update of the average copies the weights to the host.",
         {"pytorch": 'ema = torch.optim.swa_utils.AveragedModel(model, device="cpu")'},
-        degrees.when(lambda job: job.ema, ema=False),
+        options.when(lambda job: job.ema, ema=False),
     ),
     Change(
         "Shard the optimizer's state (ZeRO 1)",
@@ -173,14 +173,14 @@ CHANGES = (
             "pytorch": "from torch.distributed.optim import ZeroRedundancyOptimizer\n"
             "optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)"
         },
-        degrees.when(lambda job: job.strategy == "ddp", strategy="zero1"),
+        options.when(lambda job: job.strategy == "ddp", strategy="zero1"),
     ),
     Change(
         "Shard the model (FSDP)",
         Harm.SPEED,
         "FSDP gives the same results, but gathers each block's weights, which needs fast links.",
         _FULLY_SHARD,
-        degrees.when(lambda job: job.training and job.strategy not in (None, "fsdp", "split"), strategy="fsdp"),
+        options.when(lambda job: job.training and job.strategy not in (None, "fsdp", "split"), strategy="fsdp"),
     ),
     Change(
         "Convert the weights to {precision}",
@@ -192,56 +192,56 @@ CHANGES = (
             "model = convert_float_to_float16(model)",
             "tensorflow": 'import keras\nkeras.config.set_dtype_policy("{dtype}")',
         },
-        lambda now: degrees.half_weights(now, training=False),
+        lambda now: options.half_weights(now, training=False),
     ),
     Change(
         "Drop the KV cache",
         Harm.SPEED,
         "A single pass needs no cache, but generating text without one is far slower.",
         {"pytorch": "output = model(inputs, use_cache=False)"},
-        degrees.no_cache,
+        options.no_cache,
     ),
     Change(
         "Use 8-bit Adam",
         Harm.RESULTS,
         f"8-bit Adam needs bitsandbytes, and its rounded state can change the results a little. {_UNMEASURED}",
         {"pytorch": "from bitsandbytes.optim import AdamW8bit\noptimizer = AdamW8bit(model.parameters())"},
-        degrees.when(lambda job: job.training and job.optimizer in _ADAM, optimizer="adam-8bit"),
+        options.when(lambda job: job.training and job.optimizer in _ADAM, optimizer="adam-8bit"),
     ),
     Change(
         "Train with bf16 weights",
         Harm.RESULTS,
         "bf16 weights lose small updates to rounding, which can cost accuracy.",
         {"pytorch": "model.to(torch.bfloat16)  # and the inputs"},
-        lambda now: degrees.half_weights(now, training=True),
+        lambda now: options.half_weights(now, training=True),
     ),
     Change(
         "Use Adafactor",
         Harm.RESULTS,
         "Adafactor converges differently, so the learning rate has to be tuned again.",
         {"pytorch": "optimizer = torch.optim.Adafactor(model.parameters())"},
-        degrees.when(lambda job: job.training and job.optimizer in (*_ADAM, "adam-8bit"), optimizer="adafactor"),
+        options.when(lambda job: job.training and job.optimizer in (*_ADAM, "adam-8bit"), optimizer="adafactor"),
     ),
     Change(
         "Quantise the weights to int8",
         Harm.RESULTS,
         f"int8 needs bitsandbytes, and costs a little accuracy. {_UNMEASURED}",
         _quantised("load_in_8bit=True"),
-        degrees.when(lambda job: not job.training and not job.quantize, quantize="int8"),
+        options.when(lambda job: not job.training and not job.quantize, quantize="int8"),
     ),
     Change(
         "Quantise the weights to int4",
         Harm.RESULTS,
         f"int4 needs bitsandbytes, and costs accuracy, in small models most. {_UNMEASURED}",
         _quantised("load_in_4bit=True, bnb_4bit_compute_dtype=torch.{half}"),  # or it computes in fp32
-        degrees.when(lambda job: not job.training and job.quantize != "int4", quantize="int4"),
+        options.when(lambda job: not job.training and job.quantize != "int4", quantize="int4"),
     ),
     Change(
         "Shard the model over {gpus} GPUs (FSDP)",
         Harm.HARDWARE,
         "It takes {gpus} such cards, each with a batch of its own, so the effective batch grows.",
         _FULLY_SHARD,
-        degrees.more_gpus("fsdp", training=True),
+        options.more_gpus("fsdp", training=True),
     ),
     Change(
         "Split the layers over {gpus} GPUs",
@@ -251,7 +251,7 @@ CHANGES = (
             "pytorch": "from transformers import AutoModel\n"
             'model = AutoModel.from_pretrained(name, device_map="balanced"{load_as})'
         },
-        degrees.more_gpus("split", training=False),
+        options.more_gpus("split", training=False),
     ),
     Change(
         "Train LoRA adapters of rank {lora}",
@@ -262,14 +262,14 @@ CHANGES = (
             'config = LoraConfig(r={lora}, target_modules="all-linear")\n'
             "model = get_peft_model(model, config)"
         },
-        degrees.when(lambda job: job.training and not job.lora and not job.freeze, lora=16),
+        options.when(lambda job: job.training and not job.lora and not job.freeze, lora=16),
     ),
     Change(
         "Freeze the layers up to {freeze}",
         Harm.JOB,
         "Freezing is for fine-tuning only: the early layers stop learning.",
         {"pytorch": "early_layers.requires_grad_(False)"},
-        degrees.frozen_parts,
+        options.frozen_parts,
     ),
     Change(
         "Shrink the images to {image[0]}×{image[1]}",
@@ -279,20 +279,20 @@ CHANGES = (
             **_everywhere("from torchvision.transforms import v2\nresize = v2.Resize({image})"),
             "tensorflow": "import keras\nresize = keras.layers.Resizing({image[0]}, {image[1]})",
         },
-        degrees.smaller_images,
+        options.smaller_images,
     ),
     Change(
         "Cut sequences to {sequence} tokens",
         Harm.JOB,
         "The model doesn't see the rest of a longer text.",
         _everywhere("inputs = tokenizer(texts, truncation=True, max_length={sequence})"),
-        degrees.halvings("sequence", lambda job: True, least=64),
+        options.halvings("sequence", lambda job: True, least=64),
     ),
     Change(
         "Limit the context to {context} tokens",
         Harm.JOB,
         "The model forgets what came before.",
         _everywhere("max_length = {context}"),
-        degrees.halvings("context", lambda job: True, least=256),
+        options.halvings("context", lambda job: True, least=256),
     ),
 )

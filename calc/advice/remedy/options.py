@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from math import isqrt
 from typing import Any
 
-from calc.advice.cards import has_bf16
-from calc.advice.sizes import USUAL_STRIDE, Ladder
+from calc.advice.searches.cards import has_bf16
+from calc.advice.searches.sizes import USUAL_STRIDE, Ladder
 from calc.devices import HOST
 from calc.result import Estimate
 from calc.scenario import Scenario

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from calc.advice import layout
-from calc.advice.commands import command
-from calc.advice.job import Beside
-from calc.advice.layout import Block, Bullets, Code, Grid, Heading, Paragraph
+from calc.advice.estimator import Beside
 from calc.advice.planning import Plan
+from calc.advice.reports import layout
+from calc.advice.reports.commands import command
+from calc.advice.reports.layout import Block, Bullets, Code, Grid, Heading, Paragraph
 from calc.result import Estimate
 from calc.tables import activation_table, weight_table
 from calc.text import printable

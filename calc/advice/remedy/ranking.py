@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from calc.advice.changes import NO_COST, Change, changes_for, filled
-from calc.advice.degrees import Settings
-from calc.advice.job import Beside, Progress, estimate_beside, no_progress, with_sizes
+from calc.advice.estimator import Beside, Progress, estimate_beside, no_progress, with_sizes
+from calc.advice.remedy.changes import NO_COST, Change, changes_for, filled
+from calc.advice.remedy.options import Settings
 from calc.errors import Error
 from calc.graph.model import Model
 from calc.result import Estimate

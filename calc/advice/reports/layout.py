@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from calc.advice.cards import TOLERANCE, CardComparison
 from calc.advice.diagnosis import FIGURE_NAMES, Diagnosis
-from calc.advice.diagnosis.anchoring import Extrapolation
-from calc.advice.limits import MARGIN, Limit
+from calc.advice.diagnosis.extrapolation import Extrapolation
 from calc.advice.planning import Plan
-from calc.advice.remedy import Remedies
-from calc.advice.sizes import format_size
-from calc.advice.sweeping import Sweep
-from calc.advice.wording import PART_NAMES, describe, peak_sentence, verdict_sentence
+from calc.advice.remedy.ranking import Remedies
+from calc.advice.reports.wording import PART_NAMES, describe, peak_sentence, verdict_sentence
+from calc.advice.searches.cards import TOLERANCE, CardComparison
+from calc.advice.searches.limits import MARGIN, Limit
+from calc.advice.searches.sizes import format_size
+from calc.advice.searches.sweeps import Sweep
 from calc.devices import HOST, Card
 from calc.notes import Note
 from calc.result import Estimate

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from calc.advice.cards import CardComparison, CardRow, by_size
-from calc.advice.job import bytes_from
+from calc.advice.estimator import bytes_from
+from calc.advice.searches.cards import CardComparison, CardRow, by_size
 from calc.devices import HOST, Card, cards, correction_for, find_card
 from calc.errors import Error
 from calc.notes import Note

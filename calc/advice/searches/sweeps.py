@@ -5,8 +5,16 @@ from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from typing import Any
 
-from calc.advice.job import Beside, Progress, estimate_beside, no_progress
-from calc.advice.sizes import SIZE_NAMES, Ladder, amount_of, format_size, ladder_for, require_size, with_setting
+from calc.advice.estimator import Beside, Progress, estimate_beside, no_progress
+from calc.advice.searches.sizes import (
+    SIZE_NAMES,
+    Ladder,
+    amount_of,
+    format_size,
+    ladder_for,
+    require_size,
+    with_setting,
+)
 from calc.devices import cards
 from calc.errors import Error, did_you_mean
 from calc.graph.model import Model

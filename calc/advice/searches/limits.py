@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from math import ceil
 
-from calc.advice.job import Beside, Estimator, capacity_of, with_sizes
-from calc.advice.search import Search, Trial
-from calc.advice.sizes import Ladder, Size, amount_of, format_size, ladder_beyond, ladder_for
+from calc.advice.estimator import Beside, Estimator, capacity_of, with_sizes
+from calc.advice.searches.search import Search, Trial
+from calc.advice.searches.sizes import Ladder, Size, amount_of, format_size, ladder_beyond, ladder_for
 from calc.graph import CannotRun
 from calc.graph.model import Model
 from calc.result import Estimate

@@ -6,9 +6,18 @@ from functools import cache
 from statistics import linear_regression
 from typing import NamedTuple
 
-from calc.advice.cards import by_size
-from calc.advice.job import Beside, bytes_from, estimate_beside
-from calc.advice.sizes import SIZE_NAMES, USUAL_STRIDE, Ladder, Size, amount_of, format_size, require_size, with_setting
+from calc.advice.estimator import Beside, bytes_from, estimate_beside
+from calc.advice.searches.cards import by_size
+from calc.advice.searches.sizes import (
+    SIZE_NAMES,
+    USUAL_STRIDE,
+    Ladder,
+    Size,
+    amount_of,
+    format_size,
+    require_size,
+    with_setting,
+)
 from calc.devices import cards
 from calc.errors import Error
 from calc.graph.model import Model

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from calc.advice.job import Beside, Estimator, Progress, capacity_of, no_progress
-from calc.advice.limits import fitting, search_on
-from calc.advice.sizes import Ladder, adjustable_sizes, ladder_for
+from calc.advice.estimator import Beside, Estimator, Progress, capacity_of, no_progress
+from calc.advice.searches.limits import fitting, search_on
+from calc.advice.searches.sizes import Ladder, adjustable_sizes, ladder_for
 from calc.devices import Card, cards
 from calc.errors import Error
 from calc.graph.model import Model

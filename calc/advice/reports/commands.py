@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from calc.advice.job import OF_THE_PROCESS, Beside
+from calc.advice.estimator import OF_THE_PROCESS, Beside
 from calc.scenario import Scenario
 from calc.units import GIB, MIB
 

@@ -1,0 +1,1 @@
+"""Results as people read them: sentences, blocks for the terminal, Markdown, and the command to paste."""

@@ -1,0 +1,1 @@
+"""Searches over estimates: the largest size that fits, every card, and sweeps of one setting."""
