@@ -138,11 +138,12 @@ class Rebatch(Rederivation):
 
     def _gathered(self, call: Call, was: Shape, axis: int, result: Shape) -> Sequence[TensorInfo] | None:
         """Baked indices along the batch pick from each sample (`x[arange(batch), last]`), or unwrap the only one."""
+        indices = call[1].shape
         if call.axis(len(was)) != axis or self._grew(call.node.inputs[1]):
             return None
-        if call[1].shape[:1] == (self._baked,):
+        if indices[:1] == (self._baked,) and axis < len(result):
             return [self.result(call, self._scaled(result, axis))]
-        unwraps = was[axis] == 1 and not call[1].shape and call[0].dtype.floating and len(result) > 1
+        unwraps = was[axis] == 1 and not indices and call[0].dtype.floating and len(result) > 1
         return self._lose_batch(call) if unwraps else None
 
     def _broadcast_constant(self, call: Call, was: Shape, result: Shape) -> Sequence[TensorInfo] | None:
@@ -164,11 +165,15 @@ class Rebatch(Rederivation):
         """PyTorch turns each -1 into 1 with a Where, and puts an Expand to all ones before a Tile."""
         target = call[1]
         if step := self.program.producers.get(call.node.inputs[1]):
-            if step.node.op != "Where":
+            if step.node.op != "Where" or not any(step.node.inputs[-1:]):
                 return False
             target = self.tensors[step.node.inputs[-1]]
         readers = self.program.readers(call.node.outputs[0])
-        if target.value is None or target.value.size < len(call[0].shape) or any(n.op == "Tile" for n in readers):
+        if (
+            target.value is None
+            or target.value.size < max(1, len(call[0].shape))
+            or any(n.op == "Tile" for n in readers)
+        ):
             return False
         return bool(target.value.flat[0] == self._baked)
 

@@ -41,6 +41,8 @@ class Resize(Rederivation):
         """An axis that is kept, or merged with others, follows the input. How to split one anew, nothing tells."""
         if self.follows_sizes(call, 1) or 0 in was:
             return None
+        if 0 in result:
+            raise _baked(call, result)
         now, extents, spans = call[0].shape, list(result), spans_of(result)
         for axis, (low, high) in enumerate(spans_of(was)):
             if was[axis] == now[axis]:
@@ -74,6 +76,8 @@ class Resize(Rederivation):
     def _sliced(self, call: Call, was: Shape, result: Shape, axes: list[int]) -> Shape | None:
         if self.follows_sizes(call, 1) or self.follows_sizes(call, 2):
             return None
+        if len(result) < len(was):  # the reference's was a guess
+            raise _baked(call, result)
         extents, cuts = list(infer(call)[0].shape), slices(call)
         for axis in axes:
             cut = cuts[axis]

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from calc.graph.failures import Guess, Stuck
 from calc.graph.model import Node, TensorInfo
 from calc.graph.program import Body, Step, link
+from calc.graph.shapes.rules.call import Mismatch
+from calc.graph.shapes.subgraphs import only_element, subgraph
 from calc.graph.shapes.walk_state import WalkState
 
 
@@ -21,10 +23,15 @@ class _Trial(NamedTuple):
 
 def run_if(walk: WalkState, step: Step) -> None:
     node = step.node
+    if not any(node.inputs[:1]):
+        raise Mismatch("lacks its condition")
     condition = walk.tensors[node.inputs[0]]
-    bodies = {True: step.bodies["then_branch"], False: step.bodies["else_branch"]}
+    bodies = {
+        True: subgraph(step, "then_branch", inputs=0, outputs=len(node.outputs)),
+        False: subgraph(step, "else_branch", inputs=0, outputs=len(node.outputs)),
+    }
     if condition.value is not None and condition.exact:
-        taken = bool(condition.value.item())
+        taken = bool(only_element(condition.value, "condition"))
         walk.branches.append(taken)
         results = walk.run(bodies[taken])
     else:

@@ -11,6 +11,7 @@ from calc.dtypes import INT32, INT64
 from calc.graph.element_types import NUMPY_TYPES, is_small
 from calc.graph.model import Node, TensorInfo
 from calc.graph.shapes.rules import Call
+from calc.graph.shapes.rules.call import Mismatch, as_int
 from calc.graph.shapes.rules.elementwise import reduced_axes
 from calc.graph.shapes.rules.indexing import slices
 from calc.graph.shapes.rules.libraries import anonymous_node
@@ -35,6 +36,11 @@ _BY_REFERENCE = frozenset(
     {"ArgMax", "ArgMin", "Compress", "CumSum", "GatherElements", "GatherND", "Pad", "ScatterElements", "ScatterND"}
 )
 _LARGEST_FOR_REFERENCE = 32
+# Values that no shape rule checks, such as an index out of range, raise one of these. The shapes stand without them.
+_BAD_VALUES = (IndexError, Mismatch, OverflowError, ValueError)
+_OPERAND_COUNTS = {"Mod": 2, "Where": 3}  # numpy would take a further one as the array to write to
+_NOT_ON_BOOLS = frozenset({"Clip", "Div", "Neg", "Sign", "Sub"})
+_INTEGERS_FROM = {"BitwiseAnd": 0, "BitwiseOr": 0, "Gather": 1}  # the first operand that must be integral
 
 
 def _divide(_: Call, values: list[Array], output: TensorInfo) -> Any:
@@ -45,6 +51,10 @@ def _divide(_: Call, values: list[Array], output: TensorInfo) -> Any:
 def _clip(call: Call, values: list[Array], _: TensorInfo) -> Any:
     least, most = (call.numbers(position, name) or [None] for position, name in ((1, "min"), (2, "max")))
     return np.clip(values[0], least[0], most[0])
+
+
+def _fill(call: Call, _: list[Array], output: TensorInfo) -> Any:
+    return np.full(output.shape, call.scalar(1, "value") if "value" in call.attributes else 0)
 
 
 def _split(call: Call, values: list[Array], outputs: Sequence[TensorInfo]) -> list[Array]:
@@ -70,18 +80,18 @@ _FOLDS: Mapping[str, Fold] = {
     **{op: _pairwise(function) for op, function in _PAIRWISE.items()},
     **{op: _reduction(function) for op, function in _REDUCTIONS.items()},
     "Clip": _clip,
-    "Concat": lambda call, values, _: np.concatenate(values, call.attributes.get("axis", 1)),
-    "ConstantOfShape": lambda call, _, output: np.full(output.shape, call.attributes.get("value", (0,))[0]),
+    "Concat": lambda call, values, _: np.concatenate(values, call.int_attribute("axis", 1)),
+    "ConstantOfShape": _fill,
     "Div": _divide,
     "Expand": lambda _, values, output: np.broadcast_to(values[0], output.shape),
-    "Gather": lambda call, values, _: np.take(values[0], values[1], call.attributes.get("axis", 0)),
+    "Gather": lambda call, values, _: np.take(values[0], values[1], call.int_attribute("axis", 0)),
     "Mod": lambda call, values, _: (np.fmod if call.attributes.get("fmod") else np.mod)(*values),
     "NonZero": lambda _, values, __: np.array(np.nonzero(np.atleast_1d(values[0]))),
     "Range": lambda _, values, output: values[0].ravel() + np.arange(output.shape[0]) * values[2].ravel(),
     "Relu": lambda _, values, __: np.maximum(values[0], 0),
     "Slice": lambda call, values, _: values[0][slices(call)],
-    "Tile": lambda _, values, __: np.tile(values[0], values[1]),
-    "Transpose": lambda call, values, _: np.transpose(values[0], call.attributes.get("perm")),
+    "Tile": lambda call, values, _: np.tile(values[0], call.integers(1)),
+    "Transpose": lambda call, values, _: np.transpose(values[0], call.ints_attribute("perm", ()) or None),
     "Where": lambda _, values, __: np.where(*values),
 }
 
@@ -107,7 +117,7 @@ def with_values(call: Call, outputs: Sequence[TensorInfo]) -> Sequence[TensorInf
                     TensorInfo(each.shape, each.dtype, each.exact, _shaped(result, each), each.largest)
                     for each, result in zip(outputs, results, strict=True)
                 ]
-        except Exception:  # whatever numpy makes of a file's odd operands, the shapes stand without the values
+        except _BAD_VALUES:
             return outputs
     if first.dtype in (INT32, INT64) and (largest := _largest(op, operands)) is not None:
         return [TensorInfo(first.shape, first.dtype, first.exact, largest=largest)]
@@ -117,16 +127,31 @@ def with_values(call: Call, outputs: Sequence[TensorInfo]) -> Sequence[TensorInf
 def _computed(call: Call, values: list[Array], outputs: Sequence[TensorInfo]) -> Sequence[Any]:
     op = call.node.op
     if op in _FOLDS:
-        return [_FOLDS[op](call, values, outputs[0])]
+        return [_FOLDS[op](call, values, outputs[0])] if _well_typed(op, values) else ()
     if op == "Split":
         return _split(call, values, outputs)
     if op in _BY_REFERENCE and all(value.size <= _LARGEST_FOR_REFERENCE for value in values):
-        from onnx.reference import ReferenceEvaluator
-
-        node = anonymous_node(call)
-        feeds = dict(zip(filter(None, node.input), values, strict=True))
-        return list(ReferenceEvaluator(node, opsets={"": call.operation.opset}).run(None, feeds))
+        return _by_reference(call, values)
     return ()
+
+
+def _well_typed(op: str, values: list[Array]) -> bool:
+    kinds = [value.dtype.kind for value in values]
+    if len(values) != _OPERAND_COUNTS.get(op, len(values)) or (op in _NOT_ON_BOOLS and "b" in kinds):
+        return False
+    integral = values[_INTEGERS_FROM.get(op, len(values)) :]
+    return not integral or np.result_type(*integral).kind in "biu"
+
+
+def _by_reference(call: Call, values: list[Array]) -> Sequence[Any]:
+    from onnx.reference import ReferenceEvaluator
+
+    node = anonymous_node(call)
+    feeds = dict(zip(filter(None, node.input), values, strict=True))
+    try:
+        return list(ReferenceEvaluator(node, opsets={"": call.operation.opset}).run(None, feeds))
+    except Exception:  # the library's own, which has no one type for an operand that it can't take
+        return ()
 
 
 def _shaped(result: Any, output: TensorInfo) -> Array:
@@ -140,5 +165,5 @@ def _largest(op: str, operands: list[TensorInfo]) -> int | None:
     if op in ("Expand", "Tile", "Transpose") or op in _SAME_ELEMENTS:
         return operands[0].largest
     if op == "Add" and (offset := operands[-1].value) is not None and offset.size == 1:
-        return operands[0].largest + int(offset.item())
+        return operands[0].largest + as_int(offset.item())
     return None

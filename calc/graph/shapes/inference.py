@@ -11,9 +11,6 @@ from calc.graph.shapes.rules import RULES, Call, Mismatch
 from calc.graph.shapes.rules.libraries import from_libraries
 from calc.units import format_shape
 
-# Rules state the sound case. One of these means that the file breaks the operator's definition.
-MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
-
 
 def infer(call: Call) -> Sequence[TensorInfo]:
     """One tensor for each of the node's outputs. Raises Mismatch or Unknown."""
@@ -21,25 +18,17 @@ def infer(call: Call) -> Sequence[TensorInfo]:
     if not node.outputs:
         return ()
     rule = RULES.get(f"{node.domain}.{node.op}" if node.domain else node.op, from_libraries)
-    try:
-        found = rule(call)
-        outputs = [found] if isinstance(found, TensorInfo) else found[: len(node.outputs)]
-        if len(outputs) < len(node.outputs):
-            raise Mismatch("has more outputs than its operator gives")
-        for output in outputs:
-            check_possible(output)
-    except MALFORMED:
-        raise malformed(call) from None
+    found = rule(call)
+    outputs = [found] if isinstance(found, TensorInfo) else found[: len(node.outputs)]
+    if len(outputs) < len(node.outputs):
+        raise Mismatch("has more outputs than its operator gives")
+    for output in outputs:
+        check_possible(output)
     if not node.domain:
         outputs = with_values(call, outputs)
     if call.bound or not call.exact:
         return [replace(output, exact=False) for output in outputs]
     return outputs
-
-
-def malformed(call: Call) -> Mismatch:
-    shapes = " and ".join(format_shape(tensor.shape) for tensor in call.given[:4]) or "no inputs"
-    return Mismatch(f"has attributes or inputs that don't suit {shapes}")
 
 
 def check_possible(tensor: TensorInfo) -> None:

@@ -13,8 +13,9 @@ from calc.graph.model import Node, TensorInfo
 from calc.graph.program import Body, Step, link, scan_iteration
 from calc.graph.shapes.guessing import ASSUMED_LENGTH
 from calc.graph.shapes.inference import check_possible
-from calc.graph.shapes.rules.call import axis_in
+from calc.graph.shapes.rules.call import Call, Mismatch, as_int, axis_in
 from calc.graph.shapes.rules.sequences import sequence_of
+from calc.graph.shapes.subgraphs import only_element, subgraph
 from calc.graph.shapes.walk_state import WalkState
 
 _NO_LIMIT = 2**31 - 1  # exporters write this, or more, for a `while`
@@ -22,14 +23,17 @@ _FIRST_ITERATION = TensorInfo((), INT64, value=np.array(0, np.int64))
 
 
 def run_loop(walk: WalkState, step: Step) -> None:
-    node, body = step.node, step.bodies["body"]
+    node = step.node
+    if len(node.inputs) < 2:
+        raise Mismatch("lacks the inputs for its trip count and its condition")
+    body = subgraph(step, "body", inputs=len(node.inputs), outputs=1 + len(node.outputs))
     limit, condition = (walk.tensors.get(name) for name in node.inputs[:2])
     walk.guesser.hint(body.inputs[0], _FIRST_ITERATION)
     start = len(walk.nodes)
-    before = _carry(walk, node, node.inputs[2:], body.inputs[2:])
+    before = _carry(walk, node, node.inputs[2:], body.inputs[2 : len(node.inputs)])
     goes_on, *after = walk.run(body)
     steady = _is_steady(before, after)
-    most = max(0, int(limit.value.item())) if limit and limit.value is not None else _NO_LIMIT
+    most = max(0, as_int(only_element(limit.value, "trip count"))) if limit and limit.value is not None else _NO_LIMIT
     certain = steady and (limit is None or limit.known)
     if condition is None or (_is_true(condition) and _is_true(goes_on)):
         counted = most if most < _NO_LIMIT else None
@@ -43,14 +47,19 @@ def run_loop(walk: WalkState, step: Step) -> None:
 
 
 def run_scan(walk: WalkState, step: Step) -> None:
-    node, body = step.node, step.bodies["body"]
-    states = len(node.inputs) - node.attributes["num_scan_inputs"]
+    node = step.node
+    body = subgraph(step, "body", inputs=len(node.inputs), outputs=len(node.outputs))
+    call = Call(node, step.operation, [walk.tensors.get(name) for name in node.inputs])
+    scanned = call.int_attribute("num_scan_inputs")
+    if not 0 < scanned <= len(node.inputs):
+        raise Mismatch(f"can't scan {scanned} of its {len(node.inputs)} inputs")
+    states = len(node.inputs) - scanned
     start = len(walk.nodes)
     before = _carry(walk, node, node.inputs[:states], body.inputs[:states])
     trip_count, certain = 0, True
-    for position, (outer, inner) in enumerate(zip(node.inputs[states:], body.inputs[states:], strict=True)):
-        whole = walk.tensors[outer]
-        axis = axis_in(len(whole.shape), _listed(node, "scan_input_axes", position))
+    for position, (outer, inner) in enumerate(zip(node.inputs[states:], body.inputs[states:], strict=False)):
+        whole = call[states + position]
+        axis = axis_in(len(whole.shape), _scan_axis(call, "scan_input_axes", position))
         trip_count, certain = whole.shape[axis], certain and whole.exact
         walk.tensors[inner] = TensorInfo(whole.shape[:axis] + whole.shape[axis + 1 :], whole.dtype, whole.exact)
         walk.nodes.append(link(node, f"slice_{position}", "Gather", (outer, scan_iteration(node)), inner, axis=axis))
@@ -58,16 +67,21 @@ def run_scan(walk: WalkState, step: Step) -> None:
     steady = _is_steady(before, after)
     outputs = [_after_loop(first, last, trip_count, steady) for first, last in zip(before, after, strict=False)]
     for position, each in enumerate(after[states:]):
-        outputs.append(_stacked(each, _listed(node, "scan_output_axes", position), trip_count, steady and certain))
+        outputs.append(_stacked(each, _scan_axis(call, "scan_output_axes", position), trip_count, steady and certain))
     _close(walk, node, body, start, states, trip_count, outputs)
 
 
-def _listed(node: Node, attribute: str, position: int) -> int:
-    return int(node.attributes[attribute][position]) if attribute in node.attributes else 0
+def _scan_axis(call: Call, attribute: str, position: int) -> int:
+    axes = call.ints_attribute(attribute, ())
+    if 0 < len(axes) <= position:
+        raise Mismatch(f"lists too few axes in its attribute {attribute!r}")
+    return axes[position] if axes else 0
 
 
 def _carry(walk: WalkState, node: Node, outer: Sequence[str], inner: Sequence[str]) -> list[TensorInfo]:
     """Hand the initial tensors to the body. Their values change with each iteration, so those are only hints."""
+    if not all(outer) or len(node.outputs) < len(outer):
+        raise Mismatch("needs an input and an output for each tensor that it carries")
     for position, (source, name) in enumerate(zip(outer, inner, strict=True)):
         walk.guesser.hint(name, walk.tensors[source])
         walk.tensors[name] = replace(walk.tensors[source], value=None, largest=None)

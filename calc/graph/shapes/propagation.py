@@ -10,7 +10,7 @@ from calc.graph.failures import Guess, Stuck
 from calc.graph.model import Node, TensorInfo
 from calc.graph.program import Body, Pool, Program, Step
 from calc.graph.shapes.branches import run_if
-from calc.graph.shapes.inference import MALFORMED, check_possible, infer, malformed
+from calc.graph.shapes.inference import check_possible, infer
 from calc.graph.shapes.loops import run_loop, run_scan
 from calc.graph.shapes.rules import Call, Mismatch, Unknown
 from calc.graph.shapes.walk_state import WalkState
@@ -89,13 +89,11 @@ class Walk(WalkState):
             lay_out(self, step)
         except (Mismatch, Unknown) as trouble:
             raise self.stuck(step.node, trouble) from None
-        except MALFORMED:
-            raise self.stuck(step.node, "has a subgraph that doesn't match its inputs and outputs") from None
         return True
 
     def _derive(self, call: Call, key: tuple[object, ...]) -> Sequence[TensorInfo]:
         try:
-            if call.node.op in self.adapted and (adapted := self._adapted(call)) is not None:
+            if call.node.op in self.adapted and (adapted := self.adapt(call)) is not None:
                 return self._shared(adapted)
             if key in self._seen:
                 return self._seen[key]
@@ -110,12 +108,6 @@ class Walk(WalkState):
             self._seen[key] = outputs
             self._kept.append(call.inputs)
         return outputs
-
-    def _adapted(self, call: Call) -> Sequence[TensorInfo] | None:
-        try:
-            return self.adapt(call)
-        except MALFORMED:
-            raise malformed(call) from None
 
     def _shared(self, outputs: Sequence[TensorInfo]) -> list[TensorInfo]:
         return [self._pool.shared(output) for output in outputs]

@@ -1,6 +1,11 @@
-"""What a shape rule is given, and how it reports that it has no answer."""
+"""What a shape rule is given, and how it reports that it has no answer.
+
+A file can hold anything, so `Call`'s accessors check what they return, and raise `Mismatch`. Any exception other than
+`Mismatch` and `Unknown` is a bug in the rule, and nothing catches it.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
+from math import isfinite
 from typing import Any
 
 from calc.dtypes import Shape
@@ -9,6 +14,7 @@ from calc.graph.program import Operation
 from calc.units import format_shape
 
 DEPENDS_ON_DATA = "has a size that depends on the data"
+_LONGEST_QUOTE = 40
 
 
 class Mismatch(Exception):
@@ -43,6 +49,15 @@ class Call:
     def optional(self, position: int) -> TensorInfo | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
+    def shape(self, position: int, min_rank: int) -> Shape:
+        """The shape of an input that the rule indexes into."""
+        shape = self[position].shape
+        if len(shape) < min_rank:
+            raise Mismatch(
+                f"needs a rank of at least {min_rank} for its input number {position + 1}, not {format_shape(shape)}"
+            )
+        return shape
+
     @property
     def given(self) -> list[TensorInfo]:
         return [tensor for tensor in self.inputs if tensor is not None]
@@ -58,7 +73,10 @@ class Call:
         """A list that older opsets give as an attribute and newer ones as an input. None where it is left out."""
         if attribute in self.attributes:
             listed = self.attributes[attribute]
-            return list(listed) if isinstance(listed, tuple) else [listed]
+            numbers = list(listed) if isinstance(listed, tuple) else [listed]
+            if any(isinstance(each, str) for each in numbers):
+                raise self._bad_attribute(attribute, "numbers")
+            return numbers
         if (tensor := self.optional(position)) is None:
             return None
         if 0 in tensor.shape:
@@ -68,10 +86,43 @@ class Call:
         return list(tensor.value.ravel().tolist())
 
     def integers(self, position: int, attribute: str = "") -> list[int]:
-        return [int(number) for number in self.numbers(position, attribute) or ()]
+        return [as_int(number) for number in self.numbers(position, attribute) or ()]
+
+    def scalar(self, position: int, attribute: str = "") -> Any:
+        """As `numbers`, where one is required."""
+        if not (numbers := self.numbers(position, attribute)):
+            raise Mismatch(f"lacks a value for {attribute or f'its input number {position + 1}'}")
+        return numbers[0]
+
+    def int_attribute(self, name: str, default: int | None = None) -> int:
+        """Required, unless it has a default."""
+        value = self.attributes.get(name, default)
+        if not isinstance(value, int):
+            raise self._bad_attribute(name, "an integer")
+        return value
+
+    def ints_attribute(self, name: str, default: Sequence[int] | None = None) -> Sequence[int]:
+        """Required, unless it has a default. An empty list counts as left out."""
+        values = self.attributes.get(name)
+        if not values and default is not None:
+            return default
+        if not isinstance(values, tuple) or not all(isinstance(each, int) for each in values):
+            raise self._bad_attribute(name, "a list of integers")
+        return values
+
+    def string_attribute(self, name: str) -> str:
+        """Empty where it is left out."""
+        value = self.attributes.get(name, "")
+        if not isinstance(value, str):
+            raise self._bad_attribute(name, "a string")
+        return value
+
+    def _bad_attribute(self, name: str, expected: str) -> Mismatch:
+        found = f", not {repr(self.attributes[name])[:_LONGEST_QUOTE]}" if name in self.attributes else ""
+        return Mismatch(f"needs {expected} as its attribute {name!r}{found}")
 
     def axis(self, rank: int, default: int = 0) -> int:
-        return axis_in(rank, self.attributes.get("axis", default))
+        return axis_in(rank, self.int_attribute("axis", default))
 
     def like(self, shape: Sequence[int]) -> TensorInfo:
         """A tensor with the first input's type."""
@@ -92,6 +143,12 @@ def rule(*operators: str) -> Callable[[Rule], Rule]:
         return function
 
     return register
+
+
+def as_int(number: float) -> int:
+    if not isfinite(number):
+        raise Mismatch(f"can't take {number} as a size or a position")
+    return int(number)
 
 
 def axis_in(rank: int, axis: int) -> int:

@@ -6,7 +6,8 @@ import numpy as np
 
 from calc.dtypes import INT64
 from calc.graph.model import TensorInfo
-from calc.graph.shapes.rules.call import Call, rule
+from calc.graph.shapes.rules.call import Call, Mismatch, as_int, rule
+from calc.units import format_shape
 
 
 @rule("NonZero")
@@ -37,10 +38,13 @@ def unique(call: Call) -> list[TensorInfo]:
 
 @rule("NonMaxSuppression")
 def non_max_suppression(call: Call) -> TensorInfo:
-    batch, classes, boxes = call[1].shape
+    scores = call[1].shape
+    if len(scores) != 3:
+        raise Mismatch(f"needs scores of batch×classes×boxes, not {format_shape(scores)}")
+    batch, classes, boxes = scores
     most = call.optional(2)
     if most and most.value is not None:
-        boxes = min(boxes, max(0, *call.integers(2)))
+        boxes = min(boxes, max(0, as_int(call.scalar(2))))
     call.depends_on_data()
     return TensorInfo((batch * classes * boxes, 3), INT64)
 

@@ -52,7 +52,7 @@ def where(call: Call) -> TensorInfo:
 
 @rule("Cast")
 def cast(call: Call) -> TensorInfo:
-    return TensorInfo(call[0].shape, element_type(call.attributes["to"]))
+    return TensorInfo(call[0].shape, element_type(call.int_attribute("to")))
 
 
 @rule("CastLike")
@@ -62,13 +62,13 @@ def cast_like(call: Call) -> TensorInfo:
 
 @rule("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize(call: Call) -> TensorInfo:
-    code, zero_point = call.attributes.get("output_dtype"), call.optional(2)
+    code, zero_point = call.int_attribute("output_dtype", 0), call.optional(2)
     return TensorInfo(call[0].shape, element_type(code) if code else zero_point.dtype if zero_point else UINT8)
 
 
 @rule("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize(call: Call) -> TensorInfo:
-    code = call.attributes.get("output_dtype")
+    code = call.int_attribute("output_dtype", 0)
     return TensorInfo(call[0].shape, element_type(code) if code else call[1].dtype)
 
 

@@ -2,7 +2,7 @@
 
 from calc.dtypes import INT64
 from calc.graph.model import TensorInfo
-from calc.graph.shapes.rules.call import Call, Mismatch, axis_in, cannot, rule
+from calc.graph.shapes.rules.call import Call, Mismatch, as_int, axis_in, cannot, rule
 from calc.units import format_shape
 
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)  # to ONNX Runtime, in either direction
@@ -18,6 +18,8 @@ def slices(call: Call) -> tuple[slice, ...]:
     shape = call[0].shape
     starts, ends = call.integers(1, "starts"), call.integers(2, "ends")
     axes, steps = call.integers(3, "axes") or range(len(starts)), call.integers(4) or [1] * len(starts)
+    if not len(axes) == len(starts) == len(ends) == len(steps) or 0 in steps:
+        raise Mismatch(f"can't slice the axes {list(axes)} of {format_shape(shape)} from {starts} to {ends} by {steps}")
     cuts = [slice(None)] * len(shape)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         axis = axis_in(len(shape), axis)
@@ -32,7 +34,7 @@ def gather(call: Call) -> TensorInfo:
     axis = call.axis(len(shape))
     largest = indices.largest
     if indices.value is not None and indices.value.size:
-        largest = int(indices.value.max())
+        largest = as_int(indices.value.max())
     if largest is not None and largest >= shape[axis]:
         raise Mismatch(f"looks up position {largest:,} along axis {axis} of {format_shape(shape)}")
     return call.like(shape[:axis] + indices.shape + shape[axis + 1 :])
@@ -48,8 +50,8 @@ def gather_elements(call: Call) -> TensorInfo:
 
 @rule("GatherND")
 def gather_nd(call: Call) -> TensorInfo:
-    shape, indices = call[0].shape, call[1].shape
-    indexed = call.attributes.get("batch_dims", 0) + indices[-1]
+    shape, indices = call[0].shape, call.shape(1, min_rank=1)
+    indexed = call.int_attribute("batch_dims", 0) + indices[-1]
     if indexed > len(shape):
         raise cannot("index", shape, "with", indices)
     return call.like(indices[:-1] + shape[indexed:])
@@ -62,7 +64,10 @@ def top_k(call: Call) -> list[TensorInfo]:
     wanted = call.optional(1)
     call.depends_on_data(wanted is not None and wanted.value is None)
     if not call.bound:
-        (count,) = call.integers(1, "k")
+        counts = call.integers(1, "k")
+        if len(counts) != 1:
+            raise Mismatch(f"needs one number as k, not {len(counts)}")
+        count = counts[0]
         if count > extents[axis]:
             raise Mismatch(f"can't take the top {count:,} along axis {axis} of {format_shape(call[0].shape)}")
         extents[axis] = count

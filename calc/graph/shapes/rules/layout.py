@@ -1,19 +1,20 @@
 """Operators that make tensors or lay their elements out anew."""
 
-from math import ceil, prod
+from math import ceil, isfinite, prod
 
 import numpy as np
 
 from calc.dtypes import INT64
 from calc.graph.element_types import element_type
 from calc.graph.model import TensorInfo
-from calc.graph.shapes.rules.call import Call, Mismatch, Unknown, axis_in, broadcast, cannot, rule
+from calc.graph.shapes.rules.call import Call, Mismatch, Unknown, as_int, axis_in, broadcast, cannot, rule
 from calc.units import format_shape
 
 
 @rule("Shape")
 def shape_of(call: Call) -> TensorInfo:
-    extents = call[0].shape[call.attributes.get("start", 0) : call.attributes.get("end")]
+    shape = call[0].shape
+    extents = shape[call.int_attribute("start", 0) : call.int_attribute("end", len(shape))]
     return TensorInfo((len(extents),), INT64, value=np.array(extents, np.int64))
 
 
@@ -24,12 +25,14 @@ def size_of(call: Call) -> TensorInfo:
 
 @rule("ConstantOfShape")
 def constant_of_shape(call: Call) -> TensorInfo:
-    return TensorInfo(tuple(call.integers(0)), element_type(call.attributes.get("value_type", 1)))
+    return TensorInfo(tuple(call.integers(0)), element_type(call.int_attribute("value_type", 1)))
 
 
 @rule("Range")
 def range_of(call: Call) -> TensorInfo:
-    start, limit, step = ((call.numbers(position) or [])[0] for position in range(3))
+    start, limit, step = map(call.scalar, range(3))
+    if not step or not isfinite((limit - start) / step):
+        raise Mismatch(f"can't count from {start} to {limit} by {step}")
     dtype = call[0].dtype
     count = max(0, ceil((limit - start) / step) if dtype.floating else -((start - limit) // step))
     largest = max(start, start + (count - 1) * step) if count and not dtype.floating else None
@@ -55,7 +58,7 @@ def _beside_zero(shape: tuple[int, ...], extents: list[int]) -> int:
 
 @rule("Flatten")
 def flatten(call: Call) -> TensorInfo:
-    shape, axis = call[0].shape, call.attributes.get("axis", 1)
+    shape, axis = call[0].shape, call.int_attribute("axis", 1)
     return call.like((prod(shape[:axis]), prod(shape[axis:])))
 
 
@@ -79,7 +82,7 @@ def unsqueeze(call: Call) -> TensorInfo:
 @rule("Transpose")
 def transpose(call: Call) -> TensorInfo:
     shape = call[0].shape
-    order = call.attributes.get("perm") or range(len(shape))[::-1]
+    order = call.ints_attribute("perm", range(len(shape))[::-1])
     if sorted(axis_in(len(shape), axis) for axis in order) != list(range(len(shape))):
         raise Mismatch(f"can't put the axes of {format_shape(shape)} in the order {list(order)}")
     return call.like([shape[axis] for axis in order])
@@ -100,10 +103,12 @@ def tile(call: Call) -> TensorInfo:
 
 @rule("Concat")
 def concat(call: Call) -> TensorInfo:
-    return concatenated(call.given, call.attributes.get("axis", 1))
+    return concatenated(call.given, call.int_attribute("axis", 1))
 
 
 def concatenated(parts: list[TensorInfo], axis: int) -> TensorInfo:
+    if not parts:
+        raise Mismatch("has nothing to join")
     first = next((part for part in parts if 0 not in part.shape), parts[0]).shape
     axis, length = axis_in(len(first), axis), 0
     for part in parts:
@@ -143,18 +148,23 @@ def pad(call: Call) -> TensorInfo:
 @rule("Resize", "Upsample")
 def resize(call: Call) -> TensorInfo:
     extents = list(call[0].shape)
-    axes = call.attributes.get("axes") or range(len(extents))
+    axes = [axis_in(len(extents), axis) for axis in call.ints_attribute("axes", range(len(extents)))]
+    before = [extents[axis] for axis in axes]
     if sizes := call.integers(3):
         policy = {"not_larger": min, "not_smaller": max}.get(call.attributes.get("keep_aspect_ratio_policy", ""))
+        if len(sizes) != len(axes) or (policy and 0 in before):
+            raise cannot("resize", call[0].shape, "to", tuple(sizes))
         if policy:
-            scale = policy(size / extents[axis] for axis, size in zip(axes, sizes, strict=True))
-            sizes = [int(scale * extents[axis] + 0.5) for axis in axes]
+            scale = policy(size / extent for extent, size in zip(before, sizes, strict=True))
+            sizes = [as_int(scale * extent + 0.5) for extent in before]
     elif call.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         raise Unknown("crops by a region, which runtimes round differently")
     else:
         scales = call.numbers(2 if len(call.inputs) > 2 else 1, "scales") or []
+        if len(scales) != len(axes):
+            raise Mismatch(f"can't scale {format_shape(call[0].shape)} by {scales}")
         # Runtimes multiply in single precision, which decides cases such as 10 × 0.7.
-        sizes = [int(np.float32(extents[axis]) * np.float32(by)) for axis, by in zip(axes, scales, strict=True)]
+        sizes = [as_int(float(np.float32(extent) * np.float32(by))) for extent, by in zip(before, scales, strict=True)]
     for axis, size in zip(axes, sizes, strict=True):
         extents[axis] = size
     return call.like(extents)

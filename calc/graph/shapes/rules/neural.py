@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from calc.dtypes import FLOAT32, INT32, INT64, Shape
 from calc.graph.model import TensorInfo
-from calc.graph.shapes.rules.call import Call, Mismatch, broadcast, cannot, rule
+from calc.graph.shapes.rules.call import Call, Mismatch, axis_in, broadcast, cannot, rule
 from calc.graph.shapes.rules.libraries import from_libraries
 from calc.units import format_shape
 
@@ -20,7 +20,7 @@ def conv_integer(call: Call) -> TensorInfo:
 
 
 def convolved(call: Call, x: Shape, weight: Shape) -> Shape:
-    if len(x) != len(weight) or x[1] != weight[1] * call.attributes.get("group", 1):
+    if len(x) != len(weight) or len(x) < 2 or x[1] != weight[1] * call.int_attribute("group", 1):
         raise cannot("convolve", x, "with weights of", weight)
     return (x[0], weight[0], *windows(call, x, weight[2:]))
 
@@ -28,18 +28,23 @@ def convolved(call: Call, x: Shape, weight: Shape) -> Shape:
 @rule("AveragePool", "LpPool", "MaxPool")
 def pool(call: Call) -> list[TensorInfo]:
     x = call[0].shape
-    shape = (*x[:2], *windows(call, x, call.attributes["kernel_shape"]))
+    shape = (*x[:2], *windows(call, x, call.ints_attribute("kernel_shape")))
     return [call.like(shape), TensorInfo(shape, INT64)]
 
 
 def windows(call: Call, x: Shape, kernel: Sequence[int]) -> list[int]:
     """How many times the kernel fits along each spatial axis."""
     attributes, rank = call.attributes, len(kernel)
-    strides, dilations = attributes.get("strides") or (1,) * rank, attributes.get("dilations") or (1,) * rank
-    padding = attributes.get("auto_pad", "")
-    pads = (padding != "VALID" and attributes.get("pads")) or (0,) * 2 * rank
+    strides, dilations = call.ints_attribute("strides", (1,) * rank), call.ints_attribute("dilations", (1,) * rank)
+    padding, no_pads = call.string_attribute("auto_pad"), (0,) * 2 * rank
+    pads = no_pads if padding == "VALID" else call.ints_attribute("pads", no_pads)
     if len(x) != rank + 2:
         raise cannot("slide a window of", tuple(kernel), "over", x)
+    if min(len(strides), len(dilations), len(pads) // 2) < rank or 0 in strides:
+        raise Mismatch(
+            f"can't slide a window over {format_shape(x)} "
+            f"with strides {list(strides)}, dilations {list(dilations)} and pads {list(pads)}"
+        )
     counts = []
     for axis, extent in enumerate(x[2:]):
         stride = strides[axis]
@@ -73,7 +78,7 @@ def matmul(call: Call) -> TensorInfo:
 @rule("com.microsoft.FusedMatMul", "com.microsoft.FusedMatMulActivation", "com.microsoft.TransposeMatMul")
 def transposing_matmul(call: Call) -> TensorInfo:
     def operand(shape: Shape, letter: str) -> Shape:
-        if call.attributes.get(f"transBatch{letter}"):  # its first axis is the rows
+        if shape and call.attributes.get(f"transBatch{letter}"):  # its first axis is the rows
             shape = (*shape[1:-1], shape[0], shape[-1])
         return shape[:-2] + shape[-2:][:: -1 if call.attributes.get(f"trans{letter}") else 1]
 
@@ -92,7 +97,7 @@ def matmul_integer_to_float(call: Call) -> TensorInfo:
 
 @rule("com.microsoft.MatMulNBits", "com.microsoft.MatMulBnb4")
 def matmul_packed(call: Call) -> TensorInfo:
-    return call.like(_product(call[0].shape, (call.attributes["K"], call.attributes["N"])))
+    return call.like(_product(call[0].shape, (call.int_attribute("K"), call.int_attribute("N"))))
 
 
 def _product(left: Shape, right: Shape) -> Shape:
@@ -115,8 +120,11 @@ def gemm(call: Call) -> TensorInfo | list[TensorInfo]:
 
 @rule("com.microsoft.GatherBlockQuantized")
 def gather_packed(call: Call) -> TensorInfo:
-    table, axis = call[0], call.attributes.get("gather_axis", 0) % len(call[0].shape)
-    per_element = table.dtype.bits // call.attributes.get("bits", 4)
+    table, bits = call[0], call.int_attribute("bits", 4)
+    axis = axis_in(len(table.shape), call.int_attribute("gather_axis", 0))
+    if bits < 1:
+        raise Mismatch(f"can't unpack elements of {bits} bits")
+    per_element = table.dtype.bits // bits
     shape = (*table.shape[:-1], table.shape[-1] * per_element)
     return TensorInfo(shape[:axis] + call[1].shape + shape[axis + 1 :], call[2].dtype)
 
@@ -124,7 +132,7 @@ def gather_packed(call: Call) -> TensorInfo:
 @rule("BatchNormalization", "InstanceNormalization")
 def channel_norm(call: Call) -> list[TensorInfo]:
     x, scale = call[0].shape, call[1]
-    if len(x) > 1 and x[1] != scale.shape[0]:
+    if len(x) > 1 and x[1:2] != scale.shape[:1]:
         raise cannot("normalise", x, "with weights of", scale.shape)
     return [call.like(x)] + [TensorInfo(scale.shape, scale.dtype)] * 4
 
@@ -141,10 +149,11 @@ def layer_norm(call: Call) -> list[TensorInfo]:
 
 @rule("GRU", "LSTM", "RNN", "com.microsoft.DynamicQuantizeLSTM")
 def recurrent(call: Call) -> list[TensorInfo]:
-    x, weight = call[0].shape, call[1].shape
-    if len(x) != 3 or x[2] != weight[1 if call.node.domain else 2]:
+    features = 1 if call.node.domain else 2  # the weight's axis: ONNX Runtime's quantised one is transposed
+    x, weight = call[0].shape, call.shape(1, min_rank=features + 1)
+    if len(x) != 3 or x[2] != weight[features]:
         raise cannot("read", x, "with weights of", weight)
-    directions, hidden = weight[0], call.attributes.get("hidden_size") or call[2].shape[2]
+    directions, hidden = weight[0], call.int_attribute("hidden_size", 0) or call.shape(2, min_rank=3)[2]
     if call.attributes.get("layout"):
         output, state = (x[0], x[1], directions, hidden), (x[0], directions, hidden)
     else:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from calc.dtypes import Shape
 from calc.graph.model import TensorInfo
-from calc.graph.shapes.rules.call import Call, rule
+from calc.graph.shapes.rules.call import Call, cannot, rule
 from calc.graph.shapes.rules.neural import convolved, global_pool, pool, windows
 
 _WIDEST_BLOCK = 16  # floats in an AVX-512 vector
@@ -27,31 +27,37 @@ def _in_layout(x: Shape, last: bool, compute: Callable[[Shape], Shape]) -> Shape
 
 @rule("com.microsoft.NhwcConv")
 def channels_last_conv(call: Call) -> TensorInfo:
-    return call.like(_in_layout(call[0].shape, True, lambda x: convolved(call, x, _channels_first(call[1].shape))))
+    return call.like(
+        _in_layout(
+            call.shape(0, min_rank=2), True, lambda x: convolved(call, x, _channels_first(call.shape(1, min_rank=2)))
+        )
+    )
 
 
 @rule("QLinearConv", "com.microsoft.QLinearConv")
 def quantized_conv(call: Call) -> TensorInfo:
     last = bool(call.attributes.get("channels_last"))
-    return TensorInfo(_in_layout(call[0].shape, last, lambda x: convolved(call, x, call[3].shape)), call[7].dtype)
+    return TensorInfo(
+        _in_layout(call.shape(0, min_rank=2), last, lambda x: convolved(call, x, call[3].shape)), call[7].dtype
+    )
 
 
 @rule("com.microsoft.NhwcMaxPool", "com.microsoft.QLinearAveragePool")
 def quantized_pool(call: Call) -> TensorInfo:
     last = call.node.op == "NhwcMaxPool" or bool(call.attributes.get("channels_last"))
-    kernel = call.attributes["kernel_shape"]
-    return call.like(_in_layout(call[0].shape, last, lambda x: (*x[:2], *windows(call, x, kernel))))
+    kernel = call.ints_attribute("kernel_shape")
+    return call.like(_in_layout(call.shape(0, min_rank=2), last, lambda x: (*x[:2], *windows(call, x, kernel))))
 
 
 @rule("com.microsoft.QLinearGlobalAveragePool")
 def quantized_global_pool(call: Call) -> TensorInfo:
     last = bool(call.attributes.get("channels_last"))
-    return call.like(_in_layout(call[0].shape, last, lambda x: x[:2] + (1,) * (len(x) - 2)))
+    return call.like(_in_layout(call.shape(0, min_rank=2), last, lambda x: x[:2] + (1,) * (len(x) - 2)))
 
 
 @rule("com.microsoft.nchwc.ReorderInput")
 def into_blocks(call: Call) -> TensorInfo:
-    x = call[0].shape
+    x = call.shape(0, min_rank=2)
     batch, channels, *spatial = _channels_first(x) if call.attributes.get("channels_last") else x
     if channels % _WIDEST_BLOCK:
         call.bound = "pads channels to a width that depends on the CPU"
@@ -60,16 +66,20 @@ def into_blocks(call: Call) -> TensorInfo:
 
 @rule("com.microsoft.nchwc.ReorderOutput")
 def out_of_blocks(call: Call) -> TensorInfo:
-    shape = (call[0].shape[0], call.attributes["channels"], *call[0].shape[2:])
+    x = call.shape(0, min_rank=2)
+    shape = (x[0], call.int_attribute("channels"), *x[2:])
     return call.like(_channels_last(shape) if call.attributes.get("channels_last") else shape)
 
 
 @rule("com.microsoft.nchwc.Conv")
 def blocked_conv(call: Call) -> TensorInfo:
-    x, weight = call[0].shape, call[1].shape
+    x, weight = call.shape(0, min_rank=2), call.shape(1, min_rank=2)
     return call.like((x[0], weight[0], *windows(call, x, weight[2:])))
 
 
 @rule("com.microsoft.nchwc.Upsample")
 def blocked_upsample(call: Call) -> TensorInfo:
-    return call.like([extent * by for extent, by in zip(call[0].shape, call.attributes["scales"], strict=True)])
+    x, scales = call.shape(0, min_rank=2), call.ints_attribute("scales")
+    if len(scales) != len(x):
+        raise cannot("scale", x, "by", tuple(scales))
+    return call.like([extent * by for extent, by in zip(x, scales, strict=True)])

@@ -9,7 +9,7 @@ from calc.dtypes import BOOL, INT64, DType
 from calc.graph.element_types import element_type
 from calc.graph.limits import MOST_ITEMS
 from calc.graph.model import TensorInfo
-from calc.graph.shapes.rules.call import Call, Unknown, axis_in, rule
+from calc.graph.shapes.rules.call import Call, Mismatch, Unknown, as_int, axis_in, rule
 from calc.graph.shapes.rules.layout import concatenated
 
 
@@ -30,9 +30,15 @@ def _items(call: Call) -> tuple[TensorInfo, ...]:
     return items
 
 
+def _index(items: Sequence[TensorInfo], position: int) -> int:
+    if not -len(items) <= position < len(items):
+        raise Mismatch(f"refers to position {position:,} in a list of {len(items):,}")
+    return position
+
+
 @rule("SequenceEmpty")
 def empty(call: Call) -> TensorInfo:
-    return sequence_of((), element_type(call.attributes.get("dtype", 1)))
+    return sequence_of((), element_type(call.int_attribute("dtype", 1)))
 
 
 @rule("SequenceConstruct")
@@ -43,14 +49,15 @@ def construct(call: Call) -> TensorInfo:
 @rule("SequenceInsert")
 def insert(call: Call) -> TensorInfo:
     items = list(_items(call))
-    items.insert((call.integers(2) or [len(items)])[0], call[1])
+    position = (call.integers(2) or [len(items)])[0]
+    items[position:position] = [call[1]]
     return sequence_of(items, call[1].dtype)
 
 
 @rule("SequenceErase")
 def erase(call: Call) -> TensorInfo:
     items = list(_items(call))
-    del items[(call.integers(1) or [-1])[0]]
+    del items[_index(items, (call.integers(1) or [-1])[0])]
     return sequence_of(items, call[0].dtype)
 
 
@@ -58,7 +65,9 @@ def erase(call: Call) -> TensorInfo:
 def item_at(call: Call) -> TensorInfo:
     items = _items(call)
     if call[1].value is not None:
-        return items[call.integers(1)[0]]
+        return items[_index(items, as_int(call.scalar(1)))]
+    if not items:
+        raise Mismatch("reads from an empty list")
     call.depends_on_data(len({item.shape for item in items}) > 1)
     return call.like(max((item.shape for item in items), key=prod))
 
@@ -74,6 +83,8 @@ def split(call: Call) -> TensorInfo:
     axis = call.axis(len(shape))
     lengths = call.integers(1) or [1]
     if given is None or not given.shape:
+        if lengths[0] < 1:
+            raise Mismatch(f"can't split into parts of {lengths[0]}")
         whole, rest = divmod(shape[axis], lengths[0])
         _check_length(whole)
         lengths = lengths * whole + [rest] * bool(rest)
@@ -84,8 +95,8 @@ def split(call: Call) -> TensorInfo:
 
 @rule("ConcatFromSequence")
 def concat(call: Call) -> TensorInfo:
-    items, axis = list(_items(call)), call.attributes["axis"]
-    if call.attributes.get("new_axis"):
+    items, axis = list(_items(call)), call.int_attribute("axis")
+    if items and call.attributes.get("new_axis"):
         axis = axis_in(len(items[0].shape) + 1, axis)
         items = [TensorInfo((*item.shape[:axis], 1, *item.shape[axis:]), item.dtype) for item in items]
     return concatenated(items, axis)
