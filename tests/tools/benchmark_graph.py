@@ -14,6 +14,7 @@ from functools import partial
 from itertools import count
 from multiprocessing import get_context
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -115,6 +116,16 @@ def scaling():
     )
 
 
+def gc_pause():
+    content, rounds = stacked(20), []
+    for _ in range(10):
+        paused = seconds(lambda: load(content), 1)
+        with mock.patch("gc.disable"):
+            rounds.append((paused, seconds(lambda: load(content), 1)))
+    paused, running = map(min, zip(*rounds, strict=True))
+    print(f"Opening that graph with the garbage collector left on: {running / paused:.1f} times the time")
+
+
 def at_new_batches(model, first):
     batches = count(first)
     return seconds(lambda: at_sizes(model, Scenario(batch=next(batches))))
@@ -130,4 +141,5 @@ if __name__ == "__main__":
     for title in ("VGG-16", "GPT-2", LLAMA):
         opening(title)
     scaling()
+    gc_pause()
     sizing()
