@@ -15,18 +15,19 @@ from calc.scenario import Scenario
 if TYPE_CHECKING:
     from calc.advice.searches.limits import largest_batch
     from calc.estimation import estimate, estimate_together
-    from calc.graph import Model, load, sizes, tensors
+    from calc.graph import load
+    from calc.network.model import Model, sizes, tensors
     from calc.result import Estimate
 
 _HOMES = {
     "Estimate": "calc.result",
-    "Model": "calc.graph",
+    "Model": "calc.network.model",
     "estimate": "calc.estimation",
     "estimate_together": "calc.estimation",
     "largest_batch": "calc.advice.searches.limits",
     "load": "calc.graph",
-    "sizes": "calc.graph",
-    "tensors": "calc.graph",
+    "sizes": "calc.network.model",
+    "tensors": "calc.network.model",
 }
 
 __all__ = [

@@ -5,13 +5,14 @@ from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-from calc.allocators.events import Moment
 from calc.allocators.history import History, Point
 from calc.devices import Card
 from calc.gc_pause import gc_paused
 from calc.notes import Note
 from calc.scenario import Scenario
-from calc.simulate.simulation import LayerRun, WeightRow
+from calc.traces.events import Moment
+from calc.traces.rows import LayerRun, WeightRow
+from calc.traces.trace import Trace
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +39,12 @@ class Estimate:
     peak: Moment
     gpu_bytes: tuple[int, ...]  # `process_bytes` of each GPU whose figure differs, the first GPU first
     notes: tuple[Note, ...]
-    weights: Sequence[WeightRow] = field(repr=False)
-    _layers: Sequence[LayerRun] = field(repr=False, compare=False)
+    _trace: Trace = field(repr=False, compare=False)
     _histories: Sequence[History] = field(repr=False, compare=False)  # the fullest GPU's first
+
+    @cached_property
+    def weights(self) -> Sequence[WeightRow]:
+        return self._trace.weights()
 
     @cached_property
     @gc_paused()
@@ -48,9 +52,9 @@ class Estimate:
         """One row for each layer, in the order that they run."""
         levels: dict[str, tuple[int, int]] = {}
         for history in self._histories[::-1]:
-            levels |= history.during_forward(self._step_shown)
+            levels |= history.during_forward(self._step_shown, self._trace.layer_names)
         rows, left = [], levels[""][1]
-        for layer in self._layers:
+        for layer in self._trace.layers():
             most, left = levels.get(layer.name, (left, left))  # a view has no events of its own
             rows.append(
                 ActivationRow(**{each.name: getattr(layer, each.name) for each in fields(layer)}, live_bytes=most)
@@ -61,7 +65,7 @@ class Estimate:
     @gc_paused()
     def timeline(self) -> Sequence[Point]:
         """Memory by part over one step: a point for each layer in each phase, at that layer's fullest."""
-        return self._histories[0].timeline(self._step_shown)
+        return self._histories[0].timeline(self._step_shown, self._trace.layer_names)
 
     @property
     def _step_shown(self) -> int:

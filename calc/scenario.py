@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -42,6 +42,12 @@ _COUNTS = {  # field: (least, most)
     "lora": (1, 4096),
     "validation_batch": (1, LARGEST_EXTENT),
     "gpus": (1, 65536),
+}
+_STAGES = {
+    "sizes": "batch image sequence context shapes",
+    "network": "mode batchnorm attention tied_embeddings dropout cut freeze lora quantize kv_cache",
+    "trace": "precision optimizer accumulate checkpointing ema validation_batch forget_no_grad strategy gpus allocator "
+    "torch_version loss",
 }
 SWITCHES = ("ema", "forget_no_grad", "kv_cache", "batchnorm", "tied_embeddings", "dropout")
 _TRAINING_ONLY = ("accumulate", "checkpointing", "freeze", "lora", "ema", "validation_batch")
@@ -130,6 +136,11 @@ class Scenario:
     def needs_pytorch(self) -> bool:
         """Whether it asks for something that ONNX Runtime has no counterpart to."""
         return self.training or self.autocast or self.gpu == "cpu" or any(getattr(self, name) for name in _PYTORCH_ONLY)
+
+    def key(self, *stages: str) -> Hashable:
+        """Equal for scenarios that these stages can't tell apart."""
+        values = (getattr(self, name) for stage in stages for name in _STAGES[stage].split())
+        return tuple(frozenset(value.items()) if isinstance(value, dict) else value for value in values)
 
     def settings(self) -> dict[str, Any]:
         """The fields that differ from their defaults: `Scenario(**job.settings()) == job`."""

@@ -6,7 +6,8 @@ from pathlib import Path
 from calc.bundled import DATA
 from calc.devices import Card, Correction
 from calc.estimation import estimate_on
-from calc.graph import Model, load
+from calc.graph import load
+from calc.network.model import Model
 from calc.result import Estimate
 from calc.scenario import Scenario
 from calibrate.messages import Workload

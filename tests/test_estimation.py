@@ -11,13 +11,13 @@ from hypothesis import strategies as some
 from torch import nn
 
 import calc
-from calc.allocators import Part
-from calc.graph import at_sizes, example, mlp
+from calc.graph import example, mlp
 from calc.scenario import CHOICES
-from calc.simulate.pytorch import simulate
+from calc.traces.events import Part
 from calc.units import GIB, MIB
 from tests.graph import graphs
 from tests.pytorch_sim.export import export
+from tests.traces import traced
 
 example = cache(example)
 CUBLAS = 8_519_680
@@ -78,7 +78,7 @@ def test_the_parts_add_up_to_the_peak(name, scenario):
 @given(models, scenarios)
 def test_every_allocation_is_freed_or_accounted_for(name, scenario):
     """After the first steps nothing more stays: only weights, inputs, optimizer state, buckets and workspaces do."""
-    for events in simulate(at_sizes(example(name), scenario), scenario, None, lambda convolution: 4096).devices:
+    for events in traced(example(name), scenario, workspace=lambda convolution: 4096)[1]:
         live = {}
         for buffer, allocates, moment in events:
             assert (buffer in live) != allocates

@@ -1,14 +1,11 @@
 """The model that advice is about, with whatever shares its process."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 
-from calc.devices import correction_for, find_card
-from calc.devices.correction import Margin
 from calc.errors import Error
-from calc.estimation import estimate, estimate_on, estimate_together
-from calc.graph import at_sizes
-from calc.graph.model import Model
+from calc.estimation import estimate_together
+from calc.network.model import Model, at_sizes
 from calc.result import Estimate
 from calc.scenario import MOST_BYTES, Scenario
 from calc.units import parse_bytes
@@ -23,32 +20,30 @@ def no_progress(done: int, total: int) -> None:
     pass
 
 
-def estimate_beside(model: Model, scenario: Scenario, beside: Beside) -> Estimate:
-    if not beside:
-        return estimate(model, scenario)
+def estimate_beside(model: Model, scenario: Scenario, beside: Beside, with_doubts: bool = True) -> Estimate:
     shared = {name: getattr(scenario, name) for name in OF_THE_PROCESS}
-    return estimate_together([(model, scenario), *((other, replace(its, **shared)) for other, its in beside)])
+    others = ((other, replace(its, **shared)) for other, its in beside)
+    return estimate_together([(model, scenario), *others], with_doubts=with_doubts)
 
 
+@dataclass(frozen=True)
 class Estimator:
     """Estimates of one model, for scenarios that differ in their sizes or their card."""
 
-    def __init__(self, model: Model, beside: Beside) -> None:
-        self._model, self._beside = model, beside
-        self._allocator: str | None = None  # as the first estimate settled it
+    model: Model
+    beside: Beside
 
     def __call__(self, scenario: Scenario) -> Estimate:
-        result = estimate_beside(self._model, scenario, self._beside)
-        self._allocator = result.scenario.allocator
-        return result
+        return estimate_beside(self.model, scenario, self.beside)
 
-    def without_range(self, scenario: Scenario) -> Estimate:
-        """Right about everything but `tight`. The upper end of the range can take a second simulation."""
-        if self._beside or not self._allocator:
-            return self(scenario)
-        card = find_card(scenario.gpu, scenario.calibration) if scenario.gpu else None
-        correction = correction_for(replace(scenario, allocator=self._allocator), card)
-        return estimate_on(self._model, scenario, card, replace(correction, below=Margin(), above=Margin()))
+    def without_doubts(self, scenario: Scenario) -> Estimate:
+        """Right about everything but the upper end of the range, and so `tight`."""
+        return estimate_beside(self.model, scenario, self.beside, with_doubts=False)
+
+    def for_verdict(self, scenario: Scenario) -> Estimate:
+        """Doubts are weighed only where they can change the verdict."""
+        result = self.without_doubts(scenario)
+        return self(scenario) if result.verdict == "fits" else result
 
 
 def with_sizes(model: Model, result: Estimate) -> Estimate:

@@ -1,6 +1,6 @@
-"""Replay allocation events through a framework's allocator. Knows nothing of models."""
+"""Replay a trace's requests through a framework's allocator. Knows nothing of models."""
 
-from calc.allocators.events import Buffer, Event, Moment, Part, Phase
-from calc.allocators.replay import Replay, replay
+from calc.allocators.history import History
+from calc.allocators.replay import replay
 
-__all__ = ["Buffer", "Event", "Moment", "Part", "Phase", "Replay", "replay"]
+__all__ = ["History", "replay"]

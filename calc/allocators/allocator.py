@@ -2,15 +2,14 @@
 
 from abc import ABC, abstractmethod
 from math import inf
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-Handle = TypeVar("Handle")
+Handle = TypeVar("Handle", bound=tuple[Any, ...])  # it starts with the bytes handed out, with whatever rounding adds
 
 
 class Allocator(ABC, Generic[Handle]):
     def __init__(self, capacity: int | None) -> None:
         self.capacity = inf if capacity is None else capacity
-        self.allocated = 0  # handed out, with whatever rounding adds
         self.reserved = 0  # taken from the device
 
     @abstractmethod

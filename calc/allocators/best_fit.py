@@ -27,18 +27,15 @@ class BestFit(Allocator[Block]):
         del self.free_from[address]
         if found - size < least_remainder:
             del self.free_until[address + found]
-            self.allocated += found
             return block
         remainder = self.free_from[address + size] = self.free_until[address + found] = (
             found - size, address + size, pool,
         )  # fmt: skip
         insort(pool, remainder, 0, index)
-        self.allocated += size
         return size, address, pool
 
     def free(self, block: Block) -> None:
         size, start, pool = block
-        self.allocated -= size
         end = start + size
         free_from, free_until = self.free_from, self.free_until
         if start in free_until and free_until[start][2] is pool:
@@ -55,7 +52,6 @@ class BestFit(Allocator[Block]):
     def add_free(self, block: Block) -> None:
         """Make newly reserved memory available."""
         self.reserved += block[0]
-        self.allocated += block[0]
         BestFit.free(self, block)
 
     def remove_free(self, block: Block) -> None:

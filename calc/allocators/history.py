@@ -1,11 +1,14 @@
 """Events beside what the allocator held after each: the peak, its parts, and memory over a step."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
-from calc.allocators.events import Event, Moment, Part, Phase
-from calc.allocators.replay import Replay
+from calc.traces.events import Moment, Part, Phase, decode
+from calc.traces.requests import Requests
+from calc.traces.stretches import numbers_of
 
 
 class Point(NamedTuple):
@@ -14,44 +17,67 @@ class Point(NamedTuple):
     reserved_bytes: int
 
 
+@dataclass(frozen=True, eq=False)
 class History:
-    def __init__(self, events: Sequence[Event], held: Replay) -> None:
-        self._events, self._held = events, held
-        self.allocated_bytes = max(held.allocated, default=0)
-        self.reserved_bytes = max(held.reserved, default=0)
+    """Where the allocator ran out of memory, it ends before that event."""
+
+    requests: Requests
+    changes: Sequence[int]  # in the allocated bytes, by each event
+    levels: Mapping[int, int]  # the reserved bytes, by the events that changed them
+    repetitions: int  # of the steady step, as far as they were replayed
+    fits: bool
 
     @cached_property
-    def peak(self) -> Point:
+    def allocated(self) -> list[int]:
+        """After each event."""
+        return list(accumulate(self.changes))
+
+    @property
+    def reserved(self) -> list[int]:
+        level = 0
+        return [level := self.levels.get(position, level) for position in range(len(self.changes))]
+
+    @cached_property
+    def allocated_bytes(self) -> int:
+        return max(self.allocated, default=0)
+
+    @cached_property
+    def reserved_bytes(self) -> int:
+        return max(self.levels.values())
+
+    def peak(self, layer_names: Sequence[str]) -> Point:
         """The first moment at which the most is allocated."""
-        parts = dict.fromkeys(map(str, Part), 0)
-        before = 0
-        for event, allocated in zip(self._events, self._held.allocated, strict=True):
-            parts[event.buffer.part] += allocated - before
-            if (before := allocated) == self.allocated_bytes:
-                return Point(event.moment, parts, self.reserved_bytes)
-        return Point(Moment(0, Phase.LOAD), parts, 0)
+        totals = dict.fromkeys(Part, 0)
+        if not self.changes:
+            return Point(Moment(0, Phase.LOAD), _by_name(totals), 0)
+        events = self.requests.events(self.repetitions)[: self.allocated.index(self.allocated_bytes) + 1]
+        parts = self.requests.buffers.parts
+        for number, change in zip((numbers_of(events) % len(parts)).tolist(), self.changes, strict=False):
+            totals[parts[number]] += change
+        return Point(decode(int(events[-1, 1]), layer_names), _by_name(totals), self.reserved_bytes)
 
-    def timeline(self, step: int) -> list[Point]:
-        return [fullest for fullest, _ in self._moments() if fullest.moment.step == step]
+    def timeline(self, step: int, layer_names: Sequence[str]) -> list[Point]:
+        return [fullest for fullest, _ in self._moments(layer_names) if fullest.moment.step == step]
 
-    def during_forward(self, step: int) -> dict[str, tuple[int, int]]:
+    def during_forward(self, step: int, layer_names: Sequence[str]) -> dict[str, tuple[int, int]]:
         """For each layer with events in a step's first forward pass: the most allocated during it, and what it leaves.
 
         Under the empty name is what was allocated before the pass.
         """
         found = {"": (0, 0)}
-        for fullest, left in self._moments():
+        for fullest, left in self._moments(layer_names):
             if fullest.moment.layer and fullest.moment[:2] == (step, Phase.FORWARD):
                 found.setdefault(fullest.moment.layer, (sum(fullest.parts.values()), left))
             elif len(found) == 1:
                 found[""] = left, left
         return found
 
-    def _moments(self) -> Iterator[tuple[Point, int]]:
+    def _moments(self, layer_names: Sequence[str]) -> Iterator[tuple[Point, int]]:
         """Each stretch of events with one moment: its fullest point, and the bytes that it leaves allocated."""
         parts = dict.fromkeys(map(str, Part), 0)
         fullest, most, before = None, 0, 0
-        for event, allocated, reserved in zip(self._events, self._held.allocated, self._held.reserved, strict=True):
+        events = self.requests.readable(layer_names)
+        for event, allocated, reserved in zip(events, self.allocated, self.reserved, strict=False):
             if fullest and event.moment != fullest.moment:
                 yield fullest, before
                 fullest = None
@@ -63,3 +89,7 @@ class History:
             before = allocated
         if fullest:
             yield fullest, before
+
+
+def _by_name(totals: Mapping[Part, int]) -> dict[str, int]:
+    return {str(part): size for part, size in totals.items()}

@@ -3,12 +3,12 @@
 from calc.allocators.allocator import Allocator
 
 
-class HostAllocator(Allocator[int]):
-    def allocate(self, size: int, stream: int) -> int | None:
-        if self.allocated + size > self.capacity:
+class HostAllocator(Allocator[tuple[int]]):
+    def allocate(self, size: int, stream: int) -> tuple[int] | None:
+        if self.reserved + size > self.capacity:
             return None
-        self.allocated = self.reserved = self.allocated + size
-        return size
+        self.reserved += size
+        return (size,)
 
-    def free(self, block: int) -> None:
-        self.allocated = self.reserved = self.allocated - block
+    def free(self, block: tuple[int]) -> None:
+        self.reserved -= block[0]

@@ -1,16 +1,16 @@
 """Run events through an allocator."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from calc.allocators.allocator import Allocator
-from calc.allocators.events import Buffer, Event
+from calc.allocators.history import History
 from calc.allocators.host import HostAllocator
 from calc.allocators.onnxruntime import DoublingArena, ExactArena
 from calc.allocators.pytorch import CachingAllocator
 from calc.allocators.pytorch_expandable import ExpandableAllocator
 from calc.allocators.tensorflow import GrowingArena
+from calc.traces.requests import Requests
 
 ALLOCATORS: Mapping[str, Callable[[int | None], Allocator[Any]]] = {
     "pytorch": CachingAllocator,
@@ -22,29 +22,40 @@ ALLOCATORS: Mapping[str, Callable[[int | None], Allocator[Any]]] = {
 }
 
 
-@dataclass(frozen=True)
-class Replay:
-    """What the allocator held after each event. Where it ran out of memory, the lists end before that event."""
+def replay(requests: Requests, allocator: str, capacity: int | None = None) -> History:
+    """`allocator` is one of Scenario's, or "host"; `capacity` is the most that it may reserve.
 
-    allocated: Sequence[int]
-    reserved: Sequence[int]
-    fits: bool
-
-
-def replay(events: Sequence[Event], allocator: str, capacity: int | None = None) -> Replay:
-    """`allocator` is one of Scenario's, or "host"; `capacity` is the most that it may reserve."""
+    A steady step that reserves nothing leaves the allocator as it found it, so the steps after that are not replayed.
+    """
     memory = ALLOCATORS[allocator](capacity)
-    allocate, free = memory.allocate, memory.free
-    live: dict[Buffer, object] = {}
-    allocated: list[int] = []
-    reserved: list[int] = []
-    for buffer, allocates, _ in events:
-        if allocates:
-            block = live[buffer] = allocate(buffer.size, buffer.stream)
-            if block is None and not buffer.optional:
-                return Replay(allocated, reserved, fits=False)
-        elif (block := live.pop(buffer)) is not None:
-            free(block)
-        allocated.append(memory.allocated)
-        reserved.append(memory.reserved)
-    return Replay(allocated, reserved, fits=True)
+    allocate, free, optional = memory.allocate, memory.free, requests.buffers.optional
+    count = len(requests.sizes)
+    sizes, streams = [*requests.sizes] * requests.copies, [0] * count
+    for number, stream in requests.buffers.streams.items():
+        streams[number] = stream
+    streams *= requests.copies
+    live: list[Any] = [None] * len(sizes)
+    changes: list[int] = []
+    reserved, levels = 0, {0: 0}
+    for step, events in enumerate(
+        [requests.opening[:, 0].tolist(), *[requests.steady[:, 0].tolist()] * requests.repetitions]
+    ):
+        known = len(levels)
+        for event in events:
+            if event < 0:
+                if block := live[~event]:
+                    free(block)
+                changes.append(-block[0] if block else 0)
+            elif block := allocate(sizes[event], streams[event]):
+                live[event] = block
+                changes.append(block[0])
+            elif event % count in optional:
+                live[event] = None
+                changes.append(0)
+            else:
+                return History(requests, changes, levels, step, fits=False)
+            if memory.reserved != reserved:
+                reserved = levels[len(changes) - 1] = memory.reserved
+        if step and len(levels) == known:
+            break
+    return History(requests, changes, levels, step, fits=True)

@@ -13,7 +13,7 @@ from calc.cli.flags import Settings
 from calc.cli.terminal import draw, progress_bar, write, write_json
 from calc.devices import cards
 from calc.errors import Error, did_you_mean
-from calc.graph.model import Model
+from calc.network.model import Model
 from calc.result import Estimate
 from calc.scenario import Scenario
 

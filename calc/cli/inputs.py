@@ -15,7 +15,7 @@ from calc.advice.searches.sizes import SIZE_NAMES
 from calc.advice.searches.sweeps import MOST_POINTS
 from calc.cli.flags import SWITCHES, Settings
 from calc.errors import Error, did_you_mean
-from calc.graph.model import Model
+from calc.network.model import Model
 from calc.scenario import Scenario
 from calc.thousands import ungroup_values
 

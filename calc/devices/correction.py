@@ -38,6 +38,10 @@ class Correction:
     torch_version: str | None = None  # that a profile was measured with
     on_host: bool = False  # there is no caching allocator, so the factor applies to the allocated tensors
 
+    @property
+    def has_range(self) -> bool:
+        return self.above != Margin()
+
     def range(self, process_bytes: int, reserved_bytes: int, convolutions: Sequence[Convolution]) -> tuple[int, int]:
         """The least and the most that the process is likely to hold."""
         uncertain = self.below.of_scratch or self.above.of_scratch

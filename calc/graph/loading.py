@@ -8,13 +8,13 @@ from google.protobuf.message import DecodeError
 
 from calc.errors import Error, did_you_mean
 from calc.gc_pause import gc_paused
-from calc.graph.model import Model
+from calc.graph.onnx_model import OnnxModel
 from calc.graph.reading import file_types
 from calc.graph.reading.builder import build, opset_versions
 from calc.graph.reading.stored_tensors import Store
 from calc.graph.reading.validation import damaged
 from calc.graph.reading.wire_format import Buffer, FileBuffer, Truncated, parse_without_weights
-from calc.graph.sizing import Sizer
+from calc.network.model import Model
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -74,8 +74,7 @@ def _read(content: Buffer, name: str, subject: str, folder: Path | None) -> Mode
         raise damaged("The graph has no outputs.")
     with gc_paused():
         program = build(proto, Store(content, folder))
-    producer = str(proto.producer_name), str(proto.producer_version)
-    return Model(name, *producer, opsets.get("", 1), program.inputs, Sizer(program))
+    return OnnxModel(name, proto, program, opsets.get("", 1))
 
 
 def _models_in(folder: Path) -> list[str]:

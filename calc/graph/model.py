@@ -1,17 +1,14 @@
 """An ONNX file as the rest of the package sees it: structure and sizes, without the weights' bytes."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from math import prod
-from typing import TYPE_CHECKING, Any, Literal
-
-from numpy.typing import NDArray
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from calc.dtypes import DType, Shape
-from calc.notes import Note
+from calc.network.shapes import Shapes
 
-if TYPE_CHECKING:
-    from calc.graph.sizing import Sizer
+# The shapes as the file writes them, where it does. They may be stale, and None is an axis with no name.
+DeclaredShapes = Mapping[str, tuple[int | str | None, ...]]
 
 
 @dataclass(slots=True, eq=False)
@@ -25,25 +22,6 @@ class Node:
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]  # ints, floats, strings, and tuples of them
     metadata: Mapping[str, str]  # the exporter's own record, such as PyTorch's module scopes
-
-
-@dataclass(frozen=True, slots=True)
-class TensorInfo:
-    shape: Shape
-    dtype: DType
-    exact: bool = True  # otherwise the shape is a bound or an assumption
-    value: NDArray[Any] | None = field(default=None, compare=False)  # where small, and known from the file and sizes
-    largest: int | None = None  # of a run of positions, which may be too long to have a value
-    items: "tuple[TensorInfo, ...] | None" = None  # of an ONNX sequence, whose shape is then (all their elements,)
-
-    @property
-    def known(self) -> bool:
-        """Whether it has a value that rests on no guess."""
-        return self.exact and self.value is not None
-
-    @property
-    def bytes(self) -> int:
-        return self.dtype.bytes_for(prod(self.shape))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -69,58 +47,20 @@ class Weight:
         return self.source != "constant"
 
 
-@dataclass(frozen=True, slots=True)
-class Input:
-    """A tensor that the caller feeds, as the file declares it."""
-
-    name: str
-    dtype: DType
-    axes: tuple[int | str, ...]  # an extent, or the name of a free axis ("?" where it has none)
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """The size controls that a model has, and their values. One that it lacks is None."""
-
-    batch: int | None = None
-    image: tuple[int, int] | None = None
-    sequence: int | None = None
-    context: int | None = None
-
-
 @dataclass(frozen=True, eq=False)
-class Model:
-    """A loaded file. Pass it to `calc.estimate`; its attributes other than `name` are not public."""
+class SizedGraph(Shapes):
+    """A file at the sizes asked, as one flat list of nodes.
 
-    name: str
-    producer: str  # such as "pytorch" or "tf2onnx"; may be empty
-    producer_version: str
-    opset: int  # of the standard operators
-    inputs: tuple[Input, ...] = field(repr=False)
-    sizer: "Sizer" = field(repr=False)  # the graph itself, and what has been worked out about it
-
-
-@dataclass(frozen=True, eq=False)
-class SizedGraph:
-    """A model at the sizes asked, as one flat list of nodes.
-
-    Functions are inlined, an If is replaced by the branch that runs, and a Loop or Scan by one turn of its body
+    Functions are inlined, an If is replaced by the branch that runs, and a Loop or Scan by one iteration of its body
     followed by the node itself. Constant nodes are not listed: their outputs are among `weights`.
     """
 
-    model: Model
+    producer: str  # such as "pytorch" or "tf2onnx"; may be empty
+    opset: int  # of the standard operators
     nodes: Sequence[Node]  # in the order that they run
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
     weights: Mapping[str, Weight]  # in the file's order
-    tensors: Mapping[str, TensorInfo]  # every input, weight and node output
-    cache_inputs: frozenset[str]  # the inputs that carry a KV cache or a recurrent state
-    cache_outputs: frozenset[str]
-    trip_counts: Mapping[str, int]  # of each Loop and Scan, by its name
-    sizes: Sizes
-    notes: tuple[Note, ...]
+    read_declared: Callable[[], DeclaredShapes]
 
     @property
-    def declared(self) -> Mapping[str, tuple[int | str | None, ...]]:
-        """The shapes as the file writes them, where it does. They may be stale, and None is an axis with no name."""
-        return self.model.sizer.declared_shapes
+    def declared(self) -> DeclaredShapes:
+        return self.read_declared()

@@ -9,7 +9,8 @@ from onnx import NodeProto
 
 from calc.dtypes import BOOL, INT64, DType
 from calc.graph.limits import HIGHEST_RANK, MOST_FOLDED_BYTES
-from calc.graph.model import Input, Node, TensorInfo, Weight
+from calc.graph.model import Node, Weight
+from calc.network.shapes import Input, TensorInfo
 
 
 @dataclass(frozen=True, slots=True, eq=False)

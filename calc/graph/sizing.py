@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from threading import Lock
 
 from calc.dtypes import Shape
 from calc.errors import Error, did_you_mean
-from calc.graph.failures import CannotRun, Stuck
-from calc.graph.model import Model, Node, SizedGraph, Sizes, TensorInfo
+from calc.graph.failures import Stuck
+from calc.graph.model import DeclaredShapes, SizedGraph
 from calc.graph.program import Program
 from calc.graph.reading.value_info import UNNAMED
 from calc.graph.resizing import controls, remarks
@@ -16,47 +15,21 @@ from calc.graph.resizing.kv_cache import cache_outputs
 from calc.graph.resizing.size_search import nearest_working, working_extents
 from calc.graph.resizing.walker import Walker
 from calc.graph.shapes.propagation import Walk
+from calc.network.shapes import CannotRun
 from calc.scenario import Scenario
 from calc.units import format_shape
-
-_MOST_NODE_LISTS = 16
-
-
-def at_sizes(model: Model, scenario: Scenario) -> SizedGraph:
-    """Raises CannotRun where the model can't run at these sizes, and `calc.Error` where it has no such control."""
-    if not isinstance(scenario, Scenario):
-        raise Error(f"Expected a calc.Scenario, not {type(scenario).__name__}. Build one: calc.Scenario(batch=8).")
-    return _sizer(model).sized(model, scenario)
-
-
-def tensors(model: Model, scenario: Scenario | None = None) -> Mapping[str, TensorInfo]:
-    """Every tensor by its ONNX name, with its `shape` and `dtype`, and whether the shape is `exact`."""
-    return dict(at_sizes(model, scenario or Scenario()).tensors)
-
-
-def sizes(model: Model) -> Sizes:
-    """The size controls that the model has, at their defaults."""
-    return controls.as_sizes(_sizer(model).defaults)
-
-
-def _sizer(model: Model) -> "Sizer":
-    if not isinstance(model, Model):
-        raise Error(f"Expected a model from calc.load, not {type(model).__name__}. Load the file first.")
-    return model.sizer
 
 
 class Sizer:
     """Holds a program and what is known of it. Threads may share one: each walk keeps its state to itself."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, producer: str, opset: int) -> None:
+        self._program, self._producer, self._opset = program, producer, opset
         self._axes = Axes(program)
         self._walker = Walker(program, self._axes)
-        self._node_lists: dict[tuple[bool, ...], tuple[Node, ...]] = {}
-        self._lock = Lock()
 
     @cached_property
-    def declared_shapes(self) -> Mapping[str, tuple[int | str | None, ...]]:
+    def declared_shapes(self) -> DeclaredShapes:
         return {
             name: tuple(None if axis == UNNAMED else axis for axis in axes)
             for name, (_, axes) in self._program.declared.items()
@@ -70,7 +43,7 @@ class Sizer:
         free = [meaning for meaning in usual if self._axes.baked.get(meaning) is None]
         return working_extents(usual, free, self._attempt) if free else usual
 
-    def sized(self, model: Model, scenario: Scenario) -> SizedGraph:
+    def sized(self, model_name: str, scenario: Scenario) -> SizedGraph:
         axes, program = self._axes, self._program
         given = {name: shape for name, shape in scenario.shapes.items() if name in axes.by_input}
         overrides = {name: shape for name, shape in scenario.shapes.items() if name not in given}
@@ -83,19 +56,22 @@ class Sizer:
             walk = self._walker.at(shapes, tuple(overrides.items()))
         except Stuck as stuck:
             where = remarks.describe_shapes(shapes) if given or not extents else remarks.describe(extents)
-            cause = f"{model.name} can't run at {where}: {stuck}."
+            cause = f"{model_name} can't run at {where}: {stuck}."
             raise CannotRun(cause, lambda: self._remedy(extents, overrides)) from None
         if walk.refusal and scenario.framework == "onnxruntime":
             raise CannotRun(
-                f"ONNX Runtime can't run {model.name} at {remarks.describe(extents)}: {walk.refusal}.",
+                f"ONNX Runtime can't run {model_name} at {remarks.describe(extents)}: {walk.refusal}.",
                 lambda: (
                     "The batch axis is declared free, but the export baked its own in. Export it again at this "
                     "batch, or reshape with -1 or x.shape[0] in the model's code."
                 ),
             )
         return SizedGraph(
-            model=model,
-            nodes=self._nodes(walk),
+            producer=self._producer,
+            opset=self._opset,
+            nodes=walk.nodes,
+            read_declared=lambda: self.declared_shapes,
+            branches=tuple(walk.branches),
             inputs=tuple(axes.by_input),
             outputs=program.main.outputs,
             weights=program.weights,
@@ -137,16 +113,6 @@ class Sizer:
         if None in self._axes.baked.values():
             return "Give the shapes that its inputs have in use."
         return "The file contradicts itself: export it again."
-
-    def _nodes(self, walk: Walk) -> tuple[Node, ...]:
-        """The same object whenever the same branches run, so that later stages can cache on it."""
-        key = tuple(walk.branches)
-        with self._lock:
-            if key not in self._node_lists:
-                if len(self._node_lists) >= _MOST_NODE_LISTS:
-                    del self._node_lists[next(iter(self._node_lists))]
-                self._node_lists[key] = tuple(walk.nodes)
-            return self._node_lists[key]
 
     def _cache_outputs(self, walk: Walk) -> frozenset[str]:
         patterns = set()

@@ -10,7 +10,7 @@ import streamlit as st
 
 from calc import graph
 from calc.errors import Error
-from calc.graph import Model
+from calc.network.model import Model
 from calc.text import printable
 from calc.ui import state
 

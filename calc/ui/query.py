@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from typing import Any
 
-from calc import advice, graph
+from calc import advice
 from calc.devices import find_card, stored
 from calc.devices.store import Stored
 from calc.errors import Error
 from calc.estimation import with_sizes_used
-from calc.graph import Model
+from calc.network.model import Model, at_sizes, sizes
 from calc.result import Estimate
 from calc.scenario import Scenario
 from calc.simulate.onnxruntime import only_runs_here
@@ -45,7 +45,7 @@ class Query:
 
     def in_words(self) -> list[tuple[str, str]]:
         """Each model's name and its settings."""
-        others = [(model, with_sizes_used(graph.at_sizes(model, its), its)) for model, its in self.beside]
+        others = [(model, with_sizes_used(at_sizes(model, its), its)) for model, its in self.beside]
         pairs = [(self.model, estimate_of(self).scenario), *others]
         names = Counter(model.name for model in {model for model, _ in pairs})
         return [
@@ -90,8 +90,8 @@ class Draft:
             return self.values.get(name, getattr(Scenario(), name))
         if "shapes" in self.values:
             with attempt():
-                return getattr(graph.at_sizes(self.model, self.scenario()).sizes, name)
-        return getattr(graph.sizes(self.model), name)
+                return getattr(at_sizes(self.model, self.scenario()).sizes, name)
+        return getattr(sizes(self.model), name)
 
     def _read(self) -> None:
         for control in self.applicable(self._offered):
@@ -125,7 +125,7 @@ class Draft:
 def _suiting(model: Model, with_batch: bool) -> dict[str, Any]:
     """Training at a usual batch where the model allows it, unless the file was plainly made to be served."""
     with attempt():
-        own = graph.at_sizes(model, Scenario())
+        own = at_sizes(model, Scenario())
         batches: list[dict[str, Any]] = [{"batch": USUAL_BATCH}] * (with_batch and own.sizes.batch == 1)
         for start in () if own.cache_inputs or only_runs_here(own) else (*batches, {}):
             with attempt():

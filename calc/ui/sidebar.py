@@ -5,9 +5,9 @@ from typing import Any
 
 import streamlit as st
 
-from calc import graph
 from calc.advice.searches.cards import by_size
 from calc.devices import HOST, Card, cards
+from calc.network.model import at_sizes
 from calc.scenario import LARGEST_EXTENT, NOTHING_FROZEN
 from calc.text import printable
 from calc.ui import answers, controls, display, models, state, switching, widgets
@@ -162,7 +162,7 @@ def _inputs(draft: Draft) -> None:
         return
     chosen = {}
     with attempt():
-        tensors = graph.tensors(draft.model, draft.scenario())
+        tensors = at_sizes(draft.model, draft.scenario()).tensors
         chosen = {each.name: format_shape(tensors[each.name].shape) for each in draft.model.inputs}
     listed = [
         f"{printable(each.name)}={chosen.get(each.name) or '×'.join(map(str, each.axes))}"

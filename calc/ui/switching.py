@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import streamlit as st
 
-from calc import graph
+from calc.network.model import at_sizes
 from calc.ui import models, state
 from calc.ui.controls import OF_A_MODEL_BESIDE, OF_ONE_MODEL
 from calc.ui.query import BESIDE, Draft, attempt, drafts, keys_beside, own_draft
@@ -87,7 +87,7 @@ def _batch_if_it_runs(settings: Settings, batch: str) -> Settings:
     draft = own_draft(state.changed(settings, {"batch": batch}))
     with attempt():
         if draft.model and "batch" in draft.facts:
-            graph.at_sizes(draft.model, draft.scenario())
+            at_sizes(draft.model, draft.scenario())
             return {"batch": batch}
     return {}
 

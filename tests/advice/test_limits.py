@@ -16,10 +16,8 @@ TRAIN = Scenario(mode="train", gpu="t4")
 
 @pytest.fixture
 def estimates(monkeypatch):
-    made = []
-    for name in ("estimate", "estimate_on"):
-        real = getattr(estimator, name)
-        monkeypatch.setattr(estimator, name, lambda *job, real=real: made.append(job) or real(*job))
+    made, real = [], estimator.estimate_together
+    monkeypatch.setattr(estimator, "estimate_together", lambda jobs, **how: made.append(jobs) or real(jobs, **how))
     return made
 
 

@@ -6,11 +6,12 @@ from itertools import product
 
 import pytest
 
-from calc.allocators import Buffer, Event, Moment, Part, Phase, replay
 from calc.allocators.replay import ALLOCATORS
+from calc.traces.events import Buffer, Event, Moment, Part, Phase
 from calc.units import GIB, KIB, MIB
 from tests import drycuda
 from tests.allocators import real
+from tests.traces import replay
 
 BOUNDARIES = (512, MIB, 2 * MIB, 10 * MIB, 19 * MIB, 20 * MIB, 128 * MIB)
 

@@ -1,9 +1,11 @@
 import pytest
 
-from calc.allocators import Buffer, Event, Moment, Part, Phase, replay, tensorflow
+from calc.allocators import tensorflow
 from calc.allocators.replay import ALLOCATORS
 from calc.scenario import CHOICES
+from calc.traces.events import Buffer, Event, Moment, Part, Phase
 from calc.units import GIB, MIB
+from tests.traces import replay
 
 NOW = Moment(1, Phase.FORWARD)
 

@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from calc.graph import at_sizes, load
+from calc.graph import load
+from calc.network.model import at_sizes
 from calc.scenario import Scenario
 
 

@@ -6,7 +6,8 @@ import warnings
 import numpy as np
 import pytest
 
-from calc.graph import CannotRun, load
+from calc.graph import load
+from calc.network.shapes import CannotRun
 from tests.graph.graphs import model, shape, sized
 
 torch = pytest.importorskip("torch")

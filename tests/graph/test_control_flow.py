@@ -26,11 +26,11 @@ def guesses(graph):
     return [note for note in graph.notes if note.guess]
 
 
-def test_a_branch_follows_the_sizes_and_keeps_its_nodes():
+def test_a_branch_follows_the_sizes():
     loaded = model(BRANCHING)
     assert (shape(loaded, batch=2), shape(loaded, batch=3)) == ((2, 4), (3, 8))
     assert [node.op for node in sized(loaded, batch=3).nodes] == ["Size", "Greater", "Concat", "Identity"]
-    assert sized(loaded, batch=3).nodes is sized(loaded, batch=99).nodes is not sized(loaded, batch=1).nodes
+    assert sized(loaded, batch=3).branches == sized(loaded, batch=99).branches != sized(loaded, batch=1).branches
 
 
 def test_a_branch_on_data_takes_the_larger():

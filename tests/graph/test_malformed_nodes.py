@@ -10,12 +10,13 @@ import pytest
 
 from calc.dtypes import BOOL, FLOAT32, INT64
 from calc.errors import Error
-from calc.graph.model import Node, TensorInfo
+from calc.graph.model import Node
 from calc.graph.program import Operation
 from calc.graph.resizing.static_batch import Rebatch
 from calc.graph.shapes import constant_folding, loops
 from calc.graph.shapes.inference import infer
 from calc.graph.shapes.rules import RULES, Call, Mismatch, Unknown
+from calc.network.shapes import TensorInfo
 from tests.graph.graphs import model, sized
 from tests.graph.test_control_flow import LOOPING
 

@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 import pytest
 
-from calc.graph import load, tensors
+from calc.graph import load
+from calc.network.model import tensors
 from calc.scenario import Scenario
 
 

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from onnx import helper
 
 from calc.errors import Error
-from calc.graph import at_sizes, load
+from calc.graph import load
 from calc.graph.limits import LARGEST_READ_TENSOR
 from calc.graph.reading.wire_format import parse_without_weights
+from calc.network.model import at_sizes
 from calc.scenario import Scenario
 from tests.graph.graphs import proto
 from tests.graph.test_control_flow import BRANCHING, FUNCTIONS, LOOPING, SCANNING

@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 from calc.errors import Error
-from calc.graph import CannotRun, Sizes, example, gallery, gallery_names, load, mlp, sizes
+from calc.graph import example, gallery, gallery_names, load, mlp
+from calc.network.model import sizes
+from calc.network.shapes import CannotRun, Sizes
+from calc.scenario import Scenario
 from tests.graph.graphs import model, shape, sized
 
 IMAGE, TEXT = {"batch": 5, "image": (30, 40)}, {"batch": 5, "sequence": 7}
@@ -138,7 +141,7 @@ def test_threads_share_a_model():
     with ThreadPoolExecutor(4) as threads:
         graphs = list(threads.map(lambda batch: sized(loaded, batch=batch), range(1, 21)))
     assert [graph.tensors["logits"].shape for graph in graphs] == [(batch, 2) for batch in range(1, 21)]
-    assert len({id(graph.nodes) for graph in graphs}) == 1
+    assert len({tuple(graph.nodes) for graph in graphs}) == 1
 
 
 @pytest.mark.parametrize("title", gallery())
@@ -172,8 +175,9 @@ def test_the_gallery_by_name():
 )  # fmt: skip
 def test_typed_layer_widths(typed):
     graph = sized(mlp(typed), batch=3)
-    assert [node.op for node in graph.nodes] == ["Gemm", "Relu", "Gemm"]
-    assert [weight.shape for weight in graph.weights.values()] == [(100, 6400), (100,), (1500, 100), (1500,)]
+    architecture = mlp(typed).network(Scenario()).architecture
+    assert [layer.kind for layer in architecture.layers] == ["Linear", "Relu", "Linear"]
+    assert [weight.shape for weight in architecture.stored.values()] == [(100, 6400), (100,), (1500, 100), (1500,)]
     assert graph.tensors[graph.outputs[0]].shape == (3, 1500)
 
 

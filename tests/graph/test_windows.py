@@ -5,7 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from calc.graph import CannotRun, load
+from calc.graph import load
+from calc.network.shapes import CannotRun
 from tests.graph.graphs import measured_shapes, proto, sized
 
 runtime = pytest.importorskip("onnxruntime.capi.onnxruntime_pybind11_state")

@@ -2,11 +2,11 @@
 
 from itertools import accumulate
 
-from calc.allocators import replay
-from calc.graph import at_sizes, load
-from calc.simulate.onnxruntime import simulate
+from calc.graph import load
+from calc.network.model import at_sizes
 from tests import drycuda
 from tests.onnxruntime_sim import real
+from tests.traces import replay, traced
 
 
 def measured(cases, **plants):
@@ -21,11 +21,10 @@ def measured(cases, **plants):
 
 def simulated(path, scenario, workspace=lambda convolution: 0):
     """In the same form, but only with the kernels that allocate or free."""
-    simulation = simulate(at_sizes(load(path), scenario), scenario, None, workspace)
-    [events] = simulation.devices
+    trace, [events] = traced(load(path), scenario, workspace=workspace)
     found = replay(events, scenario.allocator)
     requested = accumulate(event.buffer.size if event.allocates else -event.buffer.size for event in events)
-    kinds = {layer.name: layer.kind for layer in simulation.layers}
+    kinds = {layer.name: layer.kind for layer in trace.layers()}
     by_step, kernels = {0: 0}, []
     for (_, allocates, moment), *figures in zip(events, requested, found.allocated, found.reserved, strict=True):
         by_step[moment.step] = figures[-1]

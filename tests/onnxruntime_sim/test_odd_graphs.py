@@ -8,7 +8,7 @@ import pytest
 from onnx import helper
 
 import calc
-from calc.allocators import Part
+from calc.traces.events import Part
 from tests.onnxruntime_sim import graphs
 
 ATTRIBUTES = ("axis", "axes", "perm", "pads", "mode", "num_heads", "strides", "group", "split", "transA")

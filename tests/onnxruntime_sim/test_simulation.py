@@ -3,9 +3,11 @@
 import pytest
 
 import calc
-from calc.graph import at_sizes, example
-from calc.simulate.onnxruntime import only_runs_here, simulate
+from calc.graph import example
+from calc.network.model import at_sizes
+from calc.simulate.onnxruntime import only_runs_here
 from tests.onnxruntime_sim import graphs
+from tests.traces import traced
 
 LINEAR = ("float[batch, 64] x", "a = MatMul(x, w1) b = Relu(a) y = MatMul(b, w2)", {"w1": (64, 256), "w2": (256, 128)})
 
@@ -92,10 +94,10 @@ def test_where_the_pattern_does_not_fit_the_job_runs_without_it(load):
 @pytest.mark.parametrize("name", ["resnet50", "bert"])
 def test_only_the_weights_outlive_a_run(name):
     scenario = calc.Scenario(allocator="onnxruntime")
-    simulation = simulate(at_sizes(example(name), scenario), scenario, None, lambda convolution: 1000)
+    trace, [events] = traced(example(name), scenario, workspace=lambda convolution: 1000)
     live = set()
-    for buffer, allocates, _ in simulation.devices[0]:
+    for buffer, allocates, _ in events:
         assert allocates != (buffer in live)
         live ^= {buffer}
     assert {buffer.part for buffer in live} == {"weights"}
-    assert sum(buffer.size for buffer in live) == pytest.approx(sum(row.bytes for row in simulation.weights), abs=256)
+    assert sum(buffer.size for buffer in live) == pytest.approx(sum(row.bytes for row in trace.weights()), abs=256)

@@ -20,7 +20,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from calc.graph import at_sizes, example, gallery, load
+from calc.graph import example, gallery, load
+from calc.network.model import at_sizes
 from calc.scenario import Scenario
 from calc.units import format_bytes
 

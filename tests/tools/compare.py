@@ -12,10 +12,9 @@ from itertools import accumulate
 
 import calc
 from calc.devices import find_card
-from calc.graph import at_sizes
-from calc.simulate.pytorch import simulate
 from calc.units import MIB
 from tests import drycuda
+from tests.traces import traced
 
 CARDS = {"a100-80gb": "a100", "t4": "t4"}
 
@@ -27,8 +26,7 @@ def recorded(name, settings):
 
 
 def simulated(path, scenario):
-    graph = at_sizes(calc.load(path), scenario)
-    events = simulate(graph, scenario, find_card(scenario.gpu), lambda convolution: 0).devices[0]
+    _, (events, *_) = traced(calc.load(path), scenario, find_card(scenario.gpu))
     return [
         (buffer.size if allocates else -buffer.size, f"{moment.step} {moment.phase} {moment.layer}", buffer.stream)
         for buffer, allocates, moment in events

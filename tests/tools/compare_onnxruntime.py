@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 import calc
-from calc.graph import at_sizes
+from calc.network.model import at_sizes
 from calc.units import MIB
 from tests.onnxruntime_sim.compare import measured, simulated
 from tests.onnxruntime_sim.real import STRATEGIES

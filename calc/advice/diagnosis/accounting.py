@@ -7,7 +7,7 @@ from calc.advice.estimator import Beside, estimate_beside, with_sizes
 from calc.advice.searches.limits import limit
 from calc.advice.searches.sizes import adjustable_sizes
 from calc.errors import Error
-from calc.graph.model import Model
+from calc.network.model import Model
 from calc.notes import Note
 from calc.scenario import MOST_BYTES, Scenario
 from calc.units import format_bytes

@@ -7,8 +7,7 @@ from math import prod
 
 from calc.dtypes import FLOAT64
 from calc.errors import Error
-from calc.graph import at_sizes
-from calc.graph.model import Model
+from calc.network.model import Model, at_sizes
 from calc.notes import Note
 from calc.scenario import Scenario
 from calc.units import format_bytes

@@ -10,7 +10,7 @@ from calc.advice.diagnosis.programs import is_training, program_of
 from calc.advice.diagnosis.readers import failures_in
 from calc.advice.diagnosis.selection import decisive
 from calc.advice.estimator import Beside
-from calc.graph.model import Model
+from calc.network.model import Model
 from calc.notes import Note
 from calc.scenario import Scenario
 from calc.units import TIB, format_bytes

@@ -20,7 +20,7 @@ from calc.advice.searches.sizes import (
 )
 from calc.devices import cards
 from calc.errors import Error
-from calc.graph.model import Model
+from calc.network.model import Model
 from calc.notes import Note
 from calc.scenario import Scenario
 from calc.units import format_bytes

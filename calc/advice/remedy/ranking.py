@@ -10,7 +10,7 @@ from calc.advice.estimator import Beside, Progress, estimate_beside, no_progress
 from calc.advice.remedy.changes import NO_COST, Change, changes_for, filled
 from calc.advice.remedy.options import Settings
 from calc.errors import Error
-from calc.graph.model import Model
+from calc.network.model import Model
 from calc.result import Estimate
 from calc.scenario import Scenario
 from calc.units import format_bytes

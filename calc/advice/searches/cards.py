@@ -8,7 +8,7 @@ from calc.advice.searches.limits import fitting, search_on
 from calc.advice.searches.sizes import Ladder, adjustable_sizes, ladder_for
 from calc.devices import Card, cards
 from calc.errors import Error
-from calc.graph.model import Model
+from calc.network.model import Model
 from calc.result import Estimate
 from calc.scenario import Scenario
 from calc.units import format_bytes
@@ -67,7 +67,7 @@ def compare_cards(
         on_card = replace(scenario, gpu=card.id, budget=None, occupied=0)
         try:
             _require_precision(card, scenario)
-            result = estimator.without_range(on_card)
+            result = estimator.without_doubts(on_card)
             if result.fits and (card.calibrated or not 0 < 2 * doubt < capacity_of(result) - result.process_bytes):
                 result = estimator(on_card)
                 doubt = max(doubt, 0 if card.calibrated else result.high_bytes - result.process_bytes)

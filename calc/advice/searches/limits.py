@@ -8,8 +8,8 @@ from math import ceil
 from calc.advice.estimator import Beside, Estimator, capacity_of, with_sizes
 from calc.advice.searches.search import Search, Trial
 from calc.advice.searches.sizes import Ladder, Size, amount_of, format_size, ladder_beyond, ladder_for
-from calc.graph import CannotRun
-from calc.graph.model import Model
+from calc.network.model import Model
+from calc.network.shapes import CannotRun
 from calc.result import Estimate
 from calc.scenario import Scenario
 
@@ -97,7 +97,7 @@ def with_margin(result: Estimate) -> Trial:
 
 def search_on(ladder: Ladder, estimator: Estimator, scenario: Scenario, tolerance: float = 0.0) -> Search:
     start = max(1, ladder.rung_of(ladder.base))
-    attempt = partial(_attempt, ladder, estimator.without_range, scenario, fitting)
+    attempt = partial(_attempt, ladder, estimator.without_doubts, scenario, fitting)
     return Search(attempt, start, ladder.top, ladder.power, tolerance, ladder.periods)
 
 

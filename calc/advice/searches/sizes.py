@@ -8,8 +8,8 @@ from typing import TypeAlias
 from calc.allocators.pytorch import OWN_SEGMENT_GRANULE
 from calc.dtypes import Shape
 from calc.errors import Error, did_you_mean
-from calc.graph import at_sizes, sizes
-from calc.graph.model import Model, SizedGraph
+from calc.network.model import Model, at_sizes, sizes
+from calc.network.network import Network
 from calc.scenario import LARGEST_EXTENT, Scenario
 from calc.units import format_shape
 
@@ -89,7 +89,7 @@ def ladder_for(model: Model, scenario: Scenario, setting: str) -> Ladder | None:
     graph = at_sizes(model, scenario)
     base = getattr(graph.sizes, setting)
     if setting == "batch":
-        return Ladder(setting, base, periods=_segment_periods(graph, base))
+        return Ladder(setting, base, periods=_segment_periods(model.network(scenario), base))
     for stride in _STRIDES:
         if any(_runs(model, with_setting(scenario, setting, size)) for size in _awkward_neighbours(base, stride)):
             return Ladder(setting, base, stride)
@@ -107,9 +107,10 @@ def ladder_beyond(model: Model, scenario: Scenario, ladder: Ladder, rung: int) -
     return None
 
 
-def _segment_periods(graph: SizedGraph, batch: int) -> tuple[Fraction, ...]:
+def _segment_periods(network: Network, batch: int) -> tuple[Fraction, ...]:
     """A small network takes batches in the millions, and its memory moves only when a tensor needs another 2 MiB."""
-    widths = {prod(tensor.shape) // batch for name, tensor in graph.tensors.items() if name not in graph.weights}
+    names = (*network.shapes.inputs, *(name for names in network.architecture.shaped_like for name in names if name))
+    widths = {prod(network.shapes.tensors[name].shape) // batch for name in names}
     sample_bytes = {width * element for width in widths for element in (2, 4) if width} | {8}  # the last: a label
     if sum(sample_bytes) > OWN_SEGMENT_GRANULE // 8:  # the steps would be only a few samples wide
         return ()

@@ -17,7 +17,7 @@ from calc.advice.searches.sizes import (
 )
 from calc.devices import cards
 from calc.errors import Error, did_you_mean
-from calc.graph.model import Model
+from calc.network.model import Model
 from calc.notes import Note
 from calc.result import Estimate
 from calc.scenario import CHOICES, SWITCHES, Scenario

@@ -8,7 +8,7 @@ from typing import Any
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto
 
 from calc.graph.element_types import element_type
-from calc.graph.model import Node, TensorInfo, Weight
+from calc.graph.model import Node, Weight
 from calc.graph.program import Body, Operation, Pool, Program, Step, loop_counters
 from calc.graph.reading.metadata import Metadata
 from calc.graph.reading.parameters import adopt_stand_ins, check_weights_declared, possibly_tied, recorded_buffers
@@ -16,6 +16,7 @@ from calc.graph.reading.stored_tensors import Store, checked_shape, external_off
 from calc.graph.reading.topological_sort import topologically_sorted
 from calc.graph.reading.validation import FunctionKey, check_count, check_depth, check_expansion, damaged
 from calc.graph.reading.value_info import Declarations, declared_input
+from calc.network.shapes import TensorInfo
 
 _LONGEST_PREFIX = 300  # calls nest, and each name inside would repeat them all
 _NOTHING: Mapping[str, Any] = {}

@@ -7,9 +7,10 @@ from onnx import GraphProto
 
 from calc.errors import Error
 from calc.graph.element_types import element_type
-from calc.graph.model import Input, Node, TensorInfo, Weight
+from calc.graph.model import Node, Weight
 from calc.graph.program import Body
 from calc.graph.reading.stored_tensors import checked_shape
+from calc.network.shapes import Input, TensorInfo
 
 Consumers = Mapping[str, Sequence[Node]]
 

@@ -11,9 +11,9 @@ from onnx import AttributeProto, TensorProto, numpy_helper
 from calc.dtypes import FLOAT32, INT64, Shape
 from calc.graph.element_types import NUMPY_TYPES, element_type, is_small
 from calc.graph.limits import HIGHEST_RANK, MOST_ELEMENTS
-from calc.graph.model import TensorInfo
 from calc.graph.reading.validation import damaged
 from calc.graph.reading.wire_format import SKIPPED_AT, Buffer
+from calc.network.shapes import TensorInfo
 
 _LITERALS = {"value_int": INT64, "value_ints": INT64, "value_float": FLOAT32, "value_floats": FLOAT32}
 _SAMPLED_FRACTIONS = ((0.13, 0.71), (0.29, 0.17), (0.43, 0.89), (0.61, 0.37), (0.79, 0.53), (0.97, 0.07))

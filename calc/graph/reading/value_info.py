@@ -8,9 +8,9 @@ from onnx import GraphProto, ValueInfoProto
 
 from calc.errors import Error
 from calc.graph.element_types import BY_CODE
-from calc.graph.model import Input
 from calc.graph.program import Declared
 from calc.graph.reading.stored_tensors import checked_shape
+from calc.network.shapes import Input
 
 UNNAMED = "?"
 UNKNOWN_RANK = ("...",)  # the axes of an input that is declared without a shape

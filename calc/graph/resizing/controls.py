@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Mapping
 
 from calc.dtypes import Shape
 from calc.errors import Error
-from calc.graph.model import Input, Sizes
 from calc.graph.reading.value_info import UNKNOWN_RANK
 from calc.graph.resizing.input_axes import Axes, Extents, Role
+from calc.network.shapes import Input, Sizes
 from calc.scenario import Scenario
 from calc.units import format_shape
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
 
-from calc.graph.model import Input
 from calc.graph.program import Program
 from calc.graph.reading.value_info import UNKNOWN_RANK, UNNAMED
 from calc.graph.resizing.kv_cache import RECURRENT, is_cache_input
+from calc.network.shapes import Input
 
 
 class Role(StrEnum):

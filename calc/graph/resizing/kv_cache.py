@@ -3,8 +3,9 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from calc.graph.model import Input, Node, TensorInfo
+from calc.graph.model import Node
 from calc.graph.program import Program
+from calc.network.shapes import Input, TensorInfo
 
 RECURRENT = ("GRU", "LSTM", "RNN", "DynamicQuantizeLSTM")
 

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from calc.dtypes import Shape
 from calc.graph.failures import Guess
-from calc.graph.model import TensorInfo
 from calc.graph.resizing.static_shapes import Rederivation, changed_axes, spans_of
 from calc.graph.shapes.inference import check_possible, infer
 from calc.graph.shapes.propagation import Walk
 from calc.graph.shapes.rules import Call, Mismatch, Unknown
+from calc.network.shapes import TensorInfo
 
 _BATCH_AXES = {"GRU": {4: 0, 5: 1, 6: 1}, "LSTM": {4: 0, 5: 1, 6: 1}, "RNN": {4: 0, 5: 1}}  # by input
 _INDEXED = frozenset({"GatherElements", "GatherND", "ScatterElements", "ScatterND"})  # baked indices raise no error

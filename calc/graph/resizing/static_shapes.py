@@ -11,10 +11,10 @@ from operator import mul
 import numpy as np
 
 from calc.dtypes import INT64, Shape
-from calc.graph.model import TensorInfo
 from calc.graph.shapes.inference import check_possible
 from calc.graph.shapes.propagation import Walk
 from calc.graph.shapes.rules import Call
+from calc.network.shapes import TensorInfo
 
 
 class Rederivation(Walk):

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from math import prod
 
 from calc.dtypes import Shape
-from calc.graph.model import TensorInfo
 from calc.graph.resizing.static_shapes import Rederivation, changed_axes, spans_of
 from calc.graph.shapes.inference import infer
 from calc.graph.shapes.rules import Call, Mismatch
 from calc.graph.shapes.rules.indexing import slices
+from calc.network.shapes import TensorInfo
 from calc.units import format_shape
 
 

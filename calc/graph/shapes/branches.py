@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from calc.graph.failures import Guess, Stuck
-from calc.graph.model import Node, TensorInfo
+from calc.graph.model import Node
 from calc.graph.program import Body, Step, link
 from calc.graph.shapes.rules.call import Mismatch
 from calc.graph.shapes.subgraphs import only_element, subgraph
 from calc.graph.shapes.walk_state import WalkState
+from calc.network.shapes import TensorInfo
 
 
 class _Trial(NamedTuple):

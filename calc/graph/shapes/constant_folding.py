@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 
 from calc.dtypes import INT32, INT64
 from calc.graph.element_types import NUMPY_TYPES, is_small
-from calc.graph.model import Node, TensorInfo
+from calc.graph.model import Node
 from calc.graph.shapes.rules import Call
 from calc.graph.shapes.rules.call import Mismatch, as_int
 from calc.graph.shapes.rules.elementwise import reduced_axes
 from calc.graph.shapes.rules.indexing import slices
 from calc.graph.shapes.rules.libraries import anonymous_node
+from calc.network.shapes import TensorInfo
 
 Array = NDArray[Any]
 Fold = Callable[[Call, list[Array], TensorInfo], Any]

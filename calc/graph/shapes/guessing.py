@@ -10,12 +10,12 @@ import numpy as np
 from calc.dtypes import FLOAT32, Shape
 from calc.graph.element_types import NUMPY_TYPES
 from calc.graph.limits import HIGHEST_RANK
-from calc.graph.model import TensorInfo
 from calc.graph.program import Declared, Program
 from calc.graph.reading.value_info import UNNAMED
 from calc.graph.shapes.constant_folding import is_arithmetic
 from calc.graph.shapes.inference import check_possible, infer
 from calc.graph.shapes.rules import Call, Mismatch, Unknown, ValueNeeded
+from calc.network.shapes import TensorInfo
 
 ASSUMED_LENGTH = 256  # where nothing in the file bounds a length: about three seconds of speech, in frames
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 from math import prod
 
 from calc.graph.limits import HIGHEST_RANK, MOST_ELEMENTS
-from calc.graph.model import TensorInfo
 from calc.graph.shapes.constant_folding import with_values
 from calc.graph.shapes.rules import RULES, Call, Mismatch
 from calc.graph.shapes.rules.libraries import from_libraries
+from calc.network.shapes import TensorInfo
 from calc.units import format_shape
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from calc.dtypes import INT64
 from calc.graph.failures import Guess
 from calc.graph.limits import MOST_ITEMS
-from calc.graph.model import Node, TensorInfo
+from calc.graph.model import Node
 from calc.graph.program import Body, Step, link, scan_iteration
 from calc.graph.shapes.guessing import ASSUMED_LENGTH
 from calc.graph.shapes.inference import check_possible
@@ -17,6 +17,7 @@ from calc.graph.shapes.rules.call import Call, Mismatch, as_int, axis_in
 from calc.graph.shapes.rules.sequences import sequence_of
 from calc.graph.shapes.subgraphs import only_element, subgraph
 from calc.graph.shapes.walk_state import WalkState
+from calc.network.shapes import TensorInfo
 
 _NO_LIMIT = 2**31 - 1  # exporters write this, or more, for a `while`
 _FIRST_ITERATION = TensorInfo((), INT64, value=np.array(0, np.int64))

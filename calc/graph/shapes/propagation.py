@@ -7,13 +7,14 @@ import numpy as np
 from calc.dtypes import Shape
 from calc.errors import Error
 from calc.graph.failures import Guess, Stuck
-from calc.graph.model import Node, TensorInfo
+from calc.graph.model import Node
 from calc.graph.program import Body, Pool, Program, Step
 from calc.graph.shapes.branches import run_if
 from calc.graph.shapes.inference import check_possible, infer
 from calc.graph.shapes.loops import run_loop, run_scan
 from calc.graph.shapes.rules import Call, Mismatch, Unknown
 from calc.graph.shapes.walk_state import WalkState
+from calc.network.shapes import TensorInfo
 from calc.units import format_shape
 
 # operator: (the first opset with today's meaning, how it is laid out)

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from calc.graph.model import TensorInfo
 from calc.graph.program import Body, Step
 from calc.graph.shapes.inference import infer
 from calc.graph.shapes.rules import Call, Mismatch, Unknown
+from calc.network.shapes import TensorInfo
 
 _MOST_EVALUATIONS = 20_000  # of nodes, in one walk: a few tenths of a second
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from calc.graph.failures import Guess
-from calc.graph.model import Node, TensorInfo
+from calc.graph.model import Node
 from calc.graph.program import Body, Program
 from calc.graph.shapes.guessing import Guesser
 from calc.graph.shapes.trip_counts import TripCounter
+from calc.network.shapes import TensorInfo
 
 
 class WalkState(ABC):

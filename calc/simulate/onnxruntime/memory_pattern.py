@@ -3,9 +3,9 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterable
 
-from calc.allocators import Buffer, Event
 from calc.allocators.allocator import round_up
 from calc.allocators.arena import GRANULE
+from calc.traces.events import Buffer, Event
 
 
 def pattern_size(first_run: Iterable[Event]) -> int:

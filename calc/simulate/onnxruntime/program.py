@@ -7,8 +7,9 @@ from itertools import count
 from operator import attrgetter
 from typing import Any
 
-from calc.graph.model import Node, SizedGraph, TensorInfo
-from calc.layers.kinds import kind_of
+from calc.graph.model import Node, SizedGraph
+from calc.graph.recovery.kinds import kind_of
+from calc.network.shapes import TensorInfo
 
 # An axis as ONNX Runtime knows it before it sees the inputs: a number, a name, or not at all.
 Axis = int | str | None
@@ -30,7 +31,7 @@ class Op:
 
 class Program:
     def __init__(self, graph: SizedGraph) -> None:
-        self.opset = graph.model.opset
+        self.opset = graph.opset
         self.inputs = graph.inputs
         self.outputs = frozenset(graph.outputs)
         self.tensors = dict(graph.tensors)  # only what is static in them may decide anything

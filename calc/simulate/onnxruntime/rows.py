@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from math import prod
 
-from calc.graph.model import TensorInfo
-from calc.layers.kinds import OPAQUE
-from calc.layers.scopes import module_of, name_of
+from calc.graph.recovery.scopes import module_of, name_of
+from calc.network.layers import OPAQUE
+from calc.network.shapes import TensorInfo
 from calc.simulate.onnxruntime.placement import reads_on_host, writes_on_host
 from calc.simulate.onnxruntime.plan import Plan
-from calc.simulate.simulation import LayerRun, WeightRow
+from calc.traces.rows import LayerRun, WeightRow
 
 
 def weight_rows(plan: Plan, info: Callable[[str], TensorInfo]) -> list[WeightRow]:

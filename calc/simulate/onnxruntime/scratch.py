@@ -5,7 +5,7 @@ from math import prod
 
 from calc.devices.convolution import Convolution
 from calc.dtypes import FLOAT32
-from calc.graph.model import TensorInfo
+from calc.network.shapes import TensorInfo
 from calc.simulate.onnxruntime.program import Op
 from calc.simulate.onnxruntime.registry import Rules
 

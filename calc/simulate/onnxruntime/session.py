@@ -2,27 +2,24 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from calc.allocators import Buffer, Event, Moment, Part, Phase
-from calc.devices.convolution import Convolution
-from calc.graph.model import SizedGraph, TensorInfo
-from calc.layers.scopes import name_of
+from calc.graph.model import SizedGraph
+from calc.graph.recovery.scopes import name_of
+from calc.network.shapes import TensorInfo
 from calc.simulate.onnxruntime.memory_pattern import pattern_size
 from calc.simulate.onnxruntime.plan import Plan
 from calc.simulate.onnxruntime.program import Op
 from calc.simulate.onnxruntime.scratch import CONVOLUTIONS, SCRATCH, convolution
+from calc.traces.events import Buffer, Event, Moment, Part, Phase
 
 RUNS = 3  # the second is the first with a memory pattern; the third finds the arena as later ones do
 COMPUTE_STREAM = 1  # weights are loaded on none
 
 
 class Session:
-    def __init__(
-        self, graph: SizedGraph, plan: Plan, info: Callable[[str], TensorInfo], workspace: Callable[[Convolution], int]
-    ) -> None:
-        self.plan, self.info, self.workspace = plan, info, workspace
+    def __init__(self, graph: SizedGraph, plan: Plan, info: Callable[[str], TensorInfo]) -> None:
+        self.plan, self.info = plan, info
         self.cache = graph.cache_inputs | graph.cache_outputs
         self.has_pattern = all(name in graph.declared for name in graph.inputs)
-        self.convolutions: dict[Convolution, int] = {}
 
     def events(self) -> list[Event]:
         loading = Moment(0, Phase.LOAD)
@@ -81,11 +78,6 @@ class Session:
         inputs, outputs = ([self.info(name) for name in names if name] for names in (op.inputs, op.outputs))
         if op.kind in SCRATCH:
             sizes = SCRATCH[op.kind](op, inputs, outputs)
-        elif len(inputs[0].shape) == len(inputs[1].shape) == len(outputs[0].shape) > 2:
-            call = convolution(op, inputs, outputs)
-            if call not in self.convolutions:
-                self.convolutions[call] = self.workspace(call)
-            sizes = [self.convolutions[call]]
-        else:  # a damaged node, whose output is a guess
-            sizes = []
-        yield from (Buffer(size, Part.TEMPORARIES, COMPUTE_STREAM) for size in sizes if size > 0)
+            yield from (Buffer(size, Part.TEMPORARIES, COMPUTE_STREAM) for size in sizes if size > 0)
+        elif len(inputs[0].shape) == len(inputs[1].shape) == len(outputs[0].shape) > 2:  # else the node is damaged
+            yield Buffer(0, Part.TEMPORARIES, COMPUTE_STREAM, workspace=convolution(op, inputs, outputs))

@@ -6,8 +6,8 @@ from math import prod
 import numpy
 
 from calc.dtypes import INT64
-from calc.graph.model import TensorInfo
-from calc.layers.kinds import OPAQUE
+from calc.network.layers import OPAQUE
+from calc.network.shapes import TensorInfo
 from calc.simulate.onnxruntime import known_shapes
 from calc.simulate.onnxruntime.kernels import RANDOM
 from calc.simulate.onnxruntime.program import MOST_ROUNDS, Known, Op, Program

@@ -2,10 +2,10 @@
 
 from typing import Any, TypeVar
 
-from calc.allocators.events import Part
 from calc.dtypes import FLOAT32, FLOAT64, DType, Shape
 from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.tensor import Tensor
+from calc.traces.events import Part
 
 Operand = TypeVar("Operand", Tensor, Tensor | None)
 
@@ -57,10 +57,11 @@ def to_half(x: Operand) -> Operand:
         return x
     if x.edge is None or x.edge.function.inputs or x.dtype != FLOAT32:
         return cast(x, runtime.autocast)
-    if x not in runtime.cast_weights:
-        runtime.cast_weights[x] = cast(x, runtime.autocast)
-        runtime.cast_weights[x].storage.relabel(Part.WEIGHTS)
-    return runtime.cast_weights[x]
+    if x not in runtime.autocast_cache:
+        runtime.autocast_cache[x] = cast(x, runtime.autocast)
+        runtime.autocast_cache[x].storage.relabel(Part.WEIGHTS)
+    copy: Tensor = runtime.autocast_cache[x]
+    return copy
 
 
 def to_float(x: Operand) -> Operand:

@@ -2,42 +2,13 @@
 
 import heapq
 from collections.abc import Callable, Sequence
-from typing import Any, final
+from functools import partial
+from typing import Any
 
-from calc.allocators.events import Moment, Part, Phase
-from calc.simulate.pytorch.reduction import sum_to
+from calc.dtypes import Shape
 from calc.simulate.pytorch.runtime import Runtime
-from calc.simulate.pytorch.tensor import Tensor, pointwise
-
-Gradients = Sequence[Tensor | None]
-# Called with the output's gradient, the inputs' edges (None where no gradient is wanted), and what was saved.
-# It must close over no tensor: whatever it needs is saved, so that it is counted and freed.
-Backward = Callable[..., Gradients]
-
-
-class Function:
-    """One node of the tape."""
-
-    __slots__ = ("backward", "gpu", "gradients", "inputs", "layer", "order", "recompute", "saved", "several")
-
-    def __init__(self, runtime: Runtime, backward: Backward, inputs: Sequence["Edge | None"], outputs: int) -> None:
-        self.backward, self.inputs, self.layer, self.gpu = backward, inputs, runtime.moment.layer, runtime.gpu
-        self.gradients: list[Tensor | None] = [None] * outputs
-        self.saved: Sequence[Tensor | None] = ()
-        self.several = outputs > 1
-        self.order = 0  # the engine runs the latest first; 0 for a parameter that this pass has not used yet
-        self.recompute: Callable[[], Gradients] | None = None  # stands for `saved` under checkpointing
-
-
-@final
-class Edge:
-    """A tensor as the tape knows it: no memory, only where its gradient goes and what that looks like."""
-
-    __slots__ = ("dtype", "function", "index", "shape", "strides")
-
-    def __init__(self, function: Function, index: int, tensor: Tensor) -> None:
-        self.function, self.index = function, index
-        self.shape, self.strides, self.dtype = tensor.shape, tensor.strides, tensor.dtype
+from calc.simulate.pytorch.tensor import Backward, Edge, Function, Gradients, Tensor, pointwise, reduce
+from calc.traces.events import LAYER, Part
 
 
 class Accumulator:
@@ -78,17 +49,23 @@ def record_several(
     edges = [tensor and tensor.edge for tensor in inputs]
     if not runtime.grad_enabled or not any(edges):
         return outputs
+    order = runtime.recorded + 1
+    for edge in edges:
+        if edge and not edge.function.order:
+            edge.function.order = order
+            order += 1
     function = Function(runtime, backward, edges, len(outputs))
-    for each in (*(edge.function for edge in edges if edge and not edge.function.order), function):
-        runtime.recorded = each.order = runtime.recorded + 1
-    function.saved = [tensor and tensor.detach() for tensor in saved]
+    runtime.recorded = function.order = order
     for index, output in enumerate(outputs):
         if output.dtype.floating:
             output.edge = Edge(function, index, output)
-    if runtime.on_record:
-        runtime.on_record(function)
-    for tensor in filter(None, function.saved):
-        runtime.saved_by.setdefault(tensor.storage.buffer, function.layer)
+    if saved:
+        function.saved = [tensor and tensor.detach() for tensor in saved]
+        if runtime.on_record:
+            runtime.on_record(function)
+        for tensor in function.saved:
+            if tensor:
+                runtime.saved_by.setdefault(tensor.storage.buffer, function.moment)
     return outputs
 
 
@@ -99,7 +76,14 @@ def needs_grad(tensor: Tensor | None) -> bool:
 def when_backward_returns_here(runtime: Runtime, hook: Callable[[], None]) -> None:
     """Call it after the gradients of everything recorded later, and before those of anything recorded so far."""
     if runtime.grad_enabled:
-        runtime.backward_hooks.append((runtime.recorded, hook))
+        runtime.backward_hooks.append(
+            (runtime.recorded, partial(_at_layer, runtime, runtime.moment // LAYER - 1, hook))
+        )
+
+
+def _at_layer(runtime: Runtime, index: int, hook: Callable[[], None]) -> None:
+    runtime.enter_layer(index)
+    hook()
 
 
 def run_backward(loss: Tensor) -> None:
@@ -108,6 +92,7 @@ def run_backward(loss: Tensor) -> None:
     seed = loss.like()  # the caller holds it until the pass ends
     ready: list[tuple[int, Function]] = []
     _deliver(seed.detach(), loss.edge, ready)
+    phase = runtime.moment % LAYER
     before = runtime.thread, runtime.gpu, runtime.grad_enabled
     runtime.thread, runtime.part, runtime.grad_enabled = "autograd", Part.TEMPORARIES, False
     while ready:
@@ -115,8 +100,8 @@ def run_backward(loss: Tensor) -> None:
         runtime.gpu = function.gpu
         while hooks and hooks[-1][0] >= function.order:
             hooks.pop()[1]()
-        if function.inputs and function.layer != runtime.moment.layer:
-            runtime.moment = Moment(runtime.moment.step, Phase.BACKWARD, function.layer)
+        if function.inputs:
+            runtime.moment = function.moment - function.moment % LAYER + phase  # the layer that recorded it
         gradients = _call(function)
         function.saved, function.recompute, function.order = (), None, 0
         for edge in function.inputs:
@@ -139,9 +124,18 @@ def _call(function: Function) -> list[Any]:
             results[index] = None
             continue
         # The engine undoes broadcasting and promotion. Each edge gets a tensor of its own, so sharing can be counted.
-        results[index] = grad = grad.detach() if grad.shape == edge.shape else sum_to(grad, edge.shape)
-        results[index] = grad = grad.to(edge.dtype)
+        results[index] = grad = grad.detach() if grad.shape == edge.shape else _sum_to(grad, edge.shape)
+        if grad.dtype != edge.dtype:
+            results[index] = grad = grad.like(edge.dtype)
     return results
+
+
+def _sum_to(x: Tensor, shape: Shape) -> Tensor:
+    """Undo broadcasting."""
+    added = x.rank - len(shape)
+    axes = [axis for axis in range(x.rank) if axis < added or shape[axis - added] != x.shape[axis]]
+    total = reduce(x, axes, shape)
+    return total.view(shape, total.strides) if added > 0 else total
 
 
 def _deliver(grad: Tensor, edge: Edge, ready: list[tuple[int, Function]]) -> None:

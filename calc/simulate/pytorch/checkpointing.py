@@ -1,10 +1,24 @@
 """torch.utils.checkpoint, non-reentrant: a block keeps only its inputs, and runs again when backward reaches it."""
 
-from calc.simulate.pytorch.autograd import Function, Gradients
+from functools import partial
+
+from calc.errors import Error
 from calc.simulate.pytorch.module import Module, Values
+from calc.simulate.pytorch.tensor import Function, Gradients
+from calc.text import counted
 
 
-def run_checkpointed(module: Module, values: Values, start: int, stop: int) -> None:
+def checkpoint_blocks(module: Module) -> None:
+    blocks = module.network.architecture.blocks
+    if not blocks:
+        raise Error("No repeated blocks were found in this model, so none can be checkpointed. Leave it out.")
+    for block in module.architecture.blocks:
+        module.wrappers[block.start] = block.stop, partial(_run_checkpointed, module)
+    text = f"Checkpointing covers {counted(len(blocks), 'block')}, from {blocks[0].module} to {blocks[-1].module}."
+    module.runtime.note(text, guess=False)
+
+
+def _run_checkpointed(module: Module, values: Values, start: int, stop: int) -> None:
     runtime = module.runtime
     if not runtime.grad_enabled:
         return module.run_layers(values, start, stop)
@@ -20,7 +34,7 @@ class _Block:
 
     def __init__(self, module: Module, values: Values, start: int, stop: int) -> None:
         self._module, self._span, self._autocast = module, range(start, stop), module.runtime.autocast
-        layers = module.network.layers[start:stop]
+        layers = module.architecture.layers[start:stop]
         self._inputs = {name: values[name] for layer in layers for name in layer.inputs if name in values}
         self._forgotten = 0
         self._recomputed: list[Gradients] | None = None
@@ -51,7 +65,7 @@ class _Block:
         for position in self._span:
             if len(recomputed) < self._forgotten:
                 self._module.run_layers(values, position, position + 1)
-        runtime.on_record, runtime.grad_enabled, runtime.autocast = None, False, None
-        runtime.cast_weights.clear()
+        runtime.on_record, runtime.grad_enabled = None, False
+        runtime.leave_autocast()
         runtime.part, runtime.moment = before
         return recomputed

@@ -6,16 +6,16 @@ from math import prod
 from typing import NamedTuple
 
 from calc.dtypes import FLOAT32, INT64
-from calc.layers import Network
+from calc.network.architecture import Architecture
 from calc.simulate.pytorch import aten
-from calc.simulate.pytorch.autograd import Edge, Gradients, record
+from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.rules.normalisation import softmax
-from calc.simulate.pytorch.tensor import Tensor, pointwise
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, pointwise
 
 _ON_SCORES = ("binary-cross-entropy", "focal")  # a detector's boxes get a regression loss beside these
 
 
-def total_loss(asked: str | None, outputs: Mapping[str, Tensor], network: Network) -> Tensor:
+def total_loss(asked: str | None, outputs: Mapping[str, Tensor], network: Architecture) -> Tensor:
     kind = asked or _likely_loss(list(outputs.values()), network)
     text = f"The loss is {_LOSSES[kind].title}, {'as asked' if asked else 'going by the outputs'}."
     next(iter(outputs.values())).runtime.note(text, guess=not asked, setting="loss")
@@ -24,7 +24,7 @@ def total_loss(asked: str | None, outputs: Mapping[str, Tensor], network: Networ
     return reduce(_add, losses)
 
 
-def _likely_loss(outputs: Sequence[Tensor], network: Network) -> str:
+def _likely_loss(outputs: Sequence[Tensor], network: Architecture) -> str:
     """One output with several classes is taken for logits. Volumes are nearly always segmented with a Dice term."""
     first, doubts = outputs[0], outputs[0].runtime.doubts
     if network.loss:

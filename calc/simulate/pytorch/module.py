@@ -1,95 +1,108 @@
 """A network's parameters on the card, and its forward pass."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from math import prod
 
-from calc.allocators.events import Moment, Part
-from calc.dtypes import BOOL, FLOAT32, INT4, INT8, DType
-from calc.graph.model import SizedGraph
-from calc.layers import Network, Stored
-from calc.layers.kinds import OPAQUE
+from calc.dtypes import FLOAT32
+from calc.errors import Error
+from calc.network.network import Network
+from calc.network.shapes import Shapes
+from calc.scenario import Scenario
 from calc.simulate.pytorch.autograd import Accumulator
-from calc.simulate.pytorch.iteration import body_of, finish_loop
+from calc.simulate.pytorch.iteration import finish_loop
+from calc.simulate.pytorch.rows import Result, Tables
 from calc.simulate.pytorch.rules import Call, run
 from calc.simulate.pytorch.runtime import Runtime
 from calc.simulate.pytorch.tensor import Tensor, empty
-from calc.simulate.simulation import LayerRun, WeightRow
+from calc.simulate.pytorch.weights import WeightTypes
+from calc.traces.events import LAYER, Part
+from calc.traces.repeats import NotPeriodic
 
 Values = dict[str, Tensor]
 # Runs the layers from a start up to a stop in place of `Module.run_layers`, which it is expected to call.
 Wrapper = Callable[[Values, int, int], None]
 
-_INT4_BLOCK = 64  # weights for each scale, as in bitsandbytes
-
-
-def stored_float_type(network: Network) -> DType:
-    """The type of most of the file's floating-point weights, or else of its inputs."""
-    elements: Counter[DType] = Counter()
-    for each in network.stored.values():
-        elements[each.dtype] += prod(each.shape)
-    elements.update(network.graph.tensors[name].dtype for name in network.graph.inputs)
-    return next((dtype for dtype, _ in elements.most_common() if dtype.floating and dtype.bits >= 16), FLOAT32)
-
 
 class Module:
-    def __init__(self, network: Network, graph: SizedGraph, runtime: Runtime) -> None:
-        self.network, self.graph, self.runtime = network, graph, runtime
-        runtime.stored_float = stored_float_type(network)
+    def __init__(self, network: Network, runtime: Runtime, scenario: Scenario) -> None:
+        """It runs the abridged architecture, where the network has one."""
+        self.network, self.runtime = network, runtime
+        whole, abridged = network.architecture, network.abridged
+        self.architecture = abridged.architecture if abridged else whole
+        self._indices = abridged.indices if abridged else range(len(whole.layers))
+        self._use(network.shapes)
+        runtime.stored_float = whole.float_type
+        runtime.float_type = FLOAT32 if scenario.autocast else scenario.float_type or whole.float_type
+        constants = (
+            name for name, stored in whole.stored.items() if not stored.parameter and name in self.shapes.tensors
+        )
+        resized = {name: self.shapes.tensors[name].shape for name in constants}
+        self.types = WeightTypes(whole.float_type, runtime.float_type, resized)
         self.state: Values = {}
         self.accumulators: dict[str, Accumulator] = {}  # of the trainable parameters
         self.wrappers: dict[int, tuple[int, Wrapper]] = {}  # start: (stop, wrapper)
-        self._scales: dict[str, Tensor] = {}
-        self._runs: dict[str, LayerRun] = {}
+        self.results: dict[int, Result] = {}
+        self._inexact: set[int] = set()
+        self._scales: list[Tensor] = []
+
+    def resize(self, scenario: Scenario) -> None:
+        """The passes from here on run at these sizes."""
+        shapes = self.network.at_sizes(scenario)
+        if shapes.branches != self.shapes.branches:
+            raise Error("The model takes other branches at the validation batch. Estimate that as inference instead.")
+        self._use(shapes)
+
+    def _use(self, shapes: Shapes) -> None:
+        if self.network.abridged and not self.network.abridged.holds_at(shapes):
+            raise NotPeriodic
+        self.shapes = shapes
+
+    def each(self, names: Sequence[str] | Mapping[str, object]) -> Iterator[str]:
+        """Weights or inputs, each at the first layer that reads it, so that the trace knows its block."""
+        runtime, readers, indices = self.runtime, self.architecture.readers, self._indices
+        before = runtime.moment
+        for name in names:
+            if self.network.abridged:
+                runtime.enter_layer(indices[readers[name][0]] if name in readers else -1)
+            yield name
+        runtime.moment = before
 
     def load(self, name: str) -> Tensor:
         """Put a parameter or a buffer on the current GPU."""
-        stored = self.network.stored[name]
-        tensor = self.state[name] = self.new_state(stored)
-        if stored.quantised:
-            scales = max(stored.shape) if stored.quantised == "int8" else -(-tensor.elements // _INT4_BLOCK)
-            self._scales[name] = tensor.new((scales,), FLOAT32)
+        stored = self.architecture.stored[name]
+        tensor, *scales = [empty(self.runtime, *piece) for piece in self.types.pieces(stored)]
+        self.state[name] = tensor
+        self._scales += scales
         if stored.trainable:
             self.accumulators[name] = Accumulator(tensor)
         return tensor
 
-    def new_state(self, stored: Stored) -> Tensor:
-        info = self.graph.tensors.get(stored.name)  # a constant with a size baked in changes with that size
-        dtype = {"int8": INT8, "int4": INT4}.get(stored.quantised or "", stored.dtype)
-        dtype = dtype if stored.keeps_type else self.runtime.cast_with_model(dtype)
-        return empty(self.runtime, info.shape if info else stored.shape, dtype)
-
     def new_inputs(self, copies: int = 1) -> Values:
         """One batch on the card, or `copies` of them end to end."""
-        return self._new(
-            [name for name in self.graph.inputs if name not in self.graph.cache_inputs], Part.ACTIVATIONS, copies
-        )
+        self.runtime.part = Part.ACTIVATIONS
+        return {name: self._new(name, copies) for name in self.shapes.inputs if name not in self.shapes.cache_inputs}
 
     def new_caches(self, start: int, stop: int) -> Values:
         """What the last pass left in the cache for these layers. This pass replaces it."""
-        read = (name for layer in self.network.layers[start:stop] for name in layer.inputs)
-        return self._new([name for name in dict.fromkeys(read) if name in self.graph.cache_inputs], Part.KV_CACHE)
+        caches = self.shapes.cache_inputs
+        read = (name for layer in self.architecture.layers[start:stop] for name in layer.inputs) if caches else ()
+        self.runtime.part = Part.KV_CACHE
+        return {name: self._new(name) for name in self.each([name for name in dict.fromkeys(read) if name in caches])}
 
-    def _new(self, names: list[str], part: Part, copies: int = 1) -> Values:
-        self.runtime.part = part
-        inputs = {}
-        for name in names:
-            info = self.graph.tensors[name]
-            shape = tuple(extent * copies for extent in info.shape[:1]) + info.shape[1:]
-            inputs[name] = empty(self.runtime, shape, self.runtime.cast_with_model(info.dtype))
-        return inputs
+    def _new(self, name: str, copies: int = 1) -> Tensor:
+        info = self.shapes.tensors[name]
+        shape = tuple(extent * copies for extent in info.shape[:1]) + info.shape[1:]
+        return empty(self.runtime, shape, self.runtime.cast_with_model(info.dtype))
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Values:
-        values = {**self.state, **inputs, **self.new_caches(0, len(self.network.layers))}
-        self.run(values, 0, len(self.network.layers))
+        values = {**self.state, **inputs, **self.new_caches(0, len(self._indices))}
+        self.run(values, 0, len(self._indices))
         return self.outputs(values)
 
     def outputs(self, values: Values) -> Values:
         # A cache that is only handed through was never made.
-        outputs = {name: values[name] for name in self.network.outputs if name in values}
-        for name in self.graph.cache_outputs.intersection(outputs):
+        outputs = {name: values[name] for name in self.architecture.outputs if name in values}
+        for name in self.shapes.cache_outputs.intersection(outputs):
             outputs[name].storage.relabel(Part.KV_CACHE)
         return outputs
 
@@ -98,65 +111,52 @@ class Module:
         for first, (last, wrapper) in sorted(self.wrappers.items()):
             if start <= first < stop:
                 self.run_layers(values, start, first)
+                self.runtime.enter_layer(self._indices[first])
                 wrapper(values, first, last)
                 start = last
         self.run_layers(values, start, stop)
 
     def run_layers(self, values: Values, start: int, stop: int) -> None:
-        runtime, network = self.runtime, self.network
-        step, phase, _ = runtime.moment
+        runtime, architecture, tensors = self.runtime, self.architecture, self.shapes.tensors
+        before_any_layer = runtime.moment % LAYER + LAYER
         runtime.part = Part.ACTIVATIONS
-        for index in range(start, stop):
-            layer = network.layers[index]
-            runtime.moment = Moment(step, phase, layer.name)
-            call = Call(layer, network, self.graph, runtime)
+        for position in range(start, stop):
+            layer, index = architecture.layers[position], self._indices[position]
+            runtime.moment = before_any_layer + index * LAYER
+            call = Call(layer, architecture.shaped_like[position], tensors, architecture, runtime)
+            made = len(runtime.buffers.sizes)
             if layer.kind == "Loop":
-                body = body_of(layer, network.layers[:index], network.in_file)
-                outputs = finish_loop(call, values, partial(self.run_layers, values, body, index))
+                body = partial(self.run_layers, values, architecture.loop_bodies[position], position)
+                outputs = finish_loop(call, self.shapes.trip_counts[layer.attributes["node"]], values, body)
             elif layer.kind == "Carry" and layer.output in values:  # the last iteration has handed it on
                 outputs = ()
             else:
                 outputs = run(call, *map(values.get, layer.inputs))
             values.update(zip(layer.outputs, outputs, strict=False))
             del outputs
-            values.pop("", None)  # outputs that the file leaves out
-            if layer.name not in self._runs:
-                self._runs[layer.name] = self._describe(call, values)
-            for name in network.releases[index]:
+            values.pop("", None)  # outputs that the layer leaves out
+            if index not in self.results:
+                self._describe(call, index, values, made)
+            for name in architecture.releases[position]:
                 values.pop(name, None)
 
-    def layer_runs(self) -> list[LayerRun]:
-        saved: Counter[str] = Counter()
-        for buffer, layer in self.runtime.saved_by.items():
-            if buffer and buffer.part != Part.WEIGHTS and layer in self._runs:
-                saved[layer] += buffer.size
-        return [replace(run, saved_bytes=saved[name]) if name in saved else run for name, run in self._runs.items()]
-
-    def weight_rows(self) -> list[WeightRow]:
-        rows = []
-        for name, tensor in self.state.items():
-            stored, users = self.network.stored[name], self.network.consumers(name)
-            module, layer = (users[0].module, users[0].name) if users else ("", "")
-            size = tensor.bytes + (self._scales[name].bytes if name in self._scales else 0)
-            dtype = tensor.dtype.name
-            is_quantised = tensor.rank > 1 and tensor.dtype.bits <= 8 and tensor.dtype != BOOL
-            parameters = tensor.elements if stored.parameter or is_quantised else 0  # as PyTorch counts: no buffers
-            rows.append(WeightRow(name, module, layer, tensor.shape, dtype, parameters, size, stored.trainable))
-        return rows
-
-    def _describe(self, call: Call, values: Values) -> LayerRun:
-        layer = call.layer
-        outputs = [values[name] for name in layer.outputs if name in values]
-        own = {each.storage for each in outputs} - {values[name].storage for name in layer.inputs if name}
-        first = outputs[0]
-        size = sum(storage.size for storage in own)
-        return LayerRun(
-            layer.name,
-            layer.module,
-            layer.kind.removeprefix(OPAQUE),
-            first.shape,
-            first.dtype.name,
-            size,
-            0,
-            call.exact,
+    def tables(self) -> Tables:
+        repeats, runtime = self.network.abridged.repeats if self.network.abridged else (), self.runtime
+        inexact = frozenset(self._inexact)
+        return Tables(
+            self.network.architecture, repeats, self.types, self.results, inexact, runtime.buffers, runtime.saved_by
         )
+
+    def _describe(self, call: Call, index: int, values: Values, made: int) -> None:
+        """`made` is how many buffers there were before the layer ran."""
+        new: dict[int, int] = {}
+        first = None
+        for name, like in zip(call.layer.outputs, call.shaped_like, strict=True):
+            if output := values.get(name):
+                first, buffer = first or output, output.storage.buffer
+                if buffer is not None and buffer >= made:
+                    new[buffer] = output.storage.size
+                if not call.tensors[like].exact:
+                    self._inexact.add(index)
+        assert first
+        self.results[index] = Result(first.shape, first.dtype, sum(new.values()))

@@ -1,20 +1,23 @@
 """Optimizer state, which appears at the first step, and the step's temporaries (torch/optim, foreach on CUDA)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from calc.allocators.events import Part
 from calc.dtypes import FLOAT32, UINT8
-from calc.simulate.pytorch.reduction import reduce
-from calc.simulate.pytorch.tensor import Tensor
+from calc.simulate.pytorch.runtime import Runtime
+from calc.simulate.pytorch.tensor import Tensor, reduce
+from calc.traces.events import Part
 
 # bitsandbytes/optim/optimizer.py
 _LEAST_QUANTISED, _ELEMENTS_PER_SCALE = 4096, 256
 
 
+Parameters = Callable[[], Iterable[Tensor]]
+
+
 class Recipe(NamedTuple):
     state: Callable[[Tensor], list[Tensor]]  # for one parameter
-    temporaries: Callable[[Sequence[Tensor]], list[Tensor]]  # those alive as a step ends
+    temporaries: Callable[[Parameters], list[Tensor]]  # those alive as a step ends
     state_copies: int  # the state's size, roughly, in copies of the parameters
 
 
@@ -22,14 +25,14 @@ def _copies(count: int) -> Callable[[Tensor], list[Tensor]]:
     return lambda parameter: [parameter.like() for _ in range(count)]
 
 
-def _foreach(count: int) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-    return lambda parameters: [parameter.like() for _ in range(count) for parameter in parameters]
+def _foreach(count: int) -> Callable[[Parameters], list[Tensor]]:
+    return lambda parameters: [parameter.like() for _ in range(count) for parameter in parameters()]
 
 
-def _adafactor_loop(parameters: Sequence[Tensor]) -> list[Tensor]:
+def _adafactor_loop(parameters: Parameters) -> list[Tensor]:
     """One parameter's update is still named while the next one's norms are taken and its update is made."""
     update: list[Tensor] = []
-    for parameter in parameters:
+    for parameter in parameters():
         if parameter.rank > 1:
             reduce(parameter, [parameter.rank - 2], parameter.shape[-1:])
         update = [parameter.like()]
@@ -73,21 +76,20 @@ RECIPES = {
 
 
 class Optimizer:
-    def __init__(self, name: str, parameters: Sequence[Tensor]) -> None:
-        self._recipe, self._state = RECIPES[name], dict[Tensor, list[Tensor]]()
+    def __init__(self, name: str, runtime: Runtime, parameters: Parameters) -> None:
+        self._recipe, self._runtime, self._parameters = RECIPES[name], runtime, parameters
+        self._state: list[list[Tensor]] | None = None
         if name == "adagrad":  # it alone makes its state when it is built
-            self._create_state(parameters)
-        if name == "adam-8bit" and parameters:
-            parameters[0].runtime.note("8-bit Adam's state is laid out as in bitsandbytes. No measurement backs this.")
+            self._create_state()
+        if name == "adam-8bit":
+            runtime.note("8-bit Adam's state is laid out as in bitsandbytes. No measurement backs this.")
 
-    def step(self, parameters: Sequence[Tensor]) -> None:
-        self._create_state(parameters)
-        for parameter in parameters[:1]:
-            parameter.runtime.part = Part.TEMPORARIES
-        self._recipe.temporaries(parameters)
+    def step(self) -> None:
+        self._create_state()
+        self._runtime.part = Part.TEMPORARIES
+        self._recipe.temporaries(self._parameters)
 
-    def _create_state(self, parameters: Sequence[Tensor]) -> None:
-        for parameter in parameters:
-            if parameter not in self._state:
-                parameter.runtime.part = Part.OPTIMIZER
-                self._state[parameter] = self._recipe.state(parameter)
+    def _create_state(self) -> None:
+        if self._state is None:
+            self._runtime.part = Part.OPTIMIZER
+            self._state = [self._recipe.state(parameter) for parameter in self._parameters()]

@@ -2,97 +2,61 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 
-from calc.allocators.events import Buffer, Event, Moment, Part, Phase
-from calc.devices import Card, Convolution
+from calc.devices.convolution import Convolution
+from calc.devices.hardware import Feature, Hardware
 from calc.doubts import Doubts
 from calc.dtypes import FLOAT32, DType
 from calc.notes import Note
-from calc.units import MIB
-
-if TYPE_CHECKING:
-    from calc.simulate.pytorch.autograd import Function
-    from calc.simulate.pytorch.tensor import Tensor
+from calc.traces.events import Cublas
+from calc.traces.recorder import Recorder
 
 
-@dataclass(frozen=True)
-class Hardware:
-    """What PyTorch reads from a card to choose its kernels. The defaults are an A100's."""
-
-    capability: tuple[int, int] = (8, 0)
-    multiprocessors: int = 108
-    threads_per_multiprocessor: int = 2048
-
-    @classmethod
-    def of(cls, card: Card | None) -> "Hardware":
-        return cls(card.compute_capability, card.multiprocessors, card.threads_per_multiprocessor) if card else cls()
-
-    @property
-    def is_gpu(self) -> bool:
-        return self.capability > (0, 0)
-
-    @property
-    def cublas_workspace(self) -> int:
-        """aten/src/ATen/cuda/CublasHandlePool.cpp"""
-        return 32 * MIB if self.capability >= (9, 0) else 8_519_680 if self.is_gpu else 0
-
-
-@dataclass(slots=True, eq=False)
-class Runtime:
+@dataclass(slots=True, eq=False, kw_only=True)
+class Runtime(Recorder):
     hardware: Hardware
-    workspace: Callable[[Convolution], int]
-    doubts: Doubts = field(default_factory=Doubts)
-    torch_version: tuple[int, int] | None = None
-    stored_float: DType = FLOAT32  # the type of the file's weights
-    float_type: DType = FLOAT32  # and what the model is cast to
-
-    devices: list[list[Event]] = field(default_factory=lambda: [[]])
-    gpu: int = 0  # the one that kernels run on
-    stream: int = 0
-    moment: Moment = Moment(0, Phase.LOAD)  # noqa: RUF009 (immutable)
-    part: Part = Part.WEIGHTS  # of what is allocated now
+    doubts: Doubts
+    torch_version: tuple[int, int] | None
+    decisions: dict[Feature, bool] = field(default_factory=dict)
+    stored_float: DType = FLOAT32  # the type of the model's weights
+    float_type: DType = FLOAT32  # and what it is cast to
 
     training: bool = False
     grad_enabled: bool = False
     autocast: DType | None = None
-    cast_weights: dict["Tensor", "Tensor"] = field(default_factory=dict)
+    autocast_cache: dict[object, Any] = field(default_factory=dict)  # each parameter's half-precision copy
     thread: str = "main"
     recorded: int = 0  # autograd functions so far
-    on_record: Callable[["Function"], None] | None = None
+    on_record: Callable[[Any], None] | None = None  # called with each
     backward_hooks: list[tuple[int, Callable[[], None]]] = field(default_factory=list)
 
-    saved_by: dict[Buffer | None, str] = field(default_factory=dict)  # the first layer that keeps each for backward
-    convolutions: dict[Convolution, int] = field(default_factory=dict)
+    saved_by: dict[int | None, int] = field(default_factory=dict)  # the moment at which each buffer was first saved
     notes: dict[Note, None] = field(default_factory=dict)
     _cublas_handles: set[tuple[int, str]] = field(default_factory=set)
 
-    def allocate(self, size: int, part: Part, gpu: int, optional: bool = False) -> Buffer:
-        buffer = Buffer(size, part, self.stream, optional)
-        self.devices[gpu].append(Event(buffer, True, self.moment))
-        return buffer
-
-    def scratch(self, *sizes: int, gpu: int | None = None, optional: bool = False) -> None:
-        """Memory that one kernel takes and gives back."""
-        gpu = self.gpu if gpu is None else gpu
-        buffers = [self.allocate(size, Part.TEMPORARIES, gpu, optional) for size in sizes if size]
-        self.devices[gpu].extend(Event(buffer, False, self.moment) for buffer in reversed(buffers))
+    def has(self, feature: Feature) -> bool:
+        """The only way to read the card, so that the trace knows which others it serves."""
+        return self.decisions.setdefault(feature, self.hardware.has(feature))
 
     def use_cublas(self) -> None:
         """Each thread takes a workspace at its first matrix product, and keeps it."""
-        if (self.gpu, self.thread) not in self._cublas_handles and self.hardware.is_gpu:
+        if (self.gpu, self.thread) not in self._cublas_handles:
             self._cublas_handles.add((self.gpu, self.thread))
-            self.allocate(self.hardware.cublas_workspace, Part.TEMPORARIES, self.gpu)
+            self.request(Cublas(), self.gpu)
 
     def use_cudnn(self, call: Convolution) -> None:
-        if call not in self.convolutions:
-            self.convolutions[call] = self.workspace(call)
-        if size := self.convolutions[call]:
-            self.scratch(size, optional=True)
+        self.scratch(call, optional=True)
+
+    def leave_autocast(self) -> None:
+        self.autocast = None
+        self.autocast_cache.clear()
 
     def fresh(self) -> "Runtime":
         """Another process, with the same card and libraries."""
-        return Runtime(self.hardware, self.workspace, self.doubts, self.torch_version)
+        return Runtime(
+            hardware=self.hardware, doubts=self.doubts, torch_version=self.torch_version, decisions=self.decisions
+        )
 
     def cast_with_model(self, dtype: DType) -> DType:
         return self.float_type if dtype == self.stored_float else dtype

@@ -110,3 +110,9 @@ def viewed(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
         if covered != elements:
             return None
     return tuple(result[::-1])
+
+
+@_remembered
+def preserved(shape: Shape, strides: Shape) -> Shape:
+    """For a new tensor with the same order of axes in memory."""
+    return strides if is_dense(shape, strides) else elementwise(((shape, strides),))[1]

@@ -1,16 +1,15 @@
 """Tensors without values. As in PyTorch, memory is freed when the last reference to it goes."""
 
 import sys
+from collections.abc import Callable, Collection, Sequence
 from math import prod
-from typing import TYPE_CHECKING, final
+from typing import final
 
-from calc.allocators.events import Event, Part
+from calc.devices.reduction import reduction_scratch
 from calc.dtypes import DType, Shape
 from calc.simulate.pytorch import strides as layout
 from calc.simulate.pytorch.runtime import Runtime
-
-if TYPE_CHECKING:
-    from calc.simulate.pytorch.autograd import Edge
+from calc.traces.events import Part
 
 
 class Storage:
@@ -21,19 +20,19 @@ class Storage:
         self.buffer = runtime.allocate(size, runtime.part, gpu) if size else None
 
     def reacquire(self, part: Part) -> None:
-        if self.size and not self.buffer:
+        if self.size and self.buffer is None:
             self.buffer = self.runtime.allocate(self.size, part, self.gpu)
 
     def release(self) -> None:
-        if self.buffer:
-            self.runtime.devices[self.gpu].append(Event(self.buffer, False, self.runtime.moment))
+        if self.buffer is not None:
+            self.runtime.logs[self.gpu] += ~self.buffer, self.runtime.moment
             self.buffer = None
 
     __del__ = release
 
     def relabel(self, part: Part) -> None:
-        if self.buffer:
-            self.buffer.part = part
+        if self.buffer is not None:
+            self.runtime.buffers.parts[self.buffer] = part
 
 
 @final
@@ -83,12 +82,13 @@ class Tensor:
         return self.strides == strides or layout.equivalent(self.shape, self.strides, strides)
 
     def new(self, shape: Shape, dtype: DType | None = None, strides: Shape | None = None) -> "Tensor":
-        return empty(self.storage.runtime, shape, dtype or self.dtype, strides, self.storage.gpu)
+        dtype, source = dtype or self.dtype, self.storage
+        storage = Storage(source.runtime, (prod(shape) * dtype.bits + 7) // 8, source.gpu)
+        return Tensor(storage, shape, strides or layout.contiguous(shape), dtype)
 
     def like(self, dtype: DType | None = None) -> "Tensor":
         """A new tensor with the same order of axes in memory."""
-        strides = self.strides if self.is_dense else layout.elementwise(((self.shape, self.strides),))[1]
-        return self.new(self.shape, dtype, strides)
+        return self.new(self.shape, dtype, layout.preserved(self.shape, self.strides))
 
     def formatted(self, shape: Shape, channels_last: bool, dtype: DType | None = None) -> "Tensor":
         return self.new(shape, dtype, layout.channels_last(shape) if channels_last else None)
@@ -117,6 +117,37 @@ class Tensor:
         return self if dtype == self.dtype else self.like(dtype)
 
 
+Gradients = Sequence[Tensor | None]
+# Called with the output's gradient, the inputs' edges (None where no gradient is wanted), and what was saved.
+# It must close over no tensor: whatever it needs is saved, so that it is counted and freed.
+Backward = Callable[..., Gradients]
+
+
+class Function:
+    """One node of the tape."""
+
+    __slots__ = ("backward", "gpu", "gradients", "inputs", "moment", "order", "recompute", "saved", "several")
+
+    def __init__(self, runtime: Runtime, backward: Backward, inputs: Sequence["Edge | None"], outputs: int) -> None:
+        self.backward, self.inputs, self.moment, self.gpu = backward, inputs, runtime.moment, runtime.gpu
+        self.gradients: list[Tensor | None] = [None] * outputs
+        self.saved: Sequence[Tensor | None] = ()
+        self.several = outputs > 1
+        self.order = 0  # the engine runs the latest first; 0 for a parameter that this pass has not used yet
+        self.recompute: Callable[[], Gradients] | None = None  # stands for `saved` under checkpointing
+
+
+@final
+class Edge:
+    """A tensor as the tape knows it: no memory, only where its gradient goes and what that looks like."""
+
+    __slots__ = ("dtype", "function", "index", "shape", "strides")
+
+    def __init__(self, function: Function, index: int, tensor: Tensor) -> None:
+        self.function, self.index = function, index
+        self.shape, self.strides, self.dtype = tensor.shape, tensor.strides, tensor.dtype
+
+
 def empty(runtime: Runtime, shape: Shape, dtype: DType, strides: Shape | None = None, gpu: int | None = None) -> Tensor:
     storage = Storage(runtime, (prod(shape) * dtype.bits + 7) // 8, runtime.gpu if gpu is None else gpu)
     return Tensor(storage, shape, strides or layout.contiguous(shape), dtype)
@@ -126,6 +157,14 @@ def pointwise(*operands: Tensor, dtype: DType | None = None) -> Tensor:
     """The result of an elementwise kernel."""
     shape, strides = layout.elementwise(tuple([(each.shape, each.strides) for each in operands]))
     return operands[0].new(shape, dtype or result_type(*operands), strides)
+
+
+def reduce(x: Tensor, axes: Collection[int], shape: Shape, dtype: DType | None = None) -> Tensor:
+    """The result of a sum or a mean."""
+    output = x.new(shape, dtype)
+    if x.elements and (scratch := reduction_scratch(x.shape, x.strides, x.dtype.bits // 8 or 1, frozenset(axes))):
+        x.runtime.scratch(*scratch, gpu=x.storage.gpu)
+    return output
 
 
 def result_type(*operands: Tensor) -> DType:

@@ -5,8 +5,9 @@ from typing import Any
 import altair as alt
 import streamlit as st
 
-from calc import advice, graph
+from calc import advice
 from calc.devices import cards
+from calc.network.model import at_sizes
 from calc.notes import Note
 from calc.result import Estimate
 from calc.text import printable
@@ -35,7 +36,7 @@ def show(query: Query) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
         setting = widgets.segments("over", "Memory against", {size: size.capitalize() for size in sizes})
         close = setting == "batch" and widgets.switch("close", "Close up, one sample at a time")
-    own = getattr(graph.at_sizes(query.model, query.scenario).sizes, setting)
+    own = getattr(at_sizes(query.model, query.scenario).sizes, setting)
     sweep = answers.sweep(query, setting=setting, values=_batches_around(own) if close else None)
     _chart(sweep, estimate, own, close)
     st.caption(

@@ -9,8 +9,9 @@ from math import isfinite
 from typing import Any
 
 from calc.dtypes import Shape
-from calc.graph.model import Node, TensorInfo
+from calc.graph.model import Node
 from calc.graph.program import Operation
+from calc.network.shapes import TensorInfo
 from calc.units import format_shape
 
 DEPENDS_ON_DATA = "has a size that depends on the data"

@@ -5,8 +5,8 @@ from math import prod
 import numpy as np
 
 from calc.dtypes import INT64
-from calc.graph.model import TensorInfo
 from calc.graph.shapes.rules.call import Call, Mismatch, as_int, rule
+from calc.network.shapes import TensorInfo
 from calc.units import format_shape
 
 

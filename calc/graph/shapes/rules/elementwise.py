@@ -2,8 +2,8 @@
 
 from calc.dtypes import BOOL, FLOAT32, INT64, UINT8
 from calc.graph.element_types import element_type
-from calc.graph.model import TensorInfo
 from calc.graph.shapes.rules.call import Call, axis_in, broadcast, rule
+from calc.network.shapes import TensorInfo
 
 
 @rule(

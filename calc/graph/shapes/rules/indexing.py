@@ -1,8 +1,8 @@
 """Operators that pick elements out."""
 
 from calc.dtypes import INT64
-from calc.graph.model import TensorInfo
 from calc.graph.shapes.rules.call import Call, Mismatch, as_int, axis_in, cannot, rule
+from calc.network.shapes import TensorInfo
 from calc.units import format_shape
 
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)  # to ONNX Runtime, in either direction

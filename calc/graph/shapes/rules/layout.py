@@ -6,8 +6,8 @@ import numpy as np
 
 from calc.dtypes import INT64
 from calc.graph.element_types import element_type
-from calc.graph.model import TensorInfo
 from calc.graph.shapes.rules.call import Call, Mismatch, Unknown, as_int, axis_in, broadcast, cannot, rule
+from calc.network.shapes import TensorInfo
 from calc.units import format_shape
 
 

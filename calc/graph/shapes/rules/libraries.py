@@ -7,8 +7,8 @@ import onnx
 from onnx import NodeProto, helper, numpy_helper
 
 from calc.graph.element_types import CODES, element_type
-from calc.graph.model import TensorInfo
 from calc.graph.shapes.rules.call import Call, Mismatch, Unknown
+from calc.network.shapes import TensorInfo
 from calc.units import format_shape
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from calc.dtypes import FLOAT32, INT32, INT64, Shape
-from calc.graph.model import TensorInfo
 from calc.graph.shapes.rules.call import Call, Mismatch, axis_in, broadcast, cannot, rule
 from calc.graph.shapes.rules.libraries import from_libraries
+from calc.network.shapes import TensorInfo
 from calc.units import format_shape
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from calc.dtypes import Shape
-from calc.graph.model import TensorInfo
 from calc.graph.shapes.rules.call import Call, cannot, rule
 from calc.graph.shapes.rules.neural import convolved, global_pool, pool, windows
+from calc.network.shapes import TensorInfo
 
 _WIDEST_BLOCK = 16  # floats in an AVX-512 vector
 

@@ -8,9 +8,9 @@ import numpy as np
 from calc.dtypes import BOOL, INT64, DType
 from calc.graph.element_types import element_type
 from calc.graph.limits import MOST_ITEMS
-from calc.graph.model import TensorInfo
 from calc.graph.shapes.rules.call import Call, Mismatch, Unknown, as_int, axis_in, rule
 from calc.graph.shapes.rules.layout import concatenated
+from calc.network.shapes import TensorInfo
 
 
 def sequence_of(items: Sequence[TensorInfo], dtype: DType) -> TensorInfo:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from calc.allocators.allocator import round_up
 from calc.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT8, Shape
 from calc.simulate.pytorch import aten
-from calc.simulate.pytorch.autograd import Edge, Gradients, needs_grad, record
+from calc.simulate.pytorch.autograd import needs_grad, record
 from calc.simulate.pytorch.rules.dispatch import one_kernel
 from calc.simulate.pytorch.rules.elementwise import dropout
 from calc.simulate.pytorch.rules.linear import matmul
 from calc.simulate.pytorch.rules.normalisation import softmax
 from calc.simulate.pytorch.rules.registry import Call, rule
 from calc.simulate.pytorch.runtime import Runtime
-from calc.simulate.pytorch.tensor import Tensor, pointwise
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, pointwise
 
 _HEADS_FIRST = (0, 2, 1, 3)  # the kernels write (batch, tokens, heads, width), and return that transposed
 _MASK_ALIGNMENT = _FLASH_ALIGNMENT = 8
@@ -46,7 +46,7 @@ def _attend(call: Call, query: Tensor, key: Tensor, value: Tensor, mask: Tensor 
     if key.shape[-3:-2] < query.shape[-3:-2] and (call.runtime.torch_version or _GROUPED_CALL) < _GROUPED_CALL:
         key, value = _for_each_head(key, query), _for_each_head(value, query)
     if query.rank == 4 and all(x.strides[-1] == 1 for x in (query, key, value)):
-        if not call.runtime.hardware.is_gpu:
+        if not call.runtime.has("gpu"):
             return _efficient(query, key, value, None)
         if mask is None and _suits_flash(query, key, value, drops, call.attribute("is_causal")):
             return _padded_flash(query, key, value)
@@ -57,22 +57,20 @@ def _attend(call: Call, query: Tensor, key: Tensor, value: Tensor, mask: Tensor 
 
 
 def _suits_flash(query: Tensor, key: Tensor, value: Tensor, drops: bool, causal: bool) -> bool:
-    capability, width = query.runtime.hardware.capability, query.shape[-1]
-    if capability < (8, 0) or query.dtype not in _HALVES or (causal and query.shape[2] != key.shape[2]):
+    runtime, width = query.runtime, query.shape[-1]
+    if query.dtype not in _HALVES or (causal and query.shape[2] != key.shape[2]) or not runtime.has("ampere"):
         return False
-    little_shared_memory = (8, 6) <= capability <= (8, 9) or capability >= (12, 0)
-    if little_shared_memory and any(map(needs_grad, (query, key, value))) and width > 192 and (drops or width <= 224):
-        return False
-    return width == value.shape[-1] <= 256
+    backward_is_wide = width > 192 and (drops or width <= 224) and any(map(needs_grad, (query, key, value)))
+    return width == value.shape[-1] <= 256 and not (backward_is_wide and runtime.has("little shared memory"))
 
 
 def _suits_efficient(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Tensor cores want rows of whole 16 bytes. They came with Volta for float16, and with Ampere for the rest."""
-    capability = query.runtime.hardware.capability
-    if query.dtype not in (FLOAT32, FLOAT16, *[BFLOAT16] * (capability >= (8, 0))) or capability < (5, 0):
+    runtime = query.runtime
+    if query.dtype not in (FLOAT32, *_HALVES) or not runtime.has("ampere" if query.dtype == BFLOAT16 else "maxwell"):
         return False
-    tensor_cores = capability >= ((7, 0) if query.dtype == FLOAT16 else (8, 0))
-    if tensor_cores and any(x.shape[-1] * x.dtype.bits % 128 for x in (query, value)):
+    unaligned = any(x.shape[-1] * x.dtype.bits % 128 for x in (query, value))
+    if unaligned and runtime.has("volta" if query.dtype == FLOAT16 else "ampere"):
         return False
     return key.shape[1] == query.shape[1] or _efficient_takes_groups(query.runtime)
 

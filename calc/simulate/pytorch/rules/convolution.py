@@ -6,10 +6,9 @@ from calc.devices import Convolution
 from calc.devices.convolution import Direction
 from calc.dtypes import FLOAT16
 from calc.simulate.pytorch import aten
-from calc.simulate.pytorch.autograd import Edge, Gradients, record
-from calc.simulate.pytorch.reduction import reduce
+from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Tensor
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, reduce
 
 _BACKWARD: tuple[Direction, ...] = ("input-gradient", "weight-gradient")
 _TRANSPOSED: dict[Direction, Direction] = {

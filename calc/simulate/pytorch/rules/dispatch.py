@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from calc.layers.kinds import OPAQUE
-from calc.simulate.pytorch.autograd import Edge, Gradients, fresh_gradients, record_several
+from calc.network.layers import OPAQUE
+from calc.simulate.pytorch.autograd import fresh_gradients, record_several
 from calc.simulate.pytorch.rules.registry import RULES, Call
-from calc.simulate.pytorch.tensor import Tensor
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor
 
 
 def run(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
@@ -17,9 +17,11 @@ def run(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
             raise
         result = unknown(call, *inputs)  # an assumed shape need not even have the rank that the operator takes
     outputs = [result] if isinstance(result, Tensor) else [*result]
+    if len(outputs) >= len(call.shaped_like):
+        return outputs
     # Further outputs that ONNX offers and PyTorch's call has not, such as Dropout's mask.
     for index, name in enumerate(call.layer.outputs[len(outputs) :], len(outputs)):
-        is_used = call.network.consumers(name) or name in call.network.outputs
+        is_used = name in call.architecture.readers or name in call.architecture.outputs
         outputs.append(call.new(index) if is_used else outputs[0])
     return outputs
 

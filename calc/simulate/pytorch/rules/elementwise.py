@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 from calc.dtypes import BOOL, FLOAT32
 from calc.simulate.pytorch import aten
-from calc.simulate.pytorch.autograd import Backward, Edge, Gradients, needs_grad, record
+from calc.simulate.pytorch.autograd import needs_grad, record
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Tensor, pointwise
+from calc.simulate.pytorch.tensor import Backward, Edge, Gradients, Tensor, pointwise
 
 Edges = Sequence[Edge | None]
 

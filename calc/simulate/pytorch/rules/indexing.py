@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from calc.dtypes import FLOAT32, INT64
-from calc.simulate.pytorch.autograd import Edge, Gradients, record
+from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.rules.dispatch import one_kernel
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Tensor
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor
 
 # aten/src/ATen/native/cuda/Embedding.cu and EmbeddingBackwardKernel.cu
 _MOST_INDICES_UNSORTED = 3072

@@ -8,10 +8,10 @@ import numpy
 
 from calc.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, Shape
 from calc.simulate.pytorch import aten
-from calc.simulate.pytorch.autograd import Edge, Gradients, needs_grad, record
+from calc.simulate.pytorch.autograd import needs_grad, record
 from calc.simulate.pytorch.rules.dispatch import one_kernel
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Tensor
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor
 
 
 @rule("Linear")

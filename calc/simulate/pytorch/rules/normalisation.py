@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from calc.dtypes import FLOAT16, FLOAT32, Shape
 from calc.simulate.pytorch import aten
-from calc.simulate.pytorch.autograd import Edge, Gradients, fresh_gradients, record
+from calc.simulate.pytorch.autograd import fresh_gradients, record
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Tensor
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor
 
 Edges = Sequence[Edge | None]
 

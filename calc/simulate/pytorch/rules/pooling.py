@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from calc.dtypes import INT64
 from calc.simulate.pytorch import aten
-from calc.simulate.pytorch.autograd import Edge, Gradients, record
+from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.rules.reductions import mean
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Tensor
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor
 
 
 @rule("MaxPool", "GlobalMaxPool")

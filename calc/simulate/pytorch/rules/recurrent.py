@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from calc.dtypes import UINT8
 from calc.simulate.pytorch import aten
-from calc.simulate.pytorch.autograd import Edge, Gradients, needs_grad, record_several
+from calc.simulate.pytorch.autograd import needs_grad, record_several
 from calc.simulate.pytorch.rules.dispatch import from_any_gradient
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Tensor
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor
 
 # For each step and hidden unit: the gates, and the further values that backward needs (the cell and hidden states;
 # for a GRU, the hidden state and the reset gate's other factor).

@@ -4,10 +4,9 @@ from collections.abc import Collection, Sequence
 
 from calc.dtypes import FLOAT32, INT64, Shape
 from calc.simulate.pytorch import aten
-from calc.simulate.pytorch.autograd import Edge, Gradients, record
-from calc.simulate.pytorch.reduction import reduce
+from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Tensor, pointwise
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, pointwise, reduce
 
 
 @rule("ReduceMean")
@@ -63,7 +62,7 @@ def cumulative_sum(call: Call, x: Tensor) -> Tensor:
 
 
 def _axes(call: Call, x: Tensor) -> Collection[int]:
-    axes = call.integers("axes", 0)
+    axes = call.attribute("axes")
     return {axis % max(x.rank, 1) for axis in axes} if axes else range(x.rank)
 
 

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from calc.allocators.events import Part
 from calc.dtypes import Shape
 from calc.simulate.pytorch import aten
-from calc.simulate.pytorch.autograd import Edge, Gradients, record, record_several
-from calc.simulate.pytorch.reduction import reduce
+from calc.simulate.pytorch.autograd import record, record_several
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Tensor, result_type
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, reduce, result_type
+from calc.traces.events import Part
 
 
 @rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -35,8 +34,8 @@ def contiguous(call: Call, x: Tensor) -> Tensor:
 @rule("Slice")
 def slice_(call: Call, x: Tensor) -> Tensor:
     """Backward writes the gradient into zeros of the whole input's size, once for each axis that was cut."""
-    axes = call.integers("axes", 2) or range(x.rank)
-    steps = dict(zip((axis % x.rank for axis in axes), call.integers("steps", 3) or (), strict=False))
+    axes = call.attribute("axes") or range(x.rank)
+    steps = dict(zip((axis % x.rank for axis in axes), call.attribute("steps") or (), strict=False))
     if any(step < 0 for step in steps.values()):  # PyTorch has no negative strides: flip copies
         return record(x.new(call.shape), [x])
     for axis, extent in enumerate(call.shape):

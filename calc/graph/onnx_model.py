@@ -1,0 +1,48 @@
+"""A model that was read from an ONNX file."""
+
+from contextlib import suppress
+
+from onnx import ModelProto
+
+from calc.errors import Error
+from calc.graph.model import SizedGraph
+from calc.graph.program import Program
+from calc.graph.recovery.detection import prepare_for_training, skip_selection
+from calc.graph.recovery.export import Export
+from calc.graph.recovery.passes import recover
+from calc.graph.resizing.controls import as_sizes
+from calc.graph.sizing import Sizer
+from calc.network.draft import Draft
+from calc.network.model import Model
+from calc.network.shapes import Shapes, Sizes
+from calc.scenario import Scenario
+
+
+class OnnxModel(Model):
+    def __init__(self, name: str, proto: ModelProto, program: Program, opset: int) -> None:
+        from_pytorch = proto.producer_name == "pytorch"
+        super().__init__(name, program.inputs, str(proto.producer_version) if from_pytorch else None)
+        self._sizer = Sizer(program, str(proto.producer_name), opset)
+
+    @property
+    def default_sizes(self) -> Sizes:
+        return as_sizes(self._sizer.defaults)
+
+    def shapes(self, scenario: Scenario) -> SizedGraph:
+        return self._sizer.sized(self.name, scenario)
+
+    def draft(self, shapes: Shapes, scenario: Scenario, worst_case: bool) -> Draft:
+        """At the default sizes where they run the same branches, so that it is the same whichever were asked first."""
+        assert isinstance(shapes, SizedGraph)
+        graph = shapes
+        with suppress(Error):
+            if (default := self.shapes(Scenario())).branches == shapes.branches:
+                graph = default
+        return recover(graph, scenario, worst_case)
+
+    def trim(self, draft: Draft, scenario: Scenario, shapes_given: bool) -> None:
+        assert isinstance(draft, Export)
+        if scenario.training:
+            prepare_for_training(draft, guess_frozen=not (scenario.freeze or scenario.lora))
+        elif not shapes_given:
+            skip_selection(draft)

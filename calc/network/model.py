@@ -1,0 +1,104 @@
+"""Anything that can be estimated, wherever it came from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from calc.errors import Error
+from calc.memo import Memo
+from calc.network.adaptations import add_lora, cut_after, freeze_through, keep_cache, quantise
+from calc.network.architecture import Architecture
+from calc.network.draft import Draft
+from calc.network.network import Network, finish
+from calc.network.repeats import Abridged
+from calc.network.shapes import Input, Shapes, Sizes, TensorInfo
+from calc.notes import Note
+from calc.scenario import NOTHING_FROZEN, Scenario
+
+_OVERRULED = ("batchnorm", "attention", "tied_embeddings", "dropout")  # what a source may hide
+
+
+class Model(ABC):
+    """A loaded model. Pass it to `calc.estimate`; its attributes other than `name` are not public."""
+
+    def __init__(self, name: str, inputs: tuple[Input, ...], torch_version: str | None = None) -> None:
+        self.name, self.inputs, self.torch_version = name, inputs, torch_version
+        self.simulated: Memo[Any] = Memo(64)  # what later stages have worked out about it
+        self._drafts: Memo[Draft] = Memo(8)
+        self._architectures: Memo[tuple[Architecture, Abridged | None]] = Memo(24)
+
+    def __repr__(self) -> str:
+        return f"Model(name={self.name!r})"
+
+    @property
+    @abstractmethod
+    def default_sizes(self) -> Sizes: ...
+
+    @abstractmethod
+    def shapes(self, scenario: Scenario) -> Shapes:
+        """Raises CannotRun where it can't run at these sizes, and `calc.Error` where it has no such size."""
+
+    @abstractmethod
+    def draft(self, shapes: Shapes, scenario: Scenario, worst_case: bool) -> Draft:
+        """Its layers, before the user's changes to them."""
+
+    def trim(self, draft: Draft, scenario: Scenario, shapes_given: bool) -> None:  # noqa: B027 (most have none)
+        """Drop the last layers, if the job doesn't run them."""
+
+    def network(self, scenario: Scenario, worst_case: bool = False) -> Network:
+        """With `worst_case`, each guess is taken the way that needs more memory."""
+        shapes = self.shapes(scenario)
+        shapes_given = not scenario.shapes.keys() <= {*shapes.inputs}
+        key = shapes.branches, worst_case, shapes_given, scenario.key("network")
+        finished = self._architectures.get(
+            key, lambda: finish(self._adapted(shapes, scenario, worst_case, shapes_given))
+        )
+        return Network(*finished, shapes, self.shapes, worst_case)
+
+    def _adapted(self, shapes: Shapes, scenario: Scenario, worst_case: bool, shapes_given: bool) -> Draft:
+        key = shapes.branches, worst_case, scenario.mode, *(getattr(scenario, name) for name in _OVERRULED)
+        draft = self._drafts.get(key, lambda: self.draft(shapes, scenario, worst_case)).copied()
+        _note_idle_overrides(draft, scenario)
+        if scenario.freeze and scenario.freeze != NOTHING_FROZEN:
+            freeze_through(draft, scenario.freeze)
+        if scenario.cut:
+            cut_after(draft, scenario.cut)
+        else:
+            self.trim(draft, scenario, shapes_given)
+        if scenario.lora:
+            add_lora(draft, scenario.lora)
+        if scenario.quantize:
+            quantise(draft, scenario.quantize)
+        if not scenario.training:
+            keep_cache(draft, scenario.kv_cache)
+        return draft
+
+
+def _note_idle_overrides(draft: Draft, scenario: Scenario) -> None:
+    answered = {note.setting for note in draft.notes}
+    for setting in _OVERRULED:
+        if getattr(scenario, setting) and setting not in answered:
+            draft.notes.append(Note(f"Setting {setting} changes nothing in this model and mode.", setting=setting))
+
+
+def at_sizes(model: Model, scenario: Scenario) -> Shapes:
+    """`Model.shapes`, for arguments that come from a user."""
+    if not isinstance(scenario, Scenario):
+        raise Error(f"Expected a calc.Scenario, not {type(scenario).__name__}. Build one: calc.Scenario(batch=8).")
+    return _checked(model).shapes(scenario)
+
+
+def tensors(model: Model, scenario: Scenario | None = None) -> Mapping[str, TensorInfo]:
+    """Every tensor by its name in the file, with its `shape` and `dtype`, and whether the shape is `exact`."""
+    return dict(at_sizes(model, scenario or Scenario()).tensors)
+
+
+def sizes(model: Model) -> Sizes:
+    """The size controls that the model has, at their defaults."""
+    return _checked(model).default_sizes
+
+
+def _checked(model: Model) -> Model:
+    if not isinstance(model, Model):
+        raise Error(f"Expected a model from calc.load, not {type(model).__name__}. Load the file first.")
+    return model

@@ -1,0 +1,55 @@
+"""A finished network. Its architecture holds no sizes, so one serves every batch."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+from calc.dtypes import FLOAT32, DType
+from calc.network.architecture import Architecture
+from calc.network.blocks import loop_bodies, named_blocks, repeated_blocks
+from calc.network.calls import invocations
+from calc.network.draft import Draft
+from calc.network.lifetimes import releases
+from calc.network.repeats import Abridged, abridge
+from calc.network.shapes import Shapes
+from calc.scenario import Scenario
+
+
+@dataclass(frozen=True)
+class Network:
+    architecture: Architecture
+    abridged: Abridged | None  # the same without most of its like blocks, where it has many
+    shapes: Shapes
+    at_sizes: Callable[[Scenario], Shapes]  # for a loop that changes sizes between passes
+    worst_case: bool  # whether each guess is taken the way that needs more memory
+
+
+def finish(draft: Draft) -> tuple[Architecture, Abridged | None]:
+    running = invocations(draft.layers)
+    named = named_blocks(draft, running)
+    architecture = Architecture(
+        layers=tuple(draft.layers),
+        stored={name: draft.stored[name] for name in draft.stored_in_use()},
+        outputs=draft.outputs,
+        releases=tuple(map(tuple, releases(draft, running))),
+        blocks=tuple(repeated_blocks(draft, named)),
+        named_blocks=tuple(named),
+        loop_bodies=loop_bodies(draft),
+        stand_ins=draft.stand_ins,
+        float_type=_float_type(draft),
+        scores=draft.scores,
+        loss=draft.loss,
+        notes=tuple(draft.notes),
+        doubts=tuple(draft.doubts.readings),
+    )
+    return architecture, abridge(architecture, draft.shapes)
+
+
+def _float_type(draft: Draft) -> DType:
+    """The type of most of the floating-point weights, or else of the inputs."""
+    elements: Counter[DType] = Counter()
+    for each in draft.stored.values():
+        elements[each.dtype] += prod(each.shape)
+    elements.update(draft.shapes.tensors[name].dtype for name in draft.shapes.inputs)
+    return next((dtype for dtype, _ in elements.most_common() if dtype.floating and dtype.bits >= 16), FLOAT32)

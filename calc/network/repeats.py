@@ -1,0 +1,139 @@
+"""Leave out most of a row of like blocks. The first and the last are simulated, and the trace repeats their events."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from calc.network.architecture import Architecture
+from calc.network.calls import Invocation
+from calc.network.shapes import Shapes
+from calc.traces.repeats import Repeat
+
+_LONGEST_PERIOD = 8  # blocks: sliding-window layers alternate with global ones, up to five to one
+
+
+@dataclass(frozen=True)
+class Abridged:
+    architecture: Architecture
+    indices: Sequence[int]  # of each of its layers in the whole architecture
+    repeats: Sequence[Repeat]
+    _twins: Sequence[tuple[Sequence[str], int]]  # for each repeat: its first unit's tensors, then the others'; how many
+
+    def holds_at(self, shapes: Shapes) -> bool:
+        """Whether the units are alike in their shapes too."""
+        found = ([shapes.tensors[name].shape for name in names] for names, _ in self._twins)
+        return all(
+            each == each[: len(each) // units] * units for each, (_, units) in zip(found, self._twins, strict=True)
+        )
+
+
+def abridge(whole: Architecture, shapes: Shapes) -> Abridged | None:
+    made_at = {name: index for index, layer in enumerate(whole.layers) for name in layer.outputs if name}
+    repeats = [each for each in _repeats(whole, shapes, made_at) if _is_self_contained(whole, shapes, each)]
+    if not repeats or whole.loop_bodies:
+        return None
+    left_out = {index for each in repeats for index in each.left_out}
+    indices = [index for index in range(len(whole.layers)) if index not in left_out]
+    renames = {  # the last unit reads the first one's results in place of its neighbour's
+        old: new
+        for each in repeats
+        for offset in range(each.length)
+        for old, new in zip(
+            whole.layers[each.last - each.length + offset].outputs,
+            whole.layers[each.first + offset].outputs,
+            strict=True,
+        )
+    }
+    layers = [whole.layers[index] for index in indices]
+    layers = [replace(layer, inputs=tuple(renames.get(name, name) for name in layer.inputs)) for layer in layers]
+    releases = [[*whole.releases[index]] for index in indices]
+    position = {index: at for at, index in enumerate([*indices, len(whole.layers)])}
+    for each in repeats:
+        for index in range(each.last, each.last + each.length):
+            releases[position[index]] = [renames.get(name, name) for name in whole.releases[index]]
+    read = {name for layer in layers for name in layer.inputs}
+
+    def kept(blocks: Sequence[Invocation]) -> tuple[Invocation, ...]:
+        spans = ((block, position[block.start]) for block in blocks if block.start not in left_out)
+        return tuple(Invocation(block.module, at, at + block.stop - block.start) for block, at in spans)
+
+    short = replace(
+        whole,
+        layers=tuple(layers),
+        stored={name: each for name, each in whole.stored.items() if name in read or name in whole.outputs},
+        outputs=tuple(name for name in whole.outputs if made_at.get(name) not in left_out),
+        releases=tuple(map(tuple, releases)),
+        blocks=kept(whole.blocks),
+        named_blocks=kept(whole.named_blocks),
+    )
+    twins = [
+        (
+            [name for names in whole.shaped_like[each.first : each.last + each.length] for name in names if name],
+            each.count,
+        )
+        for each in repeats
+    ]
+    return Abridged(short, indices, repeats, twins)
+
+
+def _repeats(whole: Architecture, shapes: Shapes, made_at: Mapping[str, int]) -> Iterator[Repeat]:
+    """The longest rows of like units, where a unit is one block or a few."""
+    blocks = whole.named_blocks
+    starts = [*(block.start for block in blocks), *(block.stop for block in blocks[-1:])]
+    numbers: dict[Hashable, int] = {}
+    kinds = [
+        numbers.setdefault(_signature(whole, shapes, made_at, before, range(*span)), len(numbers))
+        for before, span in zip([0, *starts], pairwise(starts), strict=False)
+    ]
+    # The outermost blocks are never like the others: they take cuBLAS's workspaces, and FSDP has none to prefetch.
+    at, kinds = 1, kinds[:-1]
+    while at < len(kinds):
+        rows = ((_units_alike(kinds[at:], period), period) for period in range(1, _LONGEST_PERIOD + 1))
+        count, period = max(rows, key=lambda row: (row[0] - 2) * row[1])
+        if count > 2:
+            yield Repeat(starts[at], starts[at + period] - starts[at], count)
+        at += count * period if count > 2 else 1
+
+
+def _units_alike(kinds: Sequence[int], period: int) -> int:
+    count = 1
+    while kinds[count * period : (count + 1) * period] == kinds[:period]:
+        count += 1
+    return count
+
+
+def _signature(whole: Architecture, shapes: Shapes, made_at: Mapping[str, int], before: int, span: range) -> Hashable:
+    """Equal for blocks that do the same to their own weights, and to the results of the block from `before`."""
+    own: dict[str, int] = {}
+
+    def role(name: str) -> Hashable:
+        if (index := made_at.get(name, -1)) >= before:
+            return index - span.start, whole.layers[index].outputs.index(name)
+        stored, readers = whole.stored.get(name), whole.readers.get(name)
+        if (stored or name in shapes.cache_inputs) and readers and readers[0] in span and readers[-1] in span:
+            return own.setdefault(name, len(own)), replace(stored, name="") if stored else shapes.tensors[name]
+        return name
+
+    outputs = set(whole.outputs)
+    return tuple(
+        (
+            layer.kind,
+            layer.in_place,
+            *layer.attributes.items(),
+            tuple(map(role, layer.inputs)),
+            tuple(name in outputs for name in layer.outputs),
+            tuple(map(role, whole.releases[index])),
+        )
+        for index, layer in zip(span, whole.layers[span.start : span.stop], strict=True)
+    )
+
+
+def _is_self_contained(whole: Architecture, shapes: Shapes, repeat: Repeat) -> bool:
+    """No later layer and no loss reads what is left out."""
+    answers, end = {*whole.outputs} - shapes.cache_outputs, repeat.last + repeat.length
+    layers = (whole.layers[index] for index in repeat.left_out)
+    made = ((layer, name) for layer in layers for name in layer.outputs if name)
+    return all(
+        whole.readers.get(name, (0,))[-1] < end and (name not in answers or layer.kind == "Cache")
+        for layer, name in made
+    )

@@ -1,0 +1,83 @@
+"""A model's tensors at the sizes asked."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import Any
+
+from numpy.typing import NDArray
+
+from calc.dtypes import DType, Shape
+from calc.errors import Error
+from calc.notes import Note
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    shape: Shape
+    dtype: DType
+    exact: bool = True  # otherwise the shape is a bound or an assumption
+    value: NDArray[Any] | None = field(default=None, compare=False)  # where small, and known from the model and sizes
+    largest: int | None = None  # of a run of positions, which may be too long to have a value
+    items: "tuple[TensorInfo, ...] | None" = None  # of a list of tensors, whose shape is then (all their elements,)
+
+    @property
+    def known(self) -> bool:
+        """Whether it has a value that rests on no guess."""
+        return self.exact and self.value is not None
+
+    @property
+    def bytes(self) -> int:
+        return self.dtype.bytes_for(prod(self.shape))
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """A tensor that the caller feeds, as the model declares it."""
+
+    name: str
+    dtype: DType
+    axes: tuple[int | str, ...]  # an extent, or the name of a free axis ("?" where it has none)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The size controls that a model has, and their values. One that it lacks is None."""
+
+    batch: int | None = None
+    image: tuple[int, int] | None = None
+    sequence: int | None = None
+    context: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Shapes:
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    tensors: Mapping[str, TensorInfo]  # every input, weight and result
+    cache_inputs: frozenset[str]  # the inputs that carry a KV cache or a recurrent state
+    cache_outputs: frozenset[str]
+    trip_counts: Mapping[str, int]  # of each loop, by its name
+    branches: Hashable  # equal wherever the same layers run
+    sizes: Sizes
+    notes: tuple[Note, ...]
+
+
+class CannotRun(Error):
+    """The model can't run at the sizes asked, though it may at others."""
+
+    def __init__(self, cause: str, find_remedy: Callable[[], str] = str) -> None:
+        super().__init__(cause)
+        self._find_remedy = find_remedy
+
+    @cached_property
+    def _message(self) -> str:
+        """Looking for sizes that work takes many passes, which a search that only catches the error is spared."""
+        return f"{self.args[0]} {self._find_remedy()}".strip()
+
+    def __str__(self) -> str:
+        return self._message
+
+    def __reduce__(self) -> tuple[type["CannotRun"], tuple[str]]:
+        return CannotRun, (str(self),)

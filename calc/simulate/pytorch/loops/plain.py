@@ -1,0 +1,105 @@
+"""The loops that people write by hand.
+
+Weights and one batch stay on the card. Inference is three forward passes under no_grad. Training is three times
+zero_grad, forward, loss, backward and step, with the output held until backward ends.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+from calc.scenario import DEFAULT_OPTIMIZER
+from calc.simulate.pytorch.autograd import run_backward
+from calc.simulate.pytorch.checkpointing import checkpoint_blocks
+from calc.simulate.pytorch.module import Values
+from calc.simulate.pytorch.optimizers import Optimizer
+from calc.simulate.pytorch.strategies.single import Strategy
+from calc.traces.events import Part, Phase
+from calc.units import MIB
+
+_MICRO_STEPS = 4  # further ones ask the allocator for nothing new
+_NOTICEABLE_BYTES = 8 * MIB  # a smaller output is lost in any range's margin for the context
+
+
+class Loop(ABC):
+    steps = 3
+
+    def __init__(self, strategy: Strategy) -> None:
+        self.strategy, self.module, self.scenario = strategy, strategy.module, strategy.scenario
+        self.runtime = strategy.runtime
+        self.autocast = self.scenario.float_type if self.scenario.autocast else None
+        self.step_number = 0
+        self._warm_up_steps = strategy.warm_up_steps
+
+    def run(self) -> None:
+        """Only the warm-up steps are simulated. The trace repeats the last one, less what that allocated for good."""
+        self.prepare()
+        while self.step_number < self._warm_up_steps:
+            self.step_number += 1
+            self.step()
+
+    def prepare(self) -> None:
+        self.strategy.load()
+        if self.scenario.checkpointing:
+            checkpoint_blocks(self.module)
+        self.strategy.wrap()
+        self.inputs = self.strategy.new_inputs()
+
+    @abstractmethod
+    def step(self) -> None: ...
+
+    def enter(self, phase: Phase, *, training: bool = False, grad_enabled: bool = False) -> None:
+        """Start a forward pass."""
+        runtime = self.runtime
+        runtime.enter(self.step_number, phase)
+        runtime.training, runtime.grad_enabled, runtime.autocast = training, grad_enabled, self.autocast
+
+    def keep(self, outputs: Values) -> None:
+        """In the usual loop, `out = model(x)`, the last output is still there during the next pass."""
+        size = sum(output.bytes for output in outputs.values())
+        if size >= _NOTICEABLE_BYTES and self.runtime.doubts.suppose("the last output being held during the next pass"):
+            self._last_outputs = outputs
+            self.steps = self._warm_up_steps = 2  # the second shows the peak
+
+
+class Inference(Loop):
+    def step(self) -> None:
+        self.enter(Phase.FORWARD, grad_enabled=self.scenario.forget_no_grad)
+        self.keep(self.strategy.forward(self.inputs))
+        self.runtime.leave_autocast()
+
+
+class Training(Loop):
+    def prepare(self) -> None:
+        super().prepare()
+        self.optimizer = Optimizer(self.scenario.optimizer or DEFAULT_OPTIMIZER, self.runtime, self.strategy.optimised)
+        if self.scenario.ema:
+            self.runtime.part = Part.OPTIMIZER
+            self._average = [tensor.like() for tensor in self.strategy.averaged()]
+
+    def step(self) -> None:
+        for _ in range(min(self.scenario.accumulate, _MICRO_STEPS)):
+            self.micro_step()
+        self.runtime.enter(self.step_number, Phase.OPTIMIZER)
+        self.optimizer.step()
+        if self.scenario.validation_batch:
+            self.validate()
+        self.strategy.zero_grad()  # the next step's, here so that each step frees what it allocates
+
+    def micro_step(self) -> None:
+        self.enter(Phase.FORWARD, training=True, grad_enabled=True)
+        outputs = self.strategy.forward(self.inputs)
+        self.keep(outputs)
+        self.runtime.enter(self.step_number, Phase.LOSS)
+        loss = self.strategy.loss(outputs)
+        self.runtime.leave_autocast()
+        self.runtime.enter(self.step_number, Phase.BACKWARD)
+        run_backward(loss)
+
+    def validate(self) -> None:
+        """Under no_grad, with the last gradients and training batch still on the card."""
+        self.module.resize(replace(self.scenario, batch=self.scenario.validation_batch))
+        self.enter(Phase.VALIDATION)
+        self.strategy.forward(self.strategy.new_inputs())
+        self.module.shapes = self.module.network.shapes
+        self.runtime.leave_autocast()
+        self.strategy.after_validation()

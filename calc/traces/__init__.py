@@ -1,0 +1,1 @@
+"""What one job asks of the card, in order. It knows no model."""

@@ -1,0 +1,79 @@
+"""The vocabulary of a trace: what is asked of the allocator, what for, and when."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple, TypeAlias
+
+from calc.devices.convolution import Convolution
+from calc.devices.reduction import Reduction
+
+
+class Part(StrEnum):
+    """What a piece of memory is for."""
+
+    WEIGHTS = "weights"
+    GRADIENTS = "gradients"
+    OPTIMIZER = "optimizer"
+    ACTIVATIONS = "activations"
+    KV_CACHE = "kv_cache"
+    TEMPORARIES = "temporaries"
+
+
+class Phase(StrEnum):
+    LOAD = "load"
+    FORWARD = "forward"
+    LOSS = "loss"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+    VALIDATION = "validation"
+
+
+class Moment(NamedTuple):
+    """Where in the job an event happens."""
+
+    step: int  # 0 while loading, then from 1
+    phase: Phase
+    layer: str = ""
+
+
+class Cublas(NamedTuple):
+    """The workspace that a thread takes at its first matrix product."""
+
+
+Workspace: TypeAlias = Convolution | Reduction | Cublas  # a request whose size depends on the card
+
+
+@dataclass(slots=True, eq=False)
+class Buffer:
+    """One request for memory. It may be allocated again once it has been freed."""
+
+    size: int  # as requested, and not rounded
+    part: Part
+    stream: int = 0
+    optional: bool = False  # where it doesn't fit, the library picks a kernel that needs none
+    workspace: Workspace | None = None  # it sets the size, once the card is known
+
+
+class Event(NamedTuple):
+    """For reading and for writing by hand. A trace stores two integers instead: see `calc.traces.stretches`."""
+
+    buffer: Buffer
+    allocates: bool  # otherwise it frees
+    moment: Moment
+
+
+# A moment as one integer: the layer's index from 1 (or 0 for none), then the step, then the phase.
+PHASES = tuple(Phase)
+STEP = 8
+LAYER = STEP * 64
+_BETWEEN_PASSES = (Phase.LOAD, Phase.OPTIMIZER)  # their layer only says whose parameter it is
+
+
+def encode(step: int, phase: Phase, layer: int = -1) -> int:
+    return (layer + 1) * LAYER + step * STEP + PHASES.index(phase)
+
+
+def decode(code: int, layer_names: Sequence[str]) -> Moment:
+    layer, phase = code // LAYER - 1, PHASES[code % STEP]
+    return Moment(code % LAYER // STEP, phase, "" if layer < 0 or phase in _BETWEEN_PASSES else layer_names[layer])

@@ -1,0 +1,84 @@
+"""Write a trace while a job is simulated."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from calc.traces.events import LAYER, STEP, Buffer, Event, Part, Phase, Workspace, encode
+from calc.traces.repeats import Repeat, with_repeats
+from calc.traces.requests import DeviceTrace
+from calc.traces.stretches import Buffers
+
+
+@dataclass(slots=True, eq=False)
+class Recorder:
+    buffers: Buffers = field(default_factory=Buffers)
+    logs: list[list[int]] = field(default_factory=lambda: [[]])  # for each GPU: event, moment, event, moment, ...
+    gpu: int = 0  # the one that kernels run on
+    stream: int = 0
+    part: Part = Part.WEIGHTS  # of what is allocated now
+    moment: int = encode(0, Phase.LOAD)
+
+    def enter(self, step: int, phase: Phase) -> None:
+        self.moment = encode(step, phase)
+
+    def enter_layer(self, index: int) -> None:
+        """-1 is none."""
+        self.moment = self.moment % LAYER + (index + 1) * LAYER
+
+    @property
+    def step(self) -> int:
+        return self.moment % LAYER // STEP
+
+    def allocate(self, size: int, part: Part, gpu: int) -> int:
+        """The new buffer's number."""
+        buffers = self.buffers
+        number = len(buffers.sizes)
+        buffers.sizes.append(size)
+        buffers.parts.append(part)
+        if self.stream:
+            buffers.streams[number] = self.stream
+        self.logs[gpu] += number, self.moment
+        return number
+
+    def request(self, size: int | Workspace, gpu: int) -> int:
+        """A temporary, whose size may be left to the card."""
+        if isinstance(size, int):
+            return self.allocate(size, Part.TEMPORARIES, gpu)
+        number = self.allocate(0, Part.TEMPORARIES, gpu)
+        self.buffers.workspaces[number] = size
+        return number
+
+    def scratch(self, *sizes: int | Workspace, gpu: int | None = None, optional: bool = False) -> None:
+        """Memory that one kernel takes and gives back."""
+        gpu = self.gpu if gpu is None else gpu
+        numbers = [self.request(size, gpu) for size in sizes]
+        if optional:
+            self.buffers.optional.update(numbers)
+        for number in reversed(numbers):
+            self.logs[gpu] += ~number, self.moment
+
+    def devices(self, steps: int, repeats: Sequence[Repeat] = ()) -> list[DeviceTrace]:
+        """The job has `steps` steps, and those that were not recorded are like the last. Raises NotPeriodic."""
+        logs = (np.fromiter(log, np.int64, len(log)).reshape(-1, 2) for log in self.logs)
+        copies = max((each.count for each in repeats), default=1)
+        return [DeviceTrace(self.buffers, with_repeats(log, self.buffers, repeats), copies, steps) for log in logs]
+
+
+def recorded(events: Iterable[Event], layer_names: Sequence[str] = ()) -> DeviceTrace:
+    """A trace of events that were written out one by one."""
+    recorder, numbers = Recorder(), dict[Buffer, int]()
+    layers = {name: index for index, name in enumerate(("", *layer_names), -1)}
+    for buffer, allocates, (step, phase, layer) in events:
+        recorder.moment = encode(step, phase, layers[layer])
+        if buffer in numbers:
+            recorder.logs[0] += numbers[buffer] if allocates else ~numbers[buffer], recorder.moment
+            continue
+        recorder.stream = buffer.stream
+        number = numbers[buffer] = recorder.allocate(buffer.size, buffer.part, 0)
+        if buffer.workspace is not None:
+            recorder.buffers.workspaces[number] = buffer.workspace
+        if buffer.optional:
+            recorder.buffers.optional.add(number)
+    return recorder.devices(steps=0)[0]

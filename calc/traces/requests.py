@@ -1,0 +1,77 @@
+"""One GPU's part of a trace, and the same with every size known, as an allocator takes it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
+
+import numpy as np
+
+from calc.traces.events import LAYER, STEP, Buffer, Event, Workspace, decode
+from calc.traces.stretches import Buffers, Events, Stretch, expand, numbers_of
+
+
+@dataclass(frozen=True, eq=False)
+class Requests:
+    buffers: Buffers  # without the sizes of workspaces
+    sizes: Sequence[int]  # of each of those
+    copies: int  # of a buffer, at most
+    opening: Events  # loading, and the steps that were simulated
+    steady: Events  # the step after those: the last one, less what it allocated for good or only freed
+    repetitions: int  # of that step
+
+    def events(self, repetitions: int | None = None) -> Events:
+        count = self.repetitions if repetitions is None else repetitions
+        return np.concatenate([self.opening, *(self.steady + np.array([0, STEP * each]) for each in range(count))])
+
+    def most_requested(self, with_optional: bool = True) -> int:
+        """The peak without an allocator's rounding."""
+        sizes = [*self.sizes]
+        for number in () if with_optional else self.buffers.optional:
+            sizes[number] = 0
+        changes = sizes * self.copies + [-size for size in reversed(sizes)] * self.copies  # by event
+        events = chain(self.opening[:, 0].tolist(), self.steady[:, 0].tolist() if self.repetitions else ())
+        return max(accumulate(map(changes.__getitem__, events)), default=0)
+
+    def readable(self, layer_names: Sequence[str]) -> Iterator[Event]:
+        known: dict[int, Buffer] = {}
+        columns = self.buffers
+        for event, moment in self.events().tolist():
+            number = max(event, ~event)
+            if number not in known:
+                row = number % len(self.sizes)
+                stream, optional = columns.streams.get(row, 0), row in columns.optional
+                known[number] = Buffer(
+                    self.sizes[row], columns.parts[row], stream, optional, columns.workspaces.get(row)
+                )
+            yield Event(known[number], event >= 0, decode(moment, layer_names))
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceTrace:
+    buffers: Buffers
+    stretches: tuple[Stretch, ...]
+    copies: int  # of a buffer, at most
+    steps: int  # of the job, where there are more than the stretches hold
+
+    def requests(self, size_of: Callable[[Workspace], int]) -> Requests:
+        sizes = self.buffers.sizes.copy()
+        known: dict[Workspace, int] = {}
+        for number, workspace in self.buffers.workspaces.items():
+            if workspace not in known:
+                known[workspace] = size_of(workspace)
+            sizes[number] = known[workspace]
+        events = expand(self.stretches)
+        if 0 in sizes:
+            wanted = np.fromiter(map(bool, sizes), bool, len(sizes))
+            events = events[wanted[numbers_of(events) % len(sizes)]]
+        steps = events[:, 1] % LAYER // STEP
+        simulated = int(steps[-1]) if len(steps) else self.steps
+        repetitions = max(self.steps - simulated, 0) if simulated else 0
+        steady = _passing(events[steps == simulated] if repetitions else events[:0], len(sizes) * self.copies)
+        return Requests(self.buffers, sizes, self.copies, events, steady + np.array([0, STEP]), repetitions)
+
+
+def _passing(step: Events, buffers: int) -> Events:
+    """The events of the buffers that it both allocates and frees."""
+    numbers = numbers_of(step)
+    return step[np.bincount(numbers, minlength=buffers)[numbers] > 1]

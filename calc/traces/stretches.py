@@ -1,0 +1,44 @@
+"""How a trace is stored: buffers in columns, and events as integers, with a repeated stretch written once.
+
+An event is a buffer's number to allocate it, or `~number` to free it, and a moment as `events.encode` gives it.
+With n buffers in the columns, number `b + k * n` is the k-th copy of buffer `b`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calc.traces.events import Part, Workspace
+
+Events: TypeAlias = NDArray[np.int64]  # a row for each: the event and its moment
+
+
+@dataclass(slots=True, eq=False)
+class Buffers:
+    sizes: list[int] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+    streams: dict[int, int] = field(default_factory=dict)  # by number, where it is not 0
+    optional: set[int] = field(default_factory=set)
+    workspaces: dict[int, Workspace] = field(default_factory=dict)
+
+
+class Stretch(NamedTuple):
+    events: Events
+    times: int = 1
+    strides: Events | None = None  # what each repetition adds to them
+
+
+def expand(stretches: Sequence[Stretch]) -> Events:
+    pieces = [
+        events if strides is None else (events + np.arange(times)[:, None, None] * strides).reshape(-1, 2)
+        for events, times, strides in stretches
+    ]
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def numbers_of(events: Events) -> NDArray[np.int64]:
+    """The buffer that each allocates or frees."""
+    return np.maximum(events[:, 0], ~events[:, 0])

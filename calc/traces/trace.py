@@ -1,0 +1,33 @@
+"""What one job asks of the card, in order. Every table, chart and verdict comes from it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from calc.devices.convolution import Convolution
+from calc.devices.hardware import Feature, Hardware
+from calc.notes import Note
+from calc.traces.requests import DeviceTrace
+from calc.traces.rows import LayerRun, WeightRow
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """Workspaces are named but not sized, so it serves every card that would choose the same kernels."""
+
+    devices: Sequence[DeviceTrace]  # one for each GPU whose events differ, the first GPU first
+    layer_names: Sequence[str]  # that its moments refer to
+    weights: Callable[[], Sequence[WeightRow]]  # most estimates are never shown as tables
+    layers: Callable[[], Sequence[LayerRun]]
+    notes: tuple[Note, ...]
+    decisions: Mapping[Feature, bool] = field(default_factory=dict)  # all that was read from the card
+    doubts: tuple[str, ...] = ()  # the costlier readings that the model's source can't rule out
+    unseen_bytes: int = 0  # what the model's code may hold on to without its source showing it
+
+    def suits(self, hardware: Hardware) -> bool:
+        return all(hardware.has(feature) == answer for feature, answer in self.decisions.items())
+
+    @property
+    def convolutions(self) -> list[Convolution]:
+        """Each distinct call once."""
+        workspaces = (each for device in self.devices for each in device.buffers.workspaces.values())
+        return [each for each in dict.fromkeys(workspaces) if isinstance(each, Convolution)]

@@ -1,0 +1,86 @@
+"""A trace that was stretched, shared between cards or cut short says what the plain one would."""
+
+import gc
+import weakref
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+import calc
+from calc.allocators import replay
+from calc.devices import Correction, cards
+from calc.devices.hardware import Hardware
+from calc.evaluation import workspace_sizes
+from calc.graph import example
+from calc.simulate import pytorch
+from calc.simulate.tracing import trace_of
+from calc.traces.recorder import recorded
+
+TRAIN = {"mode": "train"}
+JOBS = [
+    {"kv_cache": True, "precision": "amp-fp16"},
+    {"quantize": "int4", "precision": "fp16"},
+    TRAIN | {"precision": "amp-bf16", "accumulate": 2},
+    TRAIN | {"lora": 4, "checkpointing": "blocks"},
+    TRAIN | {"optimizer": "adafactor", "ema": True, "validation_batch": 5},
+    TRAIN | {"strategy": "fsdp", "gpus": 4, "checkpointing": "blocks"},
+]
+SIZE_OF = workspace_sizes(None, Correction("planted", workspace=lambda convolution: 3_000_000))
+loaded = cache(example)
+
+
+def spelt_out(trace):
+    """Buffers are numbered as they first appear, so that the two lists say which each free is of."""
+    numbers = {}
+    return [
+        (numbers.setdefault(buffer, len(numbers)), buffer.size, buffer.part, buffer.stream, allocates, moment)
+        for buffer, allocates, moment in trace.devices[0].requests(SIZE_OF).readable(trace.layer_names)
+    ]
+
+
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: "-".join(map(str, job.values())))
+@pytest.mark.parametrize("name", ["smollm2_135m", "gpt2", "vit_b_16"])
+def test_an_abridged_network_gives_the_whole_ones_events_and_tables(name, job):
+    scenario = calc.Scenario(batch=3, **job)
+    network = loaded(name).network(scenario)
+    short, whole = pytorch.trace(network, scenario), pytorch.trace(replace(network, abridged=None), scenario)
+    assert 2 * len(short.devices[0].buffers.sizes) < len(whole.devices[0].buffers.sizes)
+    assert spelt_out(short) == spelt_out(whole)
+    assert (short.layers(), short.weights(), short.notes) == (whole.layers(), whole.weights(), whole.notes)
+
+
+def test_units_that_differ_in_their_events_are_all_simulated():
+    scenario = calc.Scenario(forget_no_grad=True)  # the tape is dropped from its end, in no block's order
+    network = loaded("gpt2").network(scenario)
+    assert network.abridged
+    short, whole = pytorch.trace(network, scenario), pytorch.trace(replace(network, abridged=None), scenario)
+    assert spelt_out(short) == spelt_out(whole)
+
+
+@pytest.mark.parametrize("allocator", ["pytorch", "pytorch-expandable", "tensorflow"])
+@pytest.mark.parametrize("name", ["resnet18", "gpt2", "densenet121"])
+def test_stopping_at_a_repeated_state_changes_no_peak(name, allocator):
+    trace = trace_of(loaded(name), calc.Scenario(mode="train", batch=24), Hardware())
+    requests = trace.devices[0].requests(SIZE_OF)
+    every_step = recorded(requests.readable(trace.layer_names), trace.layer_names).requests(SIZE_OF)
+    early, full = replay(requests, allocator), replay(every_step, allocator)
+    assert (early.allocated_bytes, early.reserved_bytes) == (full.allocated_bytes, full.reserved_bytes)
+
+
+def test_the_catalogue_needs_a_handful_of_traces():
+    model, job = loaded("smollm2_135m"), calc.Scenario(mode="train", precision="amp-fp16")
+    traces = {card: trace_of(model, job, Hardware.of(card)) for card in cards()}
+    assert 1 < len(set(traces.values())) <= 4
+    for card in {trace: card for card, trace in traces.items()}.values():  # the last to share each
+        assert spelt_out(traces[card]) == spelt_out(pytorch.trace(model.network(job), job, Hardware.of(card)))
+
+
+@pytest.mark.parametrize("allocator", ["pytorch", "onnxruntime"])
+def test_a_dropped_model_takes_its_caches_with_it_though_its_estimate_lives(allocator):
+    model = example("resnet18")
+    result, alive = calc.estimate(model, calc.Scenario(allocator=allocator)), weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
+    assert result.activations
