@@ -68,6 +68,12 @@ class Draft:
     def consumers(self, tensor: str) -> Sequence[Layer]:
         return self._consumers.get(tensor, ())
 
+    def is_constant(self, tensor: str) -> bool:
+        return tensor in self.stored
+
+    def is_scalar(self, tensor: str) -> bool:
+        return tensor == NUMBER
+
     def only_consumer(self, tensor: str, *kinds: str) -> Layer | None:
         layers = self.consumers(tensor)
         only = len(layers) == 1 and tensor not in self.outputs

@@ -1,74 +1,128 @@
-"""Find a formula among the layers.
+"""Find a formula in a graph: among a network's layers, or among the operators that ONNX Runtime fuses.
 
-A pattern is written as Python: `Mul(x, Sigmoid(x))`. A name binds a tensor, `_` is a Python number, and the
-operands of Add and Mul match in either order.
+A pattern is written as Python, such as `Mul(x, Sigmoid(x))`. The operands of Add and Mul match in either order.
+
+    x                    any tensor, the same one wherever the name recurs
+    SCALE                likewise, but only a constant
+    _                    any scalar constant
+    ReduceMean(x, ...)   an operator that may have further inputs
+    x | Cast(x)          either, tried in that order
 """
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Generic, Protocol, TypeAlias, TypeVar
 
 from calc.network.draft import Draft
-from calc.network.layers import NUMBER, Layer
+from calc.network.layers import Layer
 
 _COMMUTATIVE = ("Add", "Mul")
 
 
+class Operator(Protocol):
+    @property
+    def kind(self) -> str: ...
+
+    @property
+    def inputs(self) -> Sequence[str]: ...
+
+
+Node = TypeVar("Node", bound=Operator, covariant=True)
+
+
+class Graph(Protocol[Node]):
+    def producer(self, tensor: str, /) -> Node | None: ...
+
+    def is_constant(self, tensor: str, /) -> bool: ...
+
+    def is_scalar(self, tensor: str, /) -> bool: ...
+
+
 @dataclass(frozen=True)
-class Pattern:
-    kind: str
-    operands: tuple["Pattern | str", ...]
-
-    def kinds(self) -> set[str]:
-        return {self.kind}.union(*(each.kinds() for each in self.operands if isinstance(each, Pattern)))
-
-
-@dataclass(frozen=True)
-class Match:
+class Match(Generic[Node]):
     tensors: dict[str, str]  # by their names in the pattern
-    layers: tuple[Layer, ...]  # the outermost first
+    layers: tuple[Node, ...]  # the outermost first
 
-    def first(self, kind: str) -> Layer:
+    def first(self, kind: str) -> Node:
         return next(layer for layer in self.layers if layer.kind == kind)
 
 
-@cache
-def parse(formula: str) -> Pattern:
-    def build(node: ast.expr) -> Pattern | str:
-        if isinstance(node, ast.Call):
-            return Pattern(ast.unparse(node.func), tuple(map(build, node.args)))
-        return ast.unparse(node)
-
-    pattern = build(ast.parse(formula, mode="eval").body)
-    assert isinstance(pattern, Pattern)
-    return pattern
+def matches(graph: Graph[Node], tensor: str, formula: str) -> Iterator[Match[Node]]:
+    """Each way in which the formula computes the tensor."""
+    return _matches(graph, tensor, _parse(formula), Match({}, ()))
 
 
-def match(network: Draft, tensor: str, formula: str) -> Match | None:
-    """How the formula computes the tensor, if it does."""
-    return next(_matches(network, tensor, parse(formula), Match({}, ())), None)
+def match(graph: Graph[Node], tensor: str, formula: str) -> Match[Node] | None:
+    return next(matches(graph, tensor, formula), None)
 
 
-def find(network: Draft, formula: str) -> Iterator[Match]:
+def find(network: Draft, formula: str) -> Iterator[Match[Layer]]:
     """Every occurrence whose intermediate results nothing else reads."""
-    pattern = parse(formula)
-    for layer in network.of_kind(pattern.kind) if network.has_all(pattern.kinds()) else ():
+    pattern = _parse(formula)
+    assert isinstance(pattern, _Call), "a search starts from one kind of layer"
+    for layer in network.of_kind(pattern.kind) if network.has_all(_required_kinds(pattern)) else ():
         found = match(network, layer.output, formula)
         if found and all(set(network.consumers(inner.output)) <= set(found.layers) for inner in found.layers[1:]):
             yield found
 
 
-def _matches(network: Draft, tensor: str, pattern: Pattern | str, so_far: Match) -> Iterator[Match]:
-    if pattern == "_":
-        if tensor == NUMBER:
+@dataclass(frozen=True)
+class _Call:
+    kind: str
+    operands: tuple["_Pattern", ...]
+    variadic: bool
+
+    def takes(self, inputs: int) -> bool:
+        return inputs >= len(self.operands) if self.variadic else inputs == len(self.operands)
+
+
+@dataclass(frozen=True)
+class _Either:
+    options: tuple["_Pattern", ...]
+
+
+_Pattern: TypeAlias = _Call | _Either | str
+
+
+@cache
+def _parse(formula: str) -> _Pattern:
+    def build(node: ast.expr) -> _Pattern:
+        match node:
+            case ast.Name(name):
+                return name
+            case ast.BinOp(left, ast.BitOr(), right):
+                return _Either((build(left), build(right)))
+            case ast.Call(ast.Name(kind), [*operands, ast.Constant(last)]) if last is ...:
+                return _Call(kind, tuple(map(build, operands)), variadic=True)
+            case ast.Call(ast.Name(kind), operands):
+                return _Call(kind, tuple(map(build, operands)), variadic=False)
+        raise ValueError(f"{ast.unparse(node)} is not a pattern")
+
+    return build(ast.parse(formula, mode="eval").body)
+
+
+def _required_kinds(pattern: _Pattern) -> set[str]:
+    return {pattern.kind}.union(*map(_required_kinds, pattern.operands)) if isinstance(pattern, _Call) else set()
+
+
+def _matches(graph: Graph[Node], tensor: str, pattern: _Pattern, so_far: Match[Node]) -> Iterator[Match[Node]]:
+    if isinstance(pattern, _Either):
+        for option in pattern.options:
+            yield from _matches(graph, tensor, option, so_far)
+    elif isinstance(pattern, _Call):
+        node = graph.producer(tensor)
+        if node and node.kind == pattern.kind and pattern.takes(len(node.inputs)):
+            for inputs in (node.inputs, node.inputs[::-1]) if node.kind in _COMMUTATIVE else (node.inputs,):
+                partial = [Match(so_far.tensors, (*so_far.layers, node))]
+                for operand, inner in zip(inputs, pattern.operands, strict=False):
+                    partial = [found for each in partial for found in _matches(graph, operand, inner, each)]
+                yield from partial
+    elif pattern == "_":
+        if graph.is_scalar(tensor):
             yield so_far
-    elif isinstance(pattern, str):
-        if tensor != NUMBER and so_far.tensors.get(pattern, tensor) == tensor:
+    else:
+        suits = graph.is_constant(tensor) if pattern.isupper() else bool(tensor)  # "" is a number, or left out
+        if suits and so_far.tensors.get(pattern, tensor) == tensor:
             yield Match(so_far.tensors | {pattern: tensor}, so_far.layers)
-    elif (layer := network.producer(tensor, pattern.kind)) and len(layer.inputs) == len(pattern.operands):
-        for inputs in (layer.inputs, layer.inputs[::-1]) if layer.kind in _COMMUTATIVE else (layer.inputs,):
-            partial = [Match(so_far.tensors, (*so_far.layers, layer))]
-            for operand, inner in zip(inputs, pattern.operands, strict=True):
-                partial = [found for each in partial for found in _matches(network, operand, inner, each)]
-            yield from partial

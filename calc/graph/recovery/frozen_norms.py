@@ -17,7 +17,7 @@ def freeze_norms(network: Export) -> None:
         network.notes.append(Note(f"BatchNorm is frozen in {counted(len(found), 'layer')}, as the file shows."))
 
 
-def frozen_norms(network: Export) -> list[Match]:
+def frozen_norms(network: Export) -> list[Match[Layer]]:
     if network.graph.producer != "pytorch":  # other exporters spell a BatchNorm that learns this way
         return []
     return [

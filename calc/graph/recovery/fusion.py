@@ -8,14 +8,14 @@ from calc.graph.recovery.export import Export
 from calc.network.layers import Layer
 from calc.network.patterns import Match, find
 
-Condition = Callable[[Export, Match], bool]
+Condition = Callable[[Export, Match[Layer]], bool]
 
 
-def _always(network: Export, found: Match) -> bool:
+def _always(network: Export, found: Match[Layer]) -> bool:
     return True
 
 
-def _over_last_axes(network: Export, found: Match) -> bool:
+def _over_last_axes(network: Export, found: Match[Layer]) -> bool:
     """A norm over the channels of an image is written by hand, and really runs step by step."""
     mean = found.first("ReduceMean")
     axes = network.graph.tensors[mean.arguments[0]].value if mean.arguments else mean.attributes.get("axes")
@@ -26,12 +26,12 @@ def _rank(network: Export, layer: Layer) -> int:
     return len(network.shape(layer.inputs[0]))
 
 
-def _with_stored_scale(network: Export, found: Match) -> bool:
+def _with_stored_scale(network: Export, found: Match[Layer]) -> bool:
     scales = (found.tensors[name] for name in ("scale", "bias") if name in found.tensors)
     return all(network.source(tensor) in network.stored for tensor in scales)
 
 
-def _layer_norm(network: Export, found: Match) -> bool:
+def _layer_norm(network: Export, found: Match[Layer]) -> bool:
     """From opset 17 PyTorch's exporters have an operator for the kernel, so the formula is the model's own."""
     is_own = network.graph.producer == "pytorch" and network.graph.opset >= 17
     return not is_own and _over_last_axes(network, found) and _with_stored_scale(network, found)
@@ -93,16 +93,16 @@ def fuse_kernels(network: Export) -> None:
     _fuse(network, "Gelu", list(find(network, _WITH_OWN_BACKWARD)))
 
 
-def _fuse(network: Export, kind: str, matches: list[Match]) -> None:
+def _fuse(network: Export, kind: str, matches: list[Match[Layer]]) -> None:
     network.rewrite({found.layers[0]: [_fused(network, kind, found)] for found in matches})
 
 
-def _is_one_call(found: Match) -> bool:
+def _is_one_call(found: Match[Layer]) -> bool:
     """Where the exporter recorded several calls, the model's own code spells the formula out."""
     return len({layer.origin.name for layer in found.layers} - {""}) <= 1
 
 
-def _fused(network: Export, kind: str, found: Match) -> Layer:
+def _fused(network: Export, kind: str, found: Match[Layer]) -> Layer:
     scales = (network.source(found.tensors[name]) for name in ("scale", "bias") if name in found.tensors)
     attributes = {"num_groups": network.shape(found.tensors["ones"])[0]} if "ones" in found.tensors else {}
     return replace(found.layers[0], kind=kind, inputs=(found.tensors["x"], *scales), attributes=attributes)

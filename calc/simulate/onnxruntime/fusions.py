@@ -4,47 +4,52 @@ from collections.abc import Callable
 from functools import partial
 from math import prod
 
-from calc.simulate.onnxruntime.patterns import SCALAR, Pattern, is_scalar, match
+from calc.network.patterns import matches
 from calc.simulate.onnxruntime.program import MOST_ROUNDS, Op, Program
 from calc.simulate.onnxruntime.splits import join_slices
 from calc.simulate.onnxruntime.transposes import order_of, push_transposes
 
 
-def _halved(gate: Pattern) -> list[Pattern]:
+def _halved(gate: str) -> list[str]:
     """x × gate / 2, in each order that exporters write."""
-    return [
-        ("Mul", ("Mul", "x", gate), SCALAR),
-        ("Mul", ("Mul", "x", SCALAR), gate),
-        ("Mul", ("Mul", gate, SCALAR), "x"),
-    ]
+    return [f"Mul(Mul(x, {gate}), _)", f"Mul(Mul(x, _), {gate})", f"Mul(Mul({gate}, _), x)"]
 
 
-_CENTRED: Pattern = ("Sub", "x", ("ReduceMean", "x"))
-_CUBIC: tuple[Pattern, ...] = (
-    ("Mul", ("Add", "x", ("Mul", ("Pow", "x", SCALAR), SCALAR)), SCALAR),
-    ("Mul", ("Mul", "x", SCALAR), ("Add", ("Mul", ("Mul", "x", SCALAR), "x"), SCALAR)),
-)
+def _maybe_cast(formula: str) -> str:
+    """Half-precision models compute their statistics in fp32."""
+    return f"{formula} | Cast({formula})"
 
 
-def _over_its_root_mean_square(x: Pattern) -> list[Pattern]:
-    root: Pattern = ("Sqrt", ("Add", ("ReduceMean", ("Pow", ("Cast?", x), SCALAR)), SCALAR))
-    return [("Cast?", ("Div", x, root)), ("Cast?", ("Mul", x, ("Div", SCALAR, root)))]
+def _over_its_root_mean_square(x: str) -> list[str]:
+    root = f"Sqrt(Add(ReduceMean(Pow({_maybe_cast(x)}, _), ...), _))"
+    return [_maybe_cast(f"Div({x}, {root})"), _maybe_cast(f"Mul({x}, Div(_, {root}))")]
 
 
-EXPRESSIONS: dict[str, list[Pattern]] = {
-    "Gelu": _halved(("Add", ("Erf", ("Div", "x", SCALAR)), SCALAR)),
-    "LayerNormalization": [("Add", ("Mul", each, "SCALE"), "BIAS") for each in _over_its_root_mean_square(_CENTRED)],
+_CENTRED = "Sub(x, ReduceMean(x, ...))"
+_CUBIC = ("Mul(Add(x, Mul(Pow(x, _), _)), _)", "Mul(Mul(x, _), Add(Mul(Mul(x, _), x), _))")
+EXPRESSIONS = {
+    "Gelu": _halved("Add(Erf(Div(x, _)), _)"),
+    "LayerNormalization": [f"Add(Mul({each}, SCALE), BIAS)" for each in _over_its_root_mean_square(_CENTRED)],
     "SimplifiedLayerNormalization": [
-        ("Mul", each, "SCALE") for x in (("Cast", "x"), "x") for each in _over_its_root_mean_square(x)
+        f"Mul({each}, SCALE)" for x in ("Cast(x)", "x") for each in _over_its_root_mean_square(x)
     ],
-    "FastGelu": [each for cubic in _CUBIC for each in _halved(("Add", ("Tanh", cubic), SCALAR))],
-    "QuickGelu": [("Mul", "x", ("Sigmoid", ("Mul", "x", SCALAR))), ("Mul", "x", ("Sigmoid", "x"))],
+    "FastGelu": [each for cubic in _CUBIC for each in _halved(f"Add(Tanh({cubic}), _)")],
+    "QuickGelu": ["Mul(x, Sigmoid(Mul(x, _)))", "Mul(x, Sigmoid(x))"],
 }
 
 
+def _fusable(program: Program, op: Op, formula: str) -> dict[str, str] | None:
+    """The formula's tensors, if `op` computes it and nothing else needs its intermediate results."""
+    for found in matches(program, op.outputs[0], formula):
+        inner = [name for each in found.layers[1:] for name in each.outputs]
+        if all(name not in program.outputs and program.consumers[name].keys() <= set(found.layers) for name in inner):
+            return found.tensors
+    return None
+
+
 def _expression(kind: str, program: Program, op: Op, since_opset: int = 0) -> None:
-    for pattern in EXPRESSIONS[kind] if program.opset >= since_opset else ():
-        if found := match(program, op, pattern):
+    for formula in EXPRESSIONS[kind] if program.opset >= since_opset else ():
+        if found := _fusable(program, op, formula):
             parameters = [found[word] for word in ("SCALE", "BIAS") if word in found]
             if all(len(program.known[name]) == 1 for name in parameters):
                 program.fuse(op, kind, [found["x"], *parameters])
@@ -89,7 +94,7 @@ def _relu_into_clip(program: Program, op: Op) -> None:
 
 
 def _not_into_where(program: Program, op: Op) -> None:
-    negation = program.producer.get(op.inputs[0])
+    negation = program.producer(op.inputs[0])
     if negation and negation.kind == "Not" and all(each.kind == "Where" for each in program.consumers[op.inputs[0]]):
         _skip(program, op, negation)
 
@@ -102,7 +107,7 @@ def _skip(program: Program, op: Op, before: Op) -> None:
 
 def _gemm(program: Program, add: Op) -> None:
     """A product with more than two axes is flattened for it, which takes a static shape."""
-    found = match(program, add, ("Add", ("MatMul", "x", "weight"), "bias"))
+    found = _fusable(program, add, "Add(MatMul(x, weight), bias)")
     if not found or not program.tensors[add.outputs[0]].dtype.floating:
         return
     x, weight, bias = found["x"], found["weight"], found["bias"]
@@ -124,7 +129,7 @@ def _transpose_into_matmul(program: Program, op: Op) -> None:
     """cuBLAS reads a matrix transposed, and a batch whose first axis has moved behind the others."""
 
     def source(name: str) -> str:
-        transpose = program.producer.get(name)
+        transpose = program.producer(name)
         if not transpose or transpose.kind != "Transpose" or len(order := list(order_of(program, transpose))) < 2:
             return name
         last = len(order) - 1
@@ -140,9 +145,9 @@ def _transpose_into_matmul(program: Program, op: Op) -> None:
 
 def _scale_into_matmul(program: Program, op: Op) -> None:
     def scaled(scale: Op | None) -> str | None:
-        if scale and scale.kind in ("Mul", "Div") and is_scalar(program, scale.inputs[1]):
+        if scale and scale.kind in ("Mul", "Div") and program.is_scalar(scale.inputs[1]):
             return scale.inputs[0]
-        return scale.inputs[1] if scale and scale.kind == "Mul" and is_scalar(program, scale.inputs[0]) else None
+        return scale.inputs[1] if scale and scale.kind == "Mul" and program.is_scalar(scale.inputs[0]) else None
 
     inputs = [scaled(program.sole_producer(name, "Mul", "Div")) or name for name in op.inputs]
     follower = next(iter(program.consumers[op.outputs[0]])) if program.used_once(op.outputs[0]) else None
@@ -182,7 +187,7 @@ def _skip_into_layer_norm(program: Program, op: Op) -> None:
 
 
 def _gated(program: Program, op: Op) -> None:
-    found = match(program, op, ("Mul", ("QuickGelu", "gate"), "x"))
+    found = _fusable(program, op, "Mul(QuickGelu(gate), x)")
     if found and None not in program.known[found["x"]] and program.known[found["x"]] == program.known[found["gate"]]:
         program.fuse(op, "SwiGLU", [found["gate"], found["x"]])
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import zip_longest
 
 from calc.dtypes import Shape
+from calc.network.registry import Registry
 from calc.simulate.onnxruntime.program import Axis, Known, Op, Program
-from calc.simulate.onnxruntime.registry import Rules
 
 STATIC = 0  # from a rule, any number stands for the true extent
 Rule = Callable[[Program, Op, Shape], Sequence[Axis] | None]
-RULES = Rules[Rule]()
-rule = RULES.add
+RULES = Registry[Rule]()
+rule = RULES.register
 
 
 def infer(program: Program, op: Op, name: str, declared: Known | None) -> Known:
@@ -59,7 +59,7 @@ def _static_or_lost(program: Program, op: Op, shape: Shape) -> Sequence[Axis] | 
 _SIZED_BY_VALUES = {"Range": 0, "ConstantOfShape": 0, "TopK": 1, "OneHot": 1, "NonZero": 0, "AffineGrid": 1}
 
 
-@rule("Shape Size")
+@rule("Shape", "Size")
 def _always_static(program: Program, op: Op, shape: Shape) -> Shape:
     return shape
 
@@ -73,7 +73,10 @@ def _broadcast(shapes: Iterable[Sequence[Axis]]) -> list[Axis]:
     return result[::-1]
 
 
-@rule("Add Sub Mul Div Pow Mod Max Min Sum Mean Where And Or Xor Equal Less Greater LessOrEqual GreaterOrEqual")
+@rule(
+    "Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Sum", "Mean", "Where", "And", "Or", "Xor", "Equal", "Less",
+    "Greater", "LessOrEqual", "GreaterOrEqual",
+)  # fmt: skip
 def _elementwise(program: Program, op: Op, shape: Shape) -> list[Axis]:
     return _broadcast(program.known[name] for name in op.inputs)
 
@@ -83,19 +86,22 @@ def _expand(program: Program, op: Op, shape: Shape) -> list[Axis]:
     return _broadcast([_first(program, op), program.values(op.inputs[1]) or [None] * len(shape)])
 
 
-@rule("Conv ConvTranspose ConvInteger QLinearConv FusedConv MaxPool AveragePool LpPool DepthToSpace SpaceToDepth")
+@rule(
+    "Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "FusedConv", "MaxPool", "AveragePool", "LpPool",
+    "DepthToSpace", "SpaceToDepth",
+)  # fmt: skip
 def _windowed(program: Program, op: Op, shape: Shape) -> list[Axis]:
     x = _first(program, op)
     channels = STATIC if "Conv" in op.kind else _derived(x[1:2])
     return [*x[:1], channels, *(_derived([axis]) for axis in x[2:])]
 
 
-@rule("GlobalAveragePool GlobalMaxPool GlobalLpPool")
+@rule("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
 def _global_pool(program: Program, op: Op, shape: Shape) -> list[Axis]:
     return [*_first(program, op)[:2], *shape[2:]]
 
 
-@rule("MatMul MatMulInteger FusedMatMul Gemm")
+@rule("MatMul", "MatMulInteger", "FusedMatMul", "Gemm")
 def _matmul(program: Program, op: Op, shape: Shape) -> list[Axis]:
     a, b = (program.known[name] for name in op.inputs[:2])
     rows = a[-1:] if op.attributes.get("transA") else a[-2:-1]
@@ -103,7 +109,10 @@ def _matmul(program: Program, op: Op, shape: Shape) -> list[Axis]:
     return [*_broadcast([a[:-2], b[:-2]]), *rows, *columns]
 
 
-@rule("MatMulNBits MatMulBnb4 DynamicQuantizeMatMul MatMulIntegerToFloat Attention QAttention GroupQueryAttention")
+@rule(
+    "MatMulNBits", "MatMulBnb4", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "Attention", "QAttention",
+    "GroupQueryAttention",
+)  # fmt: skip
 def _new_last_axis(program: Program, op: Op, shape: Shape) -> list[Axis]:
     return [*_first(program, op)[:-1], STATIC]
 
@@ -120,7 +129,7 @@ def _transpose(program: Program, op: Op, shape: Shape) -> Sequence[Axis] | None:
     return [x[axis] for axis in order] if sorted(order) == list(range(len(x))) else None
 
 
-@rule("Gather GatherBlockQuantized")
+@rule("Gather", "GatherBlockQuantized")
 def _gather(program: Program, op: Op, shape: Shape) -> list[Axis]:
     x = _first(program, op)
     axis = op.attributes.get("axis", 0) % max(len(x), 1)
@@ -174,7 +183,7 @@ def _pad(program: Program, op: Op, shape: Shape) -> list[Axis] | None:
     return _changed(_first(program, op), padded, lambda axis: _derived([axis]))
 
 
-@rule("Resize Upsample Tile")
+@rule("Resize", "Upsample", "Tile")
 def _scaled(program: Program, op: Op, shape: Shape) -> Sequence[Axis] | None:
     arguments = [name for name in op.inputs[1:] if name]
     if not all(name in program.constants for name in arguments):
@@ -182,7 +191,10 @@ def _scaled(program: Program, op: Op, shape: Shape) -> Sequence[Axis] | None:
     return shape if len(op.inputs) == 4 and op.inputs[3] else [_derived([axis]) for axis in _first(program, op)]
 
 
-@rule("ReduceMean ReduceSum ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSumExp")
+@rule(
+    "ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceSumSquare",
+    "ReduceLogSumExp",
+)  # fmt: skip
 def _reduce(program: Program, op: Op, shape: Shape) -> Sequence[Axis] | None:
     x, axes = _first(program, op), program.argument(op, "axes", 1)
     if not axes:

@@ -49,7 +49,7 @@ def _is_small(program: Program, name: str) -> bool:
 
 
 def add_copies(program: Program) -> None:
-    for name, source in sorted(program.producer.items()):
+    for name, source in sorted(program.producers.items()):
         on_host = writes_on_host(source)
         copy = None
         for op in list(program.consumers[name]):

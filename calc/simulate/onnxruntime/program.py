@@ -39,7 +39,7 @@ class Program:
         self.constants = dict.fromkeys(name for name, weight in graph.weights.items() if not weight.overridable)
         self.copy_of: dict[str, str] = {}  # tensors that a pass added, and the one whose size each has
         self.ops: dict[Op, None] = {}
-        self.producer: dict[str, Op] = {}
+        self.producers: dict[str, Op] = {}
         self.consumers: defaultdict[str, dict[Op, None]] = defaultdict(dict)
         self._indices = count()
         self._order: list[Op] | None = None
@@ -52,7 +52,7 @@ class Program:
         op = Op(kind, [], [name for name in outputs if name], attributes, node, next(self._indices))
         self.ops[op] = None
         self.set_inputs(op, inputs)
-        self.producer.update(dict.fromkeys(op.outputs, op))
+        self.producers.update(dict.fromkeys(op.outputs, op))
         return op
 
     def add_tensor(self, original: str, known: Known) -> str:
@@ -78,14 +78,14 @@ class Program:
         del self.ops[op]
         self.set_inputs(op, ())
         for name in op.outputs:
-            if self.producer.get(name) is op:
-                del self.producer[name]
+            if self.producer(name) is op:
+                del self.producers[name]
 
     def prune(self, names: Sequence[str]) -> None:
         """Remove whatever served only to compute these tensors, if nothing uses them now."""
         pending = list(names)
         while pending:
-            op = self.producer.get(pending.pop())
+            op = self.producer(pending.pop())
             if op and not any(self.consumers[name] or name in self.outputs for name in op.outputs):
                 pending += op.inputs
                 self.remove(op)
@@ -102,9 +102,9 @@ class Program:
         """Let an operator do the work of its only consumer too."""
         position = next(position for position, name in enumerate(op.outputs) if name in follower.inputs)
         self.remove(follower)
-        del self.producer[op.outputs[position]]
+        del self.producers[op.outputs[position]]
         op.outputs[position] = follower.outputs[0]
-        self.producer[follower.outputs[0]] = op
+        self.producers[follower.outputs[0]] = op
 
     def set_inputs(self, op: Op, inputs: Sequence[str]) -> None:
         """Every change to the graph passes through here."""
@@ -119,12 +119,21 @@ class Program:
         for op in list(self.consumers[old]):
             self.set_inputs(op, [new if name == old else name for name in op.inputs])
 
+    def producer(self, name: str) -> Op | None:
+        return self.producers.get(name)
+
+    def is_constant(self, name: str) -> bool:
+        return name in self.constants
+
+    def is_scalar(self, name: str) -> bool:
+        return name in self.constants and set(self.known[name]) <= {1}
+
     def used_once(self, name: str) -> bool:
         return len(self.consumers[name]) == 1 and name not in self.outputs
 
     def sole_producer(self, name: str, *kinds: str) -> Op | None:
         """The operator that computes a tensor, if it is of such a kind and works for one consumer alone."""
-        op = self.producer.get(name)
+        op = self.producer(name)
         return op if op and op.kind in kinds and self.used_once(name) else None
 
     def is_static(self, name: str) -> bool:
@@ -159,7 +168,7 @@ class Program:
             elif op not in seen:
                 seen.add(op)
                 stack.append((op, True))
-                before = [self.producer[name] for name in op.inputs if name in self.producer]
+                before = [self.producers[name] for name in op.inputs if name in self.producers]
                 before.sort(key=attrgetter("index"))
                 stack += [(each, False) for each in before if each not in seen]
         return order

@@ -5,14 +5,14 @@ from math import prod
 
 from calc.devices.convolution import Convolution
 from calc.dtypes import FLOAT32
+from calc.network.registry import Registry
 from calc.network.shapes import TensorInfo
 from calc.simulate.onnxruntime.program import Op
-from calc.simulate.onnxruntime.registry import Rules
 
 Tensors = Sequence[TensorInfo]
 Rule = Callable[[Op, Tensors, Tensors], list[int]]  # from the inputs that are present, and the outputs
-SCRATCH = Rules[Rule]()
-rule = SCRATCH.add
+SCRATCH = Registry[Rule]()
+rule = SCRATCH.register
 CONVOLUTIONS = ("Conv", "ConvTranspose", "FusedConv")
 LEAST_TOKENS_FUSED_IN_FP32 = 256  # contrib_ops/cpu/bert/attention_common.h
 
@@ -33,14 +33,14 @@ def convolution(op: Op, inputs: Tensors, outputs: Tensors) -> Convolution:
     )
 
 
-@rule("Softmax LogSoftmax")
+@rule("Softmax", "LogSoftmax")
 def _softmax(op: Op, inputs: Tensors, outputs: Tensors) -> list[int]:
     """The kernel works along the last axis: any other is transposed there and back."""
     x = inputs[0]
     return [] if op.attributes.get("axis", -1) in (-1, len(x.shape) - 1) else [x.bytes, x.bytes]
 
 
-@rule("Resize Upsample")
+@rule("Resize", "Upsample")
 def _resize(op: Op, inputs: Tensors, outputs: Tensors) -> list[int]:
     """A table says where each row and column comes from."""
     mode, shape = op.attributes.get("mode", "nearest"), outputs[0].shape
@@ -53,14 +53,14 @@ def _einsum(op: Op, inputs: Tensors, outputs: Tensors) -> list[int]:
     return [tensor.bytes for tensor in (*inputs, *outputs)]
 
 
-@rule("MatMulNBits MatMulBnb4")
+@rule("MatMulNBits", "MatMulBnb4")
 def _dequantised(op: Op, inputs: Tensors, outputs: Tensors) -> list[int]:
     """One row is multiplied with the packed weight. For more, it is unpacked whole."""
     x, y = inputs[0], outputs[0]
     return [x.dtype.bytes_for(prod(x.shape[-1:]) * prod(y.shape[-1:]))] if prod(x.shape[:-1]) > 1 else []
 
 
-@rule("Attention QAttention MultiHeadAttention")
+@rule("Attention", "QAttention", "MultiHeadAttention")
 def _attention(op: Op, inputs: Tensors, outputs: Tensors) -> list[int]:
     """Q, K and V are rearranged by head. Unless a fused kernel applies, the scores are held twice besides."""
     y = outputs[0]
@@ -80,7 +80,7 @@ def _attention(op: Op, inputs: Tensors, outputs: Tensors) -> list[int]:
     return [3 * y.bytes if projects else 0, rearranged + 2 * scores]
 
 
-@rule("LSTM GRU RNN")
+@rule("LSTM", "GRU", "RNN")
 def _recurrent(op: Op, inputs: Tensors, outputs: Tensors) -> list[int]:
     """cuDNN wants the weights in one block, and likely holds every gate of every time step."""
     x, weight, recurrence = inputs[:3]

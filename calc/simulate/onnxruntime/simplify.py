@@ -44,9 +44,9 @@ def _walk(program: Program, declared: Mapping[str, Known], shared: Seen) -> None
                 for old, new in zip(op.outputs, same, strict=False):
                     program.redirect(old, new)
                 program.remove(op)
-        elif _does_nothing(program, op) and program.used_once(op.inputs[0]) and op.inputs[0] in program.producer:
-            program.absorb(program.producer[op.inputs[0]], op)
-    program.prune(list(program.producer))
+        elif _does_nothing(program, op) and program.used_once(op.inputs[0]) and op.inputs[0] in program.producers:
+            program.absorb(program.producers[op.inputs[0]], op)
+    program.prune(list(program.producers))
 
 
 def _expression(op: Op) -> Hashable:
@@ -129,7 +129,7 @@ def _copies_axis(program: Program, part: str, data: str, position: int) -> bool:
     """Whether `part` is Unsqueeze(Gather(Shape(x), position)), with that axis of x known to be the data's."""
     chain = []
     for kind in ("Unsqueeze", "Gather", "Shape"):
-        op = program.producer.get(part)
+        op = program.producer(part)
         if not op or op.kind != kind:
             return False
         chain.append(op)
@@ -143,6 +143,6 @@ def _copies_axis(program: Program, part: str, data: str, position: int) -> bool:
 
 
 def _input_of_linear(program: Program, name: str) -> str | None:
-    add = program.producer.get(name)
-    matmul = program.producer.get(add.inputs[0]) if add and add.kind == "Add" else None
+    add = program.producer(name)
+    matmul = program.producer(add.inputs[0]) if add and add.kind == "Add" else None
     return matmul.inputs[0] if matmul and matmul.kind == "MatMul" else None

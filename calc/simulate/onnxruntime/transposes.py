@@ -43,7 +43,7 @@ def _movable_inputs(op: Op) -> Sequence[str]:
 
 
 def _order_behind(program: Program, name: str) -> Order | None:
-    source = program.producer.get(name)
+    source = program.producer(name)
     return order_of(program, source) if source and source.kind == "Transpose" else None
 
 
@@ -80,7 +80,7 @@ def _push(program: Program, op: Op, order: Order) -> bool:
         known = program.known[name]
         is_shape = op.kind == "Shape"
         early = program.add_tensor(name, known if is_shape else tuple(known[axis] for axis in _inverse(after)))
-        op.outputs[position], program.producer[early] = early, op
+        op.outputs[position], program.producers[early] = early, op
         program.add("ReorderShape" if is_shape else "Transpose", [early], [name], op.node, {"perm": after})
     return True
 
@@ -116,7 +116,7 @@ def _order_after(program: Program, op: Op, order: Order) -> Order | None:
 def _merge(program: Program, op: Op, first: Order) -> None:
     order = tuple(first[axis] for axis in order_of(program, op))
     between = op.inputs
-    source = program.producer[between[0]].inputs[0]
+    source = program.producers[between[0]].inputs[0]
     if order == tuple(sorted(order)) and op.outputs[0] not in program.outputs:
         program.redirect(op.outputs[0], source)
         program.remove(op)
@@ -138,7 +138,7 @@ def _transposed(program: Program, name: str, order: Order, user: Op) -> str:
     if padded != known:
         [name] = program.add("Unsqueeze", [name], [program.add_tensor(name, padded)], user.node, {}).outputs
     if behind := _order_behind(program, name):
-        name, order = program.producer[name].inputs[0], tuple(behind[axis] for axis in order)
+        name, order = program.producers[name].inputs[0], tuple(behind[axis] for axis in order)
         if order == tuple(sorted(order)):
             return name
     for other in program.consumers[name]:

@@ -11,6 +11,7 @@ from typing import Any
 from calc.dtypes import Shape
 from calc.graph.model import Node
 from calc.graph.program import Operation
+from calc.network.registry import Registry
 from calc.network.shapes import TensorInfo
 from calc.units import format_shape
 
@@ -131,19 +132,8 @@ class Call:
 
 
 Rule = Callable[[Call], TensorInfo | Sequence[TensorInfo]]
-RULES: dict[str, Rule] = {}
-
-
-def rule(*operators: str) -> Callable[[Rule], Rule]:
-    """Register a rule for standard operators, or for others as `domain.Name`."""
-
-    def register(function: Rule) -> Rule:
-        for operator in operators:
-            if RULES.setdefault(operator, function) is not function:
-                raise ValueError(f"{operator} has two shape rules")
-        return function
-
-    return register
+RULES = Registry[Rule]()  # a standard operator by its name, any other as `domain.Name`
+rule = RULES.register
 
 
 def as_int(number: float) -> int:

@@ -65,7 +65,6 @@ def unary(call: Call, x: Tensor, *_: Tensor | None) -> Tensor:
     return record(output, [x], _CHAINS[temporaries], saved=[kept])
 
 
-@rule("Add", "Sum")
 def add(call: Call, *operands: Tensor | None) -> Tensor:
     if len(operands) > 2:
         return reduce(lambda total, operand: add(call, total, operand), operands[2:], add(call, *operands[:2]))
@@ -73,6 +72,9 @@ def add(call: Call, *operands: Tensor | None) -> Tensor:
     first = tensors[0]
     output = first.detach() if call.layer.in_place and first.shape == call.shape else pointwise(*tensors)
     return record(output, tensors, aten.pass_through)
+
+
+rule("Add", "Sum")(add)  # as a decorator it would hide that `add` returns one tensor
 
 
 @rule("Sub")

@@ -2,31 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from calc.dtypes import DType, Shape
 from calc.network.architecture import Architecture
 from calc.network.layers import Layer
+from calc.network.registry import Registry
 from calc.network.shapes import TensorInfo
 from calc.simulate.pytorch.runtime import Runtime
 from calc.simulate.pytorch.tensor import Tensor, empty
 
+# A rule takes a Call and the layer's inputs, None for a Python number, and returns the layer's outputs.
 Rule = Callable[..., Tensor | Sequence[Tensor]]
-AnyRule = TypeVar("AnyRule", bound=Rule)
-RULES: dict[str, Rule] = {}
-
-
-def rule(*kinds: str) -> Callable[[AnyRule], AnyRule]:
-    """A rule takes a Call and the layer's inputs, None for a Python number, and returns the layer's outputs."""
-
-    def register(function: AnyRule) -> AnyRule:
-        for kind in kinds:
-            if kind in RULES:
-                raise ValueError(f"{kind} has a rule already")
-            RULES[kind] = function
-        return function
-
-    return register
+RULES = Registry[Rule]()
+rule = RULES.register
 
 
 @dataclass(slots=True)
