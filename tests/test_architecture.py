@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from graphlib import CycleError, TopologicalSorter
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
@@ -77,6 +78,31 @@ def test_imports_point_up():
         if imported in MODULES and level_of(imported) > level_of(module)
     ]
     assert not downward
+
+
+def circle_in(imports):
+    try:
+        TopologicalSorter(imports).prepare()
+    except CycleError as error:
+        return " imports ".join(reversed(error.args[1]))
+    return None
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    assert circle_in({module: set(imports_of(module)) for module in MODULES}) is None
+
+
+def test_the_stages_of_a_graph_import_only_earlier_ones():
+    stages = ["calc.graph.reading", "calc.graph.shapes", "calc.graph.resizing", "calc.graph.recovery"]
+    assert not [
+        f"{module} imports {imported}"
+        for at, stage in enumerate(stages)
+        for module in MODULES
+        if is_within(module, [stage])
+        for imported in imports_of(module)
+        if is_within(imported, stages[at + 1 :])
+    ]
 
 
 @pytest.mark.parametrize("library", ONLY_IN)
