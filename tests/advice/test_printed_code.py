@@ -5,18 +5,43 @@ import re
 import pytest
 
 from calc import Scenario, advice
-from calc.advice.remedy.changes import CHANGES, filled
+from calc.advice.remedy.changes import CHANGES, combined_code, filled
 from calc.graph import mlp
+from calc.scenario import CHOICES
 from tests import drycuda
 from tests.advice.graphs import with_layer_named
 
 JOB = {"mode": "train", "batch": 2, "accumulate": 2, "image": (32, 48), "sequence": 2, "context": 64, "lora": 4}
+PRECISIONS = (None, "fp16", "bf16")
+JOBS_BY_SNIPPET = {
+    "{training_pass}": [
+        JOB | {"accumulate": n, "precision": p} for n in (1, 2) for p in (None, "amp-fp16", "amp-bf16")
+    ],
+    "{inference_pass}": [{"kv_cache": cache, "forget_no_grad": no} for cache in (None, False) for no in (False, True)],
+    "{new_optimizer}": [
+        JOB | {"optimizer": optimizer, "gpus": 2, "strategy": strategy}
+        for optimizer in CHOICES["optimizer"]
+        for strategy in ("ddp", "zero1")
+    ],
+    "{from_pretrained}": [
+        *({"quantize": bits, "precision": each} for bits in CHOICES["quantize"] for each in PRECISIONS),
+        *({"gpus": 2, "precision": each} for each in PRECISIONS),
+        {"gpus": 2, "quantize": "int8"},
+    ],
+}
+
+
+def jobs_for(code):
+    precisions = PRECISIONS[1:] if "{dtype}" in code else PRECISIONS
+    return JOBS_BY_SNIPPET.get(code) or [JOB | {"validation_batch": 2, "precision": each} for each in precisions]
+
+
 PRINTED = {
     framework: {
-        filled(code, Scenario(**JOB, validation_batch=2, precision=precision))
+        filled(code, Scenario(**job))
         for change in CHANGES
         if (code := change.code.get(framework))
-        for precision in ("fp16", "bf16", *([] if "{dtype}" in code else [None]))
+        for job in jobs_for(code)
     }
     for framework in ("pytorch", "onnxruntime", "tensorflow")
 }
@@ -105,3 +130,14 @@ def test_4_bit_layers_are_told_to_compute_in_the_jobs_half_type(precision, half)
     ranked = advice.remedies(mlp("8192,8192,8192,10"), Scenario(precision=precision, gpu="a10")).ranked
     (code,) = (remedy.code for remedy in ranked if remedy.scenario.quantize == "int4")
     assert f"bnb_4bit_compute_dtype=torch.{half})" in code
+
+
+def test_autocast_and_accumulation_print_one_loop_that_does_both():
+    both = Scenario(mode="train", precision="amp-bf16", batch=8, accumulate=8)
+    codes = [change.code["pytorch"] for change in CHANGES if change.title.startswith(("Use mixed", "Accumulate"))]
+    assert combined_code(codes, both) == (
+        "for x, y in zip(inputs.split(8), targets.split(8)):\n"
+        '    with torch.autocast("cuda", torch.bfloat16):\n'
+        "        loss = criterion(model(x), y) / 8\n"
+        "    loss.backward()"
+    )

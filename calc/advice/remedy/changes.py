@@ -1,12 +1,11 @@
 """The changes that can save memory, mildest first. Which of them do, and how much, is left to the simulation."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from calc.advice.remedy import options
+from calc.advice.remedy import options, snippets
 from calc.advice.remedy.options import Settings
-from calc.devices import HOST
 from calc.result import Estimate
 from calc.scenario import Scenario
 
@@ -36,24 +35,14 @@ def changes_for(now: Estimate) -> list[tuple[Change, str]]:
 
 
 def filled(text: str, job: Scenario) -> str:
-    """With the changed scenario's fields, and with its types and its device as PyTorch names them."""
-    dtype = job.float_type.name if job.float_type else None
-    return text.format(
-        **vars(job),
-        dtype=dtype,
-        half="bfloat16" if dtype == "bfloat16" else "float16",
-        load_as=f", dtype=torch.{dtype}" if dtype and not job.autocast else "",
-        device=HOST if job.gpu == HOST else "cuda",
-    )
+    """With the changed scenario's fields, its type as PyTorch names it, and the snippets that changes share."""
+    shared = {each.__name__: each(job) for each in _SNIPPETS if f"{{{each.__name__}}}" in text}
+    return text.format(**vars(job), **shared, dtype=job.float_type.name if job.float_type else None)
 
 
-def _quantised(arguments: str) -> dict[str, str]:
-    """With bitsandbytes, since its layout is the one that is simulated."""
-    return {
-        "pytorch": "from transformers import AutoModel, BitsAndBytesConfig\n"
-        f"config = BitsAndBytesConfig({arguments})\n"
-        "model = AutoModel.from_pretrained(name, quantization_config=config{load_as})"
-    }
+def combined_code(pieces: Iterable[str], job: Scenario) -> str:
+    """Changes that rewrite the same statement share its snippet, which is printed once."""
+    return "\n".join(filled(piece, job) for piece in dict.fromkeys(pieces))
 
 
 def _everywhere(code: str) -> dict[str, str]:
@@ -62,6 +51,7 @@ def _everywhere(code: str) -> dict[str, str]:
 
 NO_COST = "It costs nothing, and is faster too."
 
+_SNIPPETS = (snippets.training_pass, snippets.inference_pass, snippets.new_optimizer, snippets.from_pretrained)
 _UNMEASURED = "No measurement backs the saving."
 _ADAM = (None, "adam", "adamw", "adamw-fused")
 _FULLY_SHARD = {
@@ -73,7 +63,7 @@ CHANGES = (
         "Turn gradients off",
         Harm.SPEED,
         NO_COST,
-        {"pytorch": "with torch.no_grad():\n    output = model(inputs)"},
+        {"pytorch": "{inference_pass}"},
         options.when(lambda job: job.forget_no_grad, forget_no_grad=False),
     ),
     Change(
@@ -112,7 +102,7 @@ CHANGES = (
         "Use fused AdamW",
         Harm.SPEED,
         NO_COST,
-        {"pytorch": "optimizer = torch.optim.AdamW(model.parameters(), fused=True)"},
+        {"pytorch": "{new_optimizer}"},
         options.when(lambda job: job.training and job.optimizer == "adamw", optimizer="adamw-fused"),
     ),
     Change(
@@ -134,7 +124,7 @@ CHANGES = (
         Harm.SPEED,
         "Mixed precision is usually faster and rounds differently; in fp16 it needs torch.amp.GradScaler.",
         {
-            "pytorch": 'with torch.autocast("{device}", torch.{dtype}):\n    loss = criterion(model(inputs), targets)',
+            "pytorch": "{training_pass}",
             "tensorflow": 'import keras\nkeras.mixed_precision.set_global_policy("mixed_{dtype}")',
         },
         options.mixed_precision,
@@ -144,8 +134,7 @@ CHANGES = (
         Harm.SPEED,
         "Accumulating keeps the effective batch and is a little slower; any BatchNorm sees the smaller batch.",
         {
-            "pytorch": "for x, y in zip(inputs.split({batch}), targets.split({batch})):\n"
-            "    (criterion(model(x), y) / {accumulate}).backward()",
+            "pytorch": "{training_pass}",
             "tensorflow": "import keras\n"
             "optimizer = keras.optimizers.AdamW(gradient_accumulation_steps={accumulate})  # batch_size={batch}",
         },
@@ -169,10 +158,7 @@ CHANGES = (
         "Shard the optimizer's state (ZeRO 1)",
         Harm.SPEED,
         "ZeRO gives the same results, with more traffic between the GPUs.",
-        {
-            "pytorch": "from torch.distributed.optim import ZeroRedundancyOptimizer\n"
-            "optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)"
-        },
+        {"pytorch": "{new_optimizer}"},
         options.when(lambda job: job.strategy == "ddp", strategy="zero1"),
     ),
     Change(
@@ -198,14 +184,14 @@ CHANGES = (
         "Drop the KV cache",
         Harm.SPEED,
         "A single pass needs no cache, but generating text without one is far slower.",
-        {"pytorch": "output = model(inputs, use_cache=False)"},
+        {"pytorch": "{inference_pass}"},
         options.no_cache,
     ),
     Change(
         "Use 8-bit Adam",
         Harm.RESULTS,
         f"8-bit Adam needs bitsandbytes, and its rounded state can change the results a little. {_UNMEASURED}",
-        {"pytorch": "from bitsandbytes.optim import AdamW8bit\noptimizer = AdamW8bit(model.parameters())"},
+        {"pytorch": "{new_optimizer}"},
         options.when(lambda job: job.training and job.optimizer in _ADAM, optimizer="adam-8bit"),
     ),
     Change(
@@ -219,21 +205,21 @@ CHANGES = (
         "Use Adafactor",
         Harm.RESULTS,
         "Adafactor converges differently, so the learning rate has to be tuned again.",
-        {"pytorch": "optimizer = torch.optim.Adafactor(model.parameters())"},
+        {"pytorch": "{new_optimizer}"},
         options.when(lambda job: job.training and job.optimizer in (*_ADAM, "adam-8bit"), optimizer="adafactor"),
     ),
     Change(
         "Quantise the weights to int8",
         Harm.RESULTS,
         f"int8 needs bitsandbytes, and costs a little accuracy. {_UNMEASURED}",
-        _quantised("load_in_8bit=True"),
+        {"pytorch": "{from_pretrained}"},
         options.when(lambda job: not job.training and not job.quantize, quantize="int8"),
     ),
     Change(
         "Quantise the weights to int4",
         Harm.RESULTS,
         f"int4 needs bitsandbytes, and costs accuracy, in small models most. {_UNMEASURED}",
-        _quantised("load_in_4bit=True, bnb_4bit_compute_dtype=torch.{half}"),  # or it computes in fp32
+        {"pytorch": "{from_pretrained}"},
         options.when(lambda job: not job.training and job.quantize != "int4", quantize="int4"),
     ),
     Change(
@@ -247,10 +233,7 @@ CHANGES = (
         "Split the layers over {gpus} GPUs",
         Harm.HARDWARE,
         "It takes {gpus} such cards, and only one of them works at a time.",
-        {
-            "pytorch": "from transformers import AutoModel\n"
-            'model = AutoModel.from_pretrained(name, device_map="balanced"{load_as})'
-        },
+        {"pytorch": "{from_pretrained}"},
         options.more_gpus("split", training=False),
     ),
     Change(

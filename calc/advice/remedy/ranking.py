@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from calc.advice.estimator import Beside, Progress, estimate_beside, no_progress, with_sizes
-from calc.advice.remedy.changes import NO_COST, Change, changes_for, filled
+from calc.advice.remedy.changes import NO_COST, Change, changes_for, combined_code, filled
 from calc.advice.remedy.options import Settings
 from calc.errors import Error
 from calc.network.model import Model
@@ -169,7 +169,7 @@ class _Trials:
         return Remedy(
             title=" and ".join(filter(None, (", ".join(titles[:-1]), titles[-1]))),
             cost=" ".join([cost for cost in costs if cost != NO_COST] or costs[:1]),
-            code="\n".join(filled(step.code, job) for step in steps),
+            code=combined_code((step.code for step in steps), job),
             scenario=job,
             saved_bytes=self._now.process_bytes - outcome.process_bytes,
             process_bytes=outcome.process_bytes,
