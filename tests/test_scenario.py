@@ -1,8 +1,16 @@
 """Values as people type them, and combinations that make no sense."""
 
+import inspect
+import re
+from dataclasses import fields, replace
+from pathlib import Path
+
+import numpy as np
 import pytest
 
 import calc
+from calc.scenario import SETTINGS, STAGES, Group, Setting
+from calc.scenario.kinds import Fraction, Text
 from calc.units import GIB, MIB, format_bytes, parse_bytes, parse_shape
 
 
@@ -45,11 +53,13 @@ def test_choices_ignore_case_and_punctuation():
 
 
 @pytest.mark.parametrize(
-    ("fields", "words"),
+    ("given", "words"),
     [
         ({"optimizer": "adamm"}, "Did you mean adam"),
         ({"batch": 0}, "from 1 to"),
         ({"batch": 2.5}, "whole number"),
+        ({"batch": "2.000"}, "whole number"),
+        ({"cut": 3}, "takes a name"),
         ({"batch": 10**30}, "from 1 to"),
         ({"image": (1, 2, 3)}, "a height and a width"),
         ({"shapes": {"x": (1, -3)}}, "from 0 to"),
@@ -62,6 +72,71 @@ def test_choices_ignore_case_and_punctuation():
         ({"precision": "amp-fp16", "allocator": "onnxruntime"}, "no autocast"),
     ],
 )
-def test_bad_values_get_a_sentence(fields, words):
+def test_bad_values_get_a_sentence(given, words):
     with pytest.raises(calc.Error, match=words):
-        calc.Scenario(**fields)
+        calc.Scenario(**given)
+
+
+EVERYTHING = {
+    "mode": "train", "batch": 2, "image": (8, 9), "sequence": 3, "context": 0, "shapes": {"x": (1, 2)},
+    "precision": "bf16", "cut": "a", "optimizer": "sgd", "accumulate": 2, "checkpointing": "blocks", "freeze": "b",
+    "lora": 4, "ema": True, "validation_batch": 5, "forget_no_grad": True, "quantize": "int8", "kv_cache": False,
+    "gpus": 2, "strategy": "data-parallel", "allocator": "pytorch", "gpu": "t4", "budget": 1000, "occupied": 3 * GIB,
+    "calibration": "none", "torch_version": "2.10", "batchnorm": True, "attention": "eager", "tied_embeddings": False,
+    "dropout": True, "loss": "mse",
+}  # fmt: skip
+
+
+def test_the_docs_name_every_field_and_choice():
+    rows = re.findall(r"^\|.*", (Path(__file__).parents[1] / "docs/what-ifs.md").read_text("utf-8"), re.MULTILINE)
+    named = set(re.findall(r"`(\w+)`", "".join(row.split("|")[1] for row in rows)))
+    assert not SETTINGS.keys() - named
+    choices = {choice for name, each in SETTINGS.items() if name != "allocator" for choice in each.choices}
+    assert not choices - set(re.findall(r"`([\w-]+)`", "".join(rows)))  # the allocators have a page of their own
+
+
+def test_it_is_a_plain_dataclass():
+    assert (
+        [*inspect.signature(calc.Scenario).parameters] == [each.name for each in fields(calc.Scenario)] == [*SETTINGS]
+    )
+    assert replace(calc.Scenario(), batch=np.int64(4), image="8x9") == calc.Scenario(batch="4", image=[8, 9.0])
+    assert type(calc.Scenario(batch=np.int64(4)).batch) is int
+
+
+@pytest.mark.parametrize("name", [name for name in EVERYTHING if name != "shapes"])
+def test_a_value_reads_back_as_it_was_written(name):
+    setting = SETTINGS[name]
+    assert setting.read(setting.write(EVERYTHING[name])) == EVERYTHING[name]
+
+
+@pytest.mark.parametrize("name", EVERYTHING)
+def test_a_field_changes_the_key_of_its_own_stage_alone(name):
+    setting = SETTINGS[name]
+    before = calc.Scenario(mode="infer" if name == "mode" else setting.when.get("mode", ["infer"])[0], gpus=3)
+    after = replace(before, **{name: EVERYTHING[name]})
+    assert [stage for stage in STAGES if len({before.key(stage), after.key(stage)}) == 2] == [setting.stage]
+    assert before.key(*STAGES) != after.key(*STAGES)
+
+
+def test_a_key_for_a_misspelt_stage_is_a_fault():
+    with pytest.raises(ValueError, match="sizes"):
+        calc.Scenario().key("network", "size")
+
+
+@pytest.mark.parametrize("typed", [0.57, "0.57", " ,57", "57%"])
+def test_fractions(typed):
+    assert Fraction().read("share", typed) == 0.57
+
+
+@pytest.mark.parametrize("typed", [0, 90, "1.1", "nan", "most"])
+def test_what_is_no_fraction(typed):
+    with pytest.raises(calc.Error, match="share takes a fraction"):
+        Fraction().read("share", typed)
+
+
+def test_a_field_is_refused_where_its_condition_fails():
+    targets = Setting(Text(), "", "", Group.JOB, "trace", when={"loop": (None, "trainer")}, name="targets")
+    targets.check({"targets": "q,v", "loop": "trainer"})
+    targets.check({"targets": None, "loop": "vllm"})
+    with pytest.raises(calc.Error, match="targets applies only where loop is unset or trainer"):
+        targets.check({"targets": "q,v", "loop": "vllm"})

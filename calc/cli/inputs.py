@@ -4,23 +4,20 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from calc import graph
 from calc.advice import Beside, Reading, adjustable_sizes
 from calc.advice.diagnosis.pasted import LONGEST
-from calc.advice.searches.sizes import SIZE_NAMES
 from calc.advice.searches.sweeps import MOST_POINTS
-from calc.cli.flags import SWITCHES, Settings
+from calc.cli.flags import Settings
 from calc.errors import Error, did_you_mean
 from calc.network.model import Model
-from calc.scenario import Scenario
+from calc.scenario import SETTINGS, Scenario
+from calc.scenario.kinds import CardName, Count, ImageSize, LayerName, Memory, Text
 from calc.thousands import ungroup_values
-
-_FIELDS = tuple(field.name for field in fields(Scenario))
-_SWITCH_WORDS = {"on": True, "yes": True, "true": True, "off": False, "no": False, "false": False}
 
 
 @dataclass(frozen=True)
@@ -67,8 +64,13 @@ def field_from(typed: str) -> str:
 
 def values_from(field: str, words: Sequence[str]) -> list[Any]:
     """`8 16 32`, `8,16,32`, `8..64` (doubling) or `8..64+8`. A comma in an amount of memory is a decimal mark."""
-    separator = r"(?<=[a-zA-Z]),|;" if field in ("budget", "occupied") else r"[,;]"
-    if field not in ("budget", "occupied", "cut", "freeze", "gpu"):  # those are read whole, or are names
+    kind = SETTINGS[field].kind if field in SETTINGS else None  # the sweep itself refuses an unknown field
+    separator = r"[,;]"
+    if isinstance(kind, Memory):
+        separator = r"(?<=[a-zA-Z]),|;"
+    elif isinstance(kind, Text) and not isinstance(kind, LayerName | CardName):
+        separator = ";"
+    elif isinstance(kind, Count | ImageSize):
         words = _ungrouped(words)
     values: list[Any] = []
     for word in (part.strip() for each in words for part in re.split(separator, each) if part.strip()):
@@ -122,8 +124,8 @@ def _apply(text: str, each: list[dict[str, Any]]) -> None:
     if not match or not 1 <= int(match[1]) <= len(each):
         raise Error(f"--for takes a model's place from 1 to {len(each)} and a flag, like 1:batch=8, not {text!r}.")
     settings, field = each[int(match[1]) - 1], field_from(match[2])
-    if field not in _FIELDS:
-        raise Error(f"There is no flag {match[2]!r} to give in --for.{did_you_mean(field, _FIELDS)}")
+    if field not in SETTINGS:
+        raise Error(f"There is no flag {match[2]!r} to give in --for.{did_you_mean(field, SETTINGS)}")
     if field == "shapes":
         settings[field] = settings[field] | dict([_shape(match[3])])
     else:
@@ -131,9 +133,10 @@ def _apply(text: str, each: list[dict[str, Any]]) -> None:
 
 
 def _value(field: str, word: str) -> Any:
-    if field in SWITCHES:
-        return _SWITCH_WORDS.get(word.lower(), word)
-    return None if word.lower() == "default" and field not in ("calibration", *SIZE_NAMES) else word
+    """`default` leaves a field unset, unless it is one of its choices. A sweep over a size needs each one said."""
+    setting = SETTINGS.get(field)
+    can_be_unset = setting and setting.stage != "sizes" and "default" not in setting.choices
+    return None if can_be_unset and word.lower() == "default" else word
 
 
 def _span(first: int, last: int, step: int) -> Sequence[int]:

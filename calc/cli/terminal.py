@@ -15,8 +15,8 @@ from rich.table import Table
 from rich.text import Text
 
 from calc import advice
-from calc.advice.reports.commands import flag_name
 from calc.advice.reports.layout import Block, Bullets, Code, Grid, Heading, Paragraph
+from calc.scenario import SETTINGS
 from calc.text import printable
 
 _GAP = "  "
@@ -98,7 +98,7 @@ def _drawn(block: Block, console: Console) -> RenderableType:
             bullets.add_column()
             bullets.add_column(overflow="fold")
             for note in notes:
-                flag = f" (--{flag_name(note.setting)})" if note.setting else ""
+                flag = f" (--{SETTINGS[note.setting].flag})" if note.setting else ""
                 bullets.add_row("-", Text.assemble(("Guess: " * note.guess, "yellow"), _text(note.text), (flag, "dim")))
             return bullets
         case Grid():

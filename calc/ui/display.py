@@ -1,20 +1,15 @@
 """Sentences and tables on the page. A name from a user's file stays text in all of them."""
 
-import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
 import streamlit as st
 
-from calc.errors import Error
 from calc.notes import Note
 from calc.text import printable
 from calc.units import GIB, KIB, MIB
-
-FAULT = "This is a fault in vramplan, not in what you gave it."
 
 _LONGEST_SENTENCE = 2000
 _ROW_PIXELS = 30
@@ -127,20 +122,3 @@ def counts(help: str | None = None) -> Any:
 def _verdict_colour(verdict: str) -> str:
     colours = {"fits": "#22a35a", "tight": "#d98207", "does not fit": "#e5484d"}  # legible on light and on dark
     return f"color: {colours[verdict]}" if verdict in colours else ""
-
-
-def explanation(problem: Exception) -> str:
-    """Markdown for whatever went wrong. A fault of ours is logged too."""
-    if isinstance(problem, Error):
-        return plain(str(problem))
-    logging.getLogger("vramplan").error("The page failed.", exc_info=problem)
-    return plain(f"{FAULT} Your settings are kept; the terminal has the details. {type(problem).__name__}: {problem}")
-
-
-@contextmanager
-def explained() -> Iterator[None]:
-    """Whatever goes wrong inside becomes a sentence, and the rest of the page is still drawn."""
-    try:
-        yield
-    except Exception as problem:
-        st.error(explanation(problem), icon=":material/error:")

@@ -12,7 +12,7 @@ from typing import Any
 
 import streamlit as st
 
-from calc.ui import display, state
+from calc.ui import faults, state
 
 _TYPES = {"md": "text/markdown", "csv": "text/csv", "json": "application/json"}
 # The id makes a second download of the same file a new element, so that its script runs too.
@@ -32,7 +32,7 @@ def prepare() -> None:
 def button(label: str, content: Callable[[], str], file_name: str, **looks: Any) -> None:
     # The click may carry an address from before the typed value, so the settings are written to it again.
     if st.button(label, file_name, on_click=state.update, args=({},), icon=":material/download:", **looks):
-        with display.explained(), st.spinner("Writing…"):
+        with faults.explained(), st.spinner("Writing…"):
             data, kind = b64encode(content().encode()).decode(), _TYPES[file_name.rpartition(".")[2]]
             script = _SAVE.format(id=secrets.token_hex(8), data=data, type=kind, name=file_name)
             st.session_state["outbox slot"].html(script, unsafe_allow_javascript=True)

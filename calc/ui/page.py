@@ -1,7 +1,6 @@
 """The page's frame: the controls, the verdict, and the one view that is open."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -9,17 +8,15 @@ from typing import NamedTuple
 import streamlit as st
 
 from calc import advice
-from calc.devices import find_card, local_cards
-from calc.errors import Error
+from calc.devices import local_cards
 from calc.result import Estimate
-from calc.ui import answers, controls, display, downloads, sidebar, state, switching, widgets
+from calc.scenario import SETTINGS
+from calc.ui import answers, display, downloads, faults, own_card, sidebar, state, switching, widgets
 from calc.ui.query import (
     BESIDE,
     KEPT_BY_RESET,
-    STARTING_CARD,
     Query,
     about_the_job,
-    attempt,
     drafts,
     own_draft,
     query_from,
@@ -58,26 +55,28 @@ def show() -> None:
         own_draft(state.settings())  # slow only the first time
         switching.remember()
     downloads.prepare()
-    with st.sidebar, display.explained():
+    with st.sidebar, faults.explained():
         sidebar.essentials()
     query = None
-    with st.container(gap="xsmall"), display.explained():
+    banner = st.container(gap="xsmall")
+    with banner, faults.explained():
         query = _verdict()
     name, tab = widgets.tabs("view", {name: view.title for name, view in VIEWS.items()})
-    with st.sidebar, display.explained():
+    with st.sidebar, faults.explained():
         sidebar.folds()
-    with tab, display.explained():
+    with tab, faults.explained():
         if query or not VIEWS[name].needs_job:
             VIEWS[name].show(query)
         else:
             st.caption("This view comes back when the settings make a job that runs.")
+    with banner:
+        faults.tell_the_rest()
 
 
 def _start_on_own_card() -> None:
     if not st.session_state.get("started") and not state.settings():
         for card in local_cards()[:1]:
-            with suppress(Error):
-                state.update({STARTING_CARD: find_card(card.name).id})
+            state.update(own_card.settings_for(card))
     st.session_state["started"] = True
 
 
@@ -89,7 +88,7 @@ def _verdict() -> Query | None:
         query = query_from(state.settings())
         estimate = answers.estimate(query)
     except Exception as problem:
-        st.container(key="problem").error(display.explanation(problem), icon=":material/error:")
+        st.container(key="problem").error(faults.explanation(problem), icon=":material/error:")
         with st.container(horizontal=True):
             for label, changes in list(islice(_ways_out(), 3)):
                 widgets.action(label, changes, icon=":material/undo:")
@@ -106,7 +105,7 @@ def _verdict() -> Query | None:
 def _ways_out() -> Iterator[tuple[str, state.Settings]]:
     """Buttons that lead from settings that make no job to ones that do, the latest change first."""
     settings = state.settings()
-    labels = {control.name: control.label for control in controls.CONTROLS} | {BESIDE: "Other models"}
+    labels = {name: each.label for name, each in SETTINGS.items()} | {BESIDE: "Other models"}
     unreadable = [name for draft in drafts(settings) for name in draft.problems]
     if unreadable:
         yield ("Reset it" if len(unreadable) == 1 else "Reset what can't be read"), dict.fromkeys(unreadable, "")
@@ -115,7 +114,7 @@ def _ways_out() -> Iterator[tuple[str, state.Settings]]:
     trials = [(f"Reset “{labels[name.rpartition('.')[2]]}”", {name: ""}) for name in suspects[:_MOST_TRIALS]]
     found = False
     for label, changes in (*trials, ("Switch to inference", {"mode": "infer"})):
-        with attempt():
+        with faults.attempt():
             answers.estimate(query_from(state.changed(settings, changes)))
             found = True
             yield label, changes

@@ -1,36 +1,33 @@
 """From the page's settings to the job that they ask about."""
 
-from collections import Counter
-from collections.abc import Collection
+from collections import ChainMap, Counter
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 from calc import advice
-from calc.devices import find_card, stored
+from calc.devices import stored
 from calc.devices.store import Stored
 from calc.errors import Error
 from calc.estimation import with_sizes_used
 from calc.network.model import Model, at_sizes, sizes
 from calc.result import Estimate
-from calc.scenario import Scenario
+from calc.scenario import SETTINGS, Scenario, Setting
+from calc.scenario.kinds import Condition
+from calc.scenario.setting import unmet
 from calc.simulate.onnxruntime import only_runs_here
-from calc.ui import controls, models
-from calc.ui.controls import Control
-from calc.ui.state import Settings, as_text
+from calc.ui import controls, models, own_card
+from calc.ui.faults import attempt
+from calc.ui.state import Settings
 
 USUAL_BATCH = 64
 BESIDE = "beside"
-STARTING_CARD = "starting_gpu"  # this machine's card, in force until one is chosen
-KEPT_BY_RESET = ("model", models.WIDTHS, STARTING_CARD)
+KEPT_BY_RESET = ("model", models.WIDTHS, own_card.STARTING_CARD, own_card.STARTING_BUDGET)
 
-_START: dict[str, Any] = {"mode": "train", "gpu": "t4"}  # what a link means where it is silent
-
-
-def attempt() -> suppress:
-    """Around a question that only improves the controls. If the job fails too, the verdict says so, once."""
-    return suppress(Exception)
+_START: dict[str, Any] = {"mode": "train", "gpu": own_card.USUAL_CARD}  # what a link means where it is silent
+_DEFAULTS = {name: each.default for name, each in SETTINGS.items()}
 
 
 @dataclass(frozen=True)
@@ -54,6 +51,12 @@ class Query:
         ]
 
 
+def traits_of(model: Model) -> set[str]:
+    """What a field's `models` can ask for: each size that the model has, and "no cache" if it takes no KV cache."""
+    sizes = advice.adjustable_sizes(model)
+    return {*sizes, *(() if "context" in sizes else ("no cache",))}
+
+
 class Draft:
     """One model's settings, read one by one. Those that don't apply to it or to the mode are passed over, not lost."""
 
@@ -62,73 +65,80 @@ class Draft:
         self.values: dict[str, Any] = {}  # by Scenario's field
         self.problems: dict[str, Exception] = {}  # by setting
         self.model: Model | None = None
+        self.traits: Collection[str] = ()
         try:
-            self.model = models.find(key, settings)
-            sizes = advice.adjustable_sizes(self.model)
-        except Exception as error:
-            self.model, sizes = None, ()
+            model = models.find(key, settings)
+            self.model, self.traits = model, traits_of(model)
+        except Exception as error:  # `scenario` raises it, and the controls can still be drawn
             self.problems[key if key == models.WIDTHS else BESIDE if beside else "model"] = error
-        self._settings = settings
-        self._offered = controls.OF_A_MODEL_BESIDE if beside else controls.CONTROLS
-        self.facts = {*sizes, *(() if "context" in sizes else ("no cache",))}
-        self._read()  # the mode and the number of GPUs decide what else applies, so it takes two rounds
-        self.values = ({"mode": "infer"} if beside else self._usual()) | self.values
-        self.facts |= {self.values["mode"], *(("several gpus",) if self.values.get("gpus", 1) > 1 else ())}
-        self._read()
+        while True:  # some fields decide whether others apply, so it takes a few rounds to settle
+            chosen, unreadable = self._read(settings, controls.OF_A_MODEL_BESIDE if beside else SETTINGS.values())
+            values = ({"mode": "infer"} if beside else self._usual(settings, chosen)) | chosen
+            if values == self.values:
+                break
+            self.values = values
+        self.problems |= unreadable
 
     def scenario(self) -> Scenario:
         if self.problems:
             raise next(iter(self.problems.values()))
         return Scenario(**self.values)
 
-    def applicable(self, among: Collection[Control]) -> list[Control]:
-        return [control for control in among if self.facts.issuperset(control.needs)]
+    def applicable(self, among: Iterable[Setting]) -> list[Setting]:
+        return [each for each in among if self._meets(each.when) and all(it in self.traits for it in each.models)]
+
+    def choices(self, setting: Setting) -> dict[str, str]:
+        """The labels of those that are open, given the other fields."""
+        return {each: label for each, label in setting.choices.items() if self._meets(setting.condition_for(each))}
 
     def shown(self, name: str) -> Any:
-        """The value in force: for a size that nobody set, the one that was chosen."""
-        if name in self.values or self.model is None or name not in advice.adjustable_sizes(self.model):
-            return self.values.get(name, getattr(Scenario(), name))
+        """The value in force: for a field that nobody set, the one that follows from the model or the others."""
+        if name in self.values or self.model is None:
+            return self.values.get(name, _DEFAULTS[name])
+        if name not in advice.adjustable_sizes(self.model):
+            with attempt():
+                return getattr(self.scenario(), name)
+            return _DEFAULTS[name]
         if "shapes" in self.values:
             with attempt():
                 return getattr(at_sizes(self.model, self.scenario()).sizes, name)
         return getattr(sizes(self.model), name)
 
-    def _read(self) -> None:
-        for control in self.applicable(self._offered):
-            name = self.prefix + control.name
-            if name not in self._settings:
+    def _meets(self, condition: Condition) -> bool:
+        return not unmet(condition, ChainMap(self.values, _DEFAULTS))
+
+    def _read(self, settings: Settings, offered: Iterable[Setting]) -> tuple[dict[str, Any], dict[str, Error]]:
+        """The values that apply, by field; and what can't be read, by setting."""
+        chosen, unreadable = {}, {}
+        for setting in self.applicable(offered):
+            name = self.prefix + setting.name
+            if name not in settings:
                 continue
             try:
-                value = control.read(self._settings[name])
-                if control.kind == "card" and value:
-                    value = find_card(value).id
+                value = controls.read(setting, settings[name])
             except Error as error:
-                self.problems[name] = error
+                unreadable[name] = error
                 continue
-            if not control.options or as_text(value) in control.options:
-                self.values[control.name] = value
+            if self._meets(setting.condition_for(value)):
+                chosen[setting.name] = value
+        return chosen, unreadable
 
-    def _usual(self) -> dict[str, Any]:
-        # A batch would overrule the first axis of a shape that is given outright.
-        suiting = _suiting(self.model, with_batch="shapes" not in self.values) if self.model else {}
-        return _START | suiting | {"gpu": self._starting_card()}
-
-    def _starting_card(self) -> str | None:
-        """Nobody chose it, so it gives way to a budget that it could not hold."""
-        card = find_card(_START["gpu"])
-        with suppress(Error):  # a link from another machine may name a card that only its profiles know
-            card = find_card(self._settings.get(STARTING_CARD, card.id))
-        return None if self.values.get("budget", 0) > card.usable_bytes else card.id
+    def _usual(self, settings: Settings, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        suiting = {}
+        if self.model:
+            with attempt():  # a batch would overrule the first axis of a shape that is given outright
+                suiting = _suiting(self.model, with_batch="shapes" not in chosen)
+        return _START | suiting | own_card.starting_values(settings, chosen)
 
 
 @lru_cache(16)
 def _suiting(model: Model, with_batch: bool) -> dict[str, Any]:
     """Training at a usual batch where the model allows it, unless the file was plainly made to be served."""
-    with attempt():
+    with suppress(Error):
         own = at_sizes(model, Scenario())
         batches: list[dict[str, Any]] = [{"batch": USUAL_BATCH}] * (with_batch and own.sizes.batch == 1)
         for start in () if own.cache_inputs or only_runs_here(own) else (*batches, {}):
-            with attempt():
+            with suppress(Error):
                 estimate_of(Query(model, Scenario(**_START | start)))
                 return start
     return {"mode": "infer"}
@@ -163,12 +173,12 @@ def query_from(settings: Settings) -> Query:
 
 
 def changes_between(old: Scenario, new: Scenario) -> Settings:
-    names = (each.name for each in fields(Scenario))
-    return {name: as_text(getattr(new, name)) for name in names if getattr(new, name) != getattr(old, name)}
+    changed = (name for name in SETTINGS if getattr(new, name) != getattr(old, name))
+    return {name: SETTINGS[name].write(getattr(new, name)) for name in changed}
 
 
 def about_the_job(settings: Settings) -> Settings:
     """Without those that only say how to look at it."""
-    names = {*KEPT_BY_RESET, BESIDE, *(control.name for control in controls.CONTROLS)}
+    names = {*KEPT_BY_RESET, BESIDE, *SETTINGS}
     names |= {f"{key}.{control.name}" for key in keys_beside(settings) for control in controls.OF_A_MODEL_BESIDE}
     return {name: text for name, text in settings.items() if name in names}

@@ -8,16 +8,15 @@ import streamlit as st
 from calc.advice.searches.cards import by_size
 from calc.devices import HOST, Card, cards
 from calc.network.model import at_sizes
-from calc.scenario import LARGEST_EXTENT, NOTHING_FROZEN
+from calc.scenario import LARGEST_EXTENT, Setting
+from calc.scenario.kinds import CardName, Choice, Count, ImageSize, LayerName, Memory, Shapes, Switch
 from calc.text import printable
-from calc.ui import answers, controls, display, models, state, switching, widgets
-from calc.ui.controls import Control
+from calc.ui import answers, controls, faults, models, state, switching, widgets
 from calc.ui.query import (
     BESIDE,
     KEPT_BY_RESET,
     Draft,
     about_the_job,
-    attempt,
     drafts,
     keys_beside,
     own_draft,
@@ -48,11 +47,12 @@ def essentials() -> None:
     # A group whose length varies has a container, or the controls below would move and show twice during a run.
     with st.container():
         _model_picker(draft)
-    widgets.segments("mode", "Mode", controls.MODE.options, draft.values["mode"], width="stretch",
-                     label_visibility="collapsed")  # fmt: skip
+    modes = dict(reversed(draft.choices(controls.MODE).items()))  # the page starts in training
+    widgets.segments("mode", "Mode", modes, draft.values["mode"], width="stretch", label_visibility="collapsed")
     with st.container():
         _in_pairs(draft, controls.SIZES)
-    _in_pairs(draft, (controls.PRECISION, controls.OPTIMIZER))
+    with st.container():
+        _in_pairs(draft, controls.REST_OF_THE_JOB)
     for column, control in zip(st.columns((3, 2), gap="xsmall"), (controls.CARD, controls.BUDGET), strict=True):
         with column:
             draw(control, draft)
@@ -71,31 +71,37 @@ def folds() -> None:
     widgets.action("Reset the settings", reset, type="tertiary", icon=":material/restart_alt:", disabled=not reset)
 
 
-def draw(control: Control, draft: Draft, **looks: Any) -> None:
-    name, label, shown = draft.prefix + control.name, control.label, draft.shown(control.name)
-    looks = {"help": control.help, **looks}
-    match control.kind:
-        case "count":
-            least, optional = int(control.name != "context"), bool(control.placeholder)
-            widgets.count(name, label, shown, least, LARGEST_EXTENT, optional, placeholder=control.placeholder, **looks)
-        case "text":
-            default = format_shape(shown) if isinstance(shown, tuple) else ""
-            widgets.text(name, label, default, placeholder=control.placeholder, **looks)
-        case "choice":
-            widgets.choice(name, label, control.options, state.as_text(shown), **looks)
-        case "switch":
-            widgets.switch(name, label, **looks)
-        case "card":
+def draw(setting: Setting, draft: Draft, **looks: Any) -> None:
+    """The widget for its kind. Any kind can be typed, so a new one needs nothing here."""
+    name, label, shown, unset = draft.prefix + setting.name, setting.label, draft.shown(setting.name), setting.unset
+    looks = {"help": setting.help, **looks}
+    text = setting.write(shown)
+    blank = {"": unset[0].upper() + unset[1:]} if unset and unset not in setting.choices else {}
+    match setting.kind:
+        case Count(least) if not isinstance(setting.kind, Memory):
+            # The box takes more than the field, so that too large a number gets the field's own sentence.
+            widgets.count(name, label, shown, least, LARGEST_EXTENT, bool(unset), placeholder=unset, **looks)
+        case Choice():
+            widgets.choice(name, label, blank | draft.choices(setting), text or unset or "", **looks)
+        case Switch(on, off) if setting.default is None:
+            widgets.choice(name, label, blank | {"on": on, "off": off}, text, **looks)
+        case Switch():
+            widgets.switch(name, label, setting.default, **looks)
+        case CardName():
             options = {card.id: card_label(card) for card in by_size(cards())}
             options |= {HOST: "CPU: this machine's memory", controls.NO_CARD: "No card"}
-            widgets.choice(name, label, options, shown or controls.NO_CARD, **looks)
-        case "layer":
-            options = {"": control.placeholder or ""} | {each: printable(each) for each in _places(shown)}
-            options |= {NOTHING_FROZEN: "Nothing"} if control.name == "freeze" else {}
-            widgets.choice(name, label, options, shown or "", **looks)
-        case "shapes":
+            widgets.choice(name, label, options, text or controls.NO_CARD, **looks | {"help": None})
+        case LayerName(besides):
+            layers = {each: printable(each) for each in _places(shown) if each not in besides}
+            widgets.choice(name, label, {**blank, **besides, **layers}, text, **looks)
+        case Shapes():
+            looks["help"] += " One on each line."
             widgets.lines(name, label, placeholder="name=1x3x224x224", height=68, **looks)
             _inputs(draft)
+        case ImageSize():
+            widgets.text(name, label, format_shape(shown) if shown else "", **looks)
+        case _:
+            widgets.text(name, label, "" if shown == setting.default else text, placeholder=unset, **looks)
 
 
 def card_label(card: Card) -> str:
@@ -109,7 +115,7 @@ def _take_upload() -> None:
         try:
             switching.take_upload(models.upload(file.name, file.getvalue()))
         except Exception as problem:
-            st.session_state["refusal"] = display.explanation(problem)
+            st.session_state["refusal"] = faults.explanation(problem)
 
 
 def _choose_model(key: str) -> None:
@@ -142,7 +148,7 @@ def _export_help() -> None:
     st.markdown("Or choose a similar model from the list, or **Type layer widths…** at its end.")
 
 
-def _in_pairs(draft: Draft, among: Sequence[Control]) -> None:
+def _in_pairs(draft: Draft, among: Sequence[Setting]) -> None:
     offered = draft.applicable(among)
     for pair in (offered[start : start + 2] for start in range(0, len(offered), 2)):
         for column, control in zip(st.columns(len(pair), gap="xsmall"), pair, strict=True):
@@ -152,7 +158,7 @@ def _in_pairs(draft: Draft, among: Sequence[Control]) -> None:
 
 def _places(current: str | None) -> list[str]:
     names = []
-    with attempt():
+    with faults.attempt():
         names = answers.places(query_from(state.changed(state.settings(), {"cut": "", "freeze": ""})))
     return [current, *names] if current and current not in names else names
 
@@ -161,7 +167,7 @@ def _inputs(draft: Draft) -> None:
     if draft.model is None:
         return
     chosen = {}
-    with attempt():
+    with faults.attempt():
         tensors = at_sizes(draft.model, draft.scenario()).tensors
         chosen = {each.name: format_shape(tensors[each.name].shape) for each in draft.model.inputs}
     listed = [

@@ -10,8 +10,6 @@ import streamlit as st
 
 Settings = Mapping[str, str]
 
-SWITCH_WORDS = {"on": True, "yes": True, "true": True, "1": True, "off": False, "no": False, "false": False, "0": False}
-
 
 def read_url() -> None:
     st.session_state["settings"] = {name: text for name, text in st.query_params.items() if text}
@@ -38,13 +36,3 @@ def changed(old: Settings, changes: Settings) -> Settings:
     """An empty text removes a setting."""
     kept = {name: text for name, text in old.items() if name not in changes}
     return kept | {name: text for name, text in changes.items() if text}
-
-
-def as_text(value: object) -> str:
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    if isinstance(value, tuple):
-        return "x".join(map(str, value)) or "[]"
-    if isinstance(value, Mapping):
-        return "\n".join(f"{name}={as_text(each)}" for name, each in value.items())
-    return "" if value is None else str(value)

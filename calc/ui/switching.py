@@ -12,7 +12,8 @@ import streamlit as st
 from calc.network.model import at_sizes
 from calc.ui import models, state
 from calc.ui.controls import OF_A_MODEL_BESIDE, OF_ONE_MODEL
-from calc.ui.query import BESIDE, Draft, attempt, drafts, keys_beside, own_draft
+from calc.ui.faults import attempt
+from calc.ui.query import BESIDE, Draft, drafts, keys_beside, own_draft
 from calc.ui.state import Settings
 
 
@@ -79,14 +80,14 @@ def _loading(keys: Sequence[str]) -> Settings:
 
 def _counted(draft: Draft) -> Settings:
     values = draft.values if "shapes" in draft.values else draft.values | {"batch": draft.shown("batch")}
-    return {each.name: state.as_text(values.get(each.name)) for each in OF_A_MODEL_BESIDE}
+    return {each.name: each.write(values.get(each.name)) for each in OF_A_MODEL_BESIDE}
 
 
 def _batch_if_it_runs(settings: Settings, batch: str) -> Settings:
     """Of the sizes, only a batch means the same for another model."""
     draft = own_draft(state.changed(settings, {"batch": batch}))
     with attempt():
-        if draft.model and "batch" in draft.facts:
+        if draft.model and "batch" in draft.traits:
             at_sizes(draft.model, draft.scenario())
             return {"batch": batch}
     return {}

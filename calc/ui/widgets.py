@@ -1,11 +1,16 @@
 """Streamlit's widgets, each tied to one of the page's settings."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import streamlit as st
 
+from calc.errors import Error
+from calc.scenario.kinds import Switch
 from calc.ui import state
+
+_SWITCH = Switch()
 
 
 def choice(name: str, label: str, options: Mapping[str, str], shown: str | None = None, **looks: Any) -> str:
@@ -35,7 +40,7 @@ def count(name: str, label: str, shown: int | None, least: int, most: int, optio
     """It takes fractions so that they can be refused: a box for whole numbers would cut 1.024 to 1."""
 
     def save(new: float | None) -> None:
-        state.update({name: state.as_text(new).removesuffix(".0")})
+        state.update({name: _as_text(new).removesuffix(".0")})
 
     tied = _tied(name, None if shown is None else float(shown), {"save": save, **looks})
     st.number_input(label, float(least), float(most), None if optional else "min", 1.0, "%.0f", **tied)
@@ -52,7 +57,9 @@ def lines(name: str, label: str, **looks: Any) -> None:
 
 
 def switch(name: str, label: str, default: bool = False, **looks: Any) -> bool:
-    on = state.SWITCH_WORDS.get(state.settings().get(name, "").lower(), default)
+    on = default
+    with suppress(Error):
+        on = _SWITCH.read(name, state.settings().get(name, default))
     st.toggle(label, **_tied(name, on, looks))
     return on
 
@@ -65,8 +72,14 @@ def tabs(name: str, options: Mapping[str, str]) -> tuple[str, Any]:
 
 
 def action(label: str, changes: state.Settings, **looks: Any) -> None:
-    """A button that changes settings."""
+    """A button that changes settings. Even with no changes it rewrites the URL, which a click may carry back stale."""
     st.button(label, on_click=state.update, args=(changes,), **looks)
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, bool):
+        return _SWITCH.write(value)
+    return "" if value is None else str(value)
 
 
 def _among(options: Mapping[str, str], name: str, shown: str | None) -> str:
@@ -78,7 +91,7 @@ def _tied(name: str, value: object, looks: Mapping[str, Any]) -> dict[str, Any]:
     """A widget's arguments. `looks` may give it another `key`, or its own way to `save` a value."""
     arguments = {"key": name, **looks}
     key = arguments["key"]
-    save: Callable[[Any], None] = arguments.pop("save", lambda new: state.update({name: state.as_text(new).strip()}))
+    save: Callable[[Any], None] = arguments.pop("save", lambda new: state.update({name: _as_text(new).strip()}))
     if key not in st.session_state or st.session_state[key] != value:  # setting it always would wipe what is half typed
         st.session_state[key] = value
     return arguments | {"on_change": lambda: save(st.session_state[key])}

@@ -175,7 +175,7 @@ EVERY_FIELD = [
         dropout=False, loss="mse",
     ),
     Scenario(forget_no_grad=True, kv_cache=True),
-    Scenario(quantize="int4"),
+    Scenario(quantize="int4", kv_cache=False, torch_version="2.10"),
 ]  # fmt: skip
 
 
@@ -212,7 +212,7 @@ def test_help_imports_nothing_heavy():
     code = "import sys; from calc.cli import main; main(['--help']); print(*sys.modules)"
     out = subprocess.check_output([sys.executable, "-c", code], encoding="utf-8")
     assert "estimate" in out
-    assert not {"streamlit", "pandas", "onnx", "numpy", "torch"} & set(out.split())
+    assert not {"streamlit", "pandas", "onnx", "numpy", "pydantic", "torch"} & set(out.split())
 
 
 def test_the_verdicts_exit_code_survives_a_closed_pipe():

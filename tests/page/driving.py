@@ -7,7 +7,7 @@ from streamlit.testing.v1 import AppTest
 import calc
 from calc import advice, graph
 from calc.bundled import DATA
-from calc.ui.display import FAULT
+from calc.ui.faults import FAULT
 from tests.page.browser import APP
 
 TINY = {"model": "widths", "widths": "512, 2048, 2048, 10"}  # for tests in which any model will do

@@ -128,6 +128,34 @@ def test_so_do_the_report_and_its_command(page):
     expect(page.locator(".st-key-command code")).to_be_visible()
 
 
+@pytest.mark.parametrize("held", [0, 80, 800], ids=["tap", "click", "slow click"])
+def test_explain_keeps_what_was_typed_without_enter(page, held):
+    page.get_by_role("tab", name="Diagnose").click()
+    browser.settle(page)
+    page.get_by_label("Batch", exact=True).fill("77")
+    page.get_by_role("button", name="Explain").click(delay=held)
+    browser.settle(page)
+    assert "batch=77" in page.url
+    expect(page.locator(".st-key-subject")).to_contain_text("batch 77")
+
+
+def test_the_folded_controls_follow_a_link_and_change_it(page, site):
+    subject = expect(page.locator(".st-key-subject"))
+    browser.visit(page, site[0], model="gpt2", mode="infer", kv_cache="on")
+    verdict(page).to_contain_text(expected("gpt2", mode="infer", kv_cache=True))
+    page.get_by_text("Inference options").click()
+    browser.choose(page, "KV cache", "Not kept")
+    subject.to_contain_text("no kv cache")
+    page.get_by_text("GPUs and framework").click()
+    browser.enter(page, "PyTorch version", "2.13.1")
+    subject.to_contain_text("torch version 2.13")
+    page.get_by_role("radio", name="Training").click()
+    page.get_by_text("Training options").click()
+    browser.settle(page)
+    browser.choose(page, "Freeze up to", "Nothing")
+    subject.to_contain_text("freeze none")
+
+
 def test_a_count_with_a_separator_is_read_as_meant_or_refused(page):
     for typed, shown in (("1,024", "batch 1,024"), ("2.048", "batch takes a whole number, not '2.048'")):
         page.get_by_label("Batch", exact=True).clear()

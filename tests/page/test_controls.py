@@ -1,16 +1,18 @@
+import json
 import random
 import shlex
-from dataclasses import fields
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
 
 import calc
 from calc import graph
 from calc.cli import main
-from calc.scenario import CHOICES, DEFAULT_OPTIMIZER
+from calc.devices import LocalCard
+from calc.scenario import DEFAULT_OPTIMIZER, SETTINGS
 from calc.ui import controls
 from calc.ui.page import VIEWS
+from calc.units import MIB
 from tests.advice.graphs import needs_multiples_of_32
 from tests.page.driving import TINY, Page, expected, reference
 
@@ -24,10 +26,42 @@ def test_it_opens_on_resnet_50_with_its_answer_and_both_tables():
 
 
 def test_every_field_of_a_scenario_has_a_control_that_offers_every_choice():
-    assert {control.name for control in controls.CONTROLS} == {field.name for field in fields(calc.Scenario)}
-    for name, choices in CHOICES.items():
-        offered = {text for control in controls.CONTROLS if control.name == name for text in control.options}
-        assert offered - {""} == set(choices)
+    offered = {}
+    for model, mode in (("resnet18", "train"), ("gpt2", "infer"), ("smollm2_135m", "infer")):
+        page = Page(model=model, mode=mode, batch=1, gpus=2, view="diagnose")
+        offered = {name: page.app.get_by_key(name) for name in SETTINGS if page.has(name)} | offered
+    assert SETTINGS.keys() - offered.keys() <= {"context"}  # that takes a file with cache inputs
+    for name, setting in SETTINGS.items():
+        if setting.choices:
+            assert set(option_texts(offered[name])) - {""} == set(setting.choices)
+
+
+def test_a_field_is_shown_only_for_the_models_and_the_jobs_that_it_names(monkeypatch):
+    narrowed = replace(SETTINGS["ema"], when={"optimizer": ("sgd",)}, models=["image"])
+    monkeypatch.setitem(SETTINGS, "ema", narrowed)
+    monkeypatch.setitem(controls.FOLDS, "Training options", (narrowed,))
+    page = Page(model="resnet18", batch=2, ema="on", view="diagnose")
+    assert not page.has("ema")
+    assert "--ema" not in page.command
+    assert page.set("optimizer", "sgd").has("ema")
+    assert "--ema" in page.command
+    assert not page.set("model", "widths").has("ema")
+
+
+def test_only_the_modes_own_strategies_are_offered_and_the_one_in_force_is_shown():
+    page = Page(**TINY, gpus=2)
+    assert page.app.get_by_key("strategy").value == "ddp"
+    strategy = page.set("strategy", "fsdp").set("mode", "infer").app.get_by_key("strategy")
+    assert (strategy.value, option_texts(strategy)) == ("split", ["data-parallel", "split"])
+
+
+@pytest.mark.parametrize(("word", "on"), [("on", True), ("Yes", True), ("1", True), ("false", False), ("0", False)])
+def test_a_link_and_the_command_line_take_the_same_words_for_a_switch(word, on, capsys):
+    page = Page(**TINY, batchnorm=word, ema=word)
+    assert page.app.get_by_key("ema").value is on
+    assert page.app.get_by_key("batchnorm").value == ("on" if on else "off")
+    main(["estimate", "8,8", "--mode", "train", "--for", f"1:ema={word}", "--json"])
+    assert json.loads(capsys.readouterr().out)["scenario"].get("ema", False) is on
 
 
 @pytest.mark.parametrize(
@@ -36,7 +70,9 @@ def test_every_field_of_a_scenario_has_a_control_that_offers_every_choice():
         {"batch": 7, "sequence": 40, "precision": "amp-bf16", "optimizer": "sgd", "gpu": "l4", "budget": "7,5 gb"},
         {"accumulate": 2, "checkpointing": "blocks", "lora": 8, "validation_batch": 300, "ema": True},
         {"gpus": 2, "strategy": "fsdp", "occupied": "1 GiB", "allocator": "pytorch-expandable", "calibration": "none"},
-        {"mode": "infer", "quantize": "int4", "kv_cache": True},
+        {"mode": "infer", "quantize": "int4", "kv_cache": "on"},
+        {"mode": "infer", "kv_cache": "off", "torch_version": "2.13"},
+        {"freeze": "none", "loss": "focal"},
     ],
 )
 def test_the_controls_ask_the_library_what_they_say(changes):
@@ -129,8 +165,29 @@ def test_reset_keeps_the_model():
     assert page.url == TINY | {"view": "layers"}
 
 
+def install_card(monkeypatch, name, total_mib):
+    """The driver keeps 200 MiB, and the desktop holds 300."""
+    card = LocalCard("GPU-0", name, total_mib * MIB, (total_mib - 500) * MIB, 300 * MIB, 0, False, ())
+    monkeypatch.setattr("calc.ui.page.local_cards", lambda: (card,))
+
+
+@pytest.mark.parametrize(
+    ("name", "total_mib"),
+    [("NVIDIA GeForce RTX 3060", 8192), ("NVIDIA GeForce RTX 4090", 23028), ("NVIDIA Unheard Of", 6144)],
+    ids=["a smaller namesake", "error correction on", "unknown"],
+)
+def test_a_card_that_no_entry_matches_starts_as_a_budget(monkeypatch, name, total_mib):
+    install_card(monkeypatch, name, total_mib)
+    page, own = Page(), f"{total_mib - 200}MiB"
+    assert page.verdict == expected("resnet50", gpu=None, budget=own)
+    assert page.app.get_by_key("budget").value == own
+    assert page.set("gpu", "l40s").verdict == expected("resnet50", gpu="l40s")
+    assert page.click("Reset the settings").verdict == expected("resnet50", gpu=None, budget=own)
+    assert page.set("budget", "3 GB").verdict == expected("resnet50", gpu=None, budget="3 GB")
+
+
 def test_a_fresh_page_starts_on_this_machines_card(monkeypatch):
-    monkeypatch.setattr("calc.ui.page.local_cards", lambda: (SimpleNamespace(name="NVIDIA GeForce RTX 3090"),))
+    install_card(monkeypatch, "NVIDIA GeForce RTX 3090", 24576)
     page = Page()
     assert page.verdict == expected("resnet50", gpu="rtx-3090")
     assert page.set("budget", "40 GB").verdict == expected("resnet50", gpu=None, budget="40 GB")
@@ -217,7 +274,7 @@ def test_a_random_walk_never_crashes_or_loses_the_upload(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_hand_edited_link_never_crashes(seed):
     chance = random.Random(seed)
-    names = [control.name for control in controls.CONTROLS if seed % 2]
+    names = [name for name in SETTINGS if seed % 2]
     names += ["pinned", "depth", "search", "over", "close", "tool", "profile", "varied", "size1", "peak1", "target"]
     link = {name: chance.choice(TYPED) for name in chance.sample(names, 8)}
     page = Page(**TINY | link | {"view": list(VIEWS)[seed], "unknown": "1"})

@@ -10,7 +10,7 @@ import calc
 from calc import advice, graph
 from calc.devices import cards
 from calc.ui import answers, timeline
-from calc.ui.display import FAULT
+from calc.ui.faults import FAULT
 from calc.units import GIB, format_bytes
 from tests.advice import messages
 from tests.devices.profiles import VERSION_1
@@ -187,6 +187,28 @@ def test_a_fault_in_the_calculator_is_told_once_and_the_controls_stay(monkeypatc
     (error,) = page.errors
     assert FAULT in error
     assert all(map(page.has, ("model", "batch", "cut", "beside")))
+
+
+def test_a_fault_behind_a_control_is_told_though_the_job_runs(monkeypatch, caplog):
+    page = Page(**TINY)
+    monkeypatch.setattr("calc.ui.answers.places", lambda query: 1 / 0)
+    page.app.run()
+    (error,) = page.errors
+    assert FAULT in error
+    assert caplog.text.count("The page failed") == 1
+    assert page.verdict
+    assert page.has("cut")
+
+
+def test_a_fault_in_training_does_not_start_the_page_in_inference(monkeypatch):
+    page = Page(**TINY)
+    monkeypatch.setattr(
+        "calc.ui.query.advice.estimate_beside",
+        lambda model, job, beside: 1 / 0 if job.training else calc.estimate(model, job),
+    )
+    page.app.get_by_key("widths").set_value("3, 5, 9").run()
+    assert page.app.get_by_key("mode").value == "train"
+    assert FAULT in page.errors[0]
 
 
 def test_an_error_is_checked_against_every_model_in_the_process():

@@ -3,12 +3,11 @@
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from calc.advice.estimator import OF_THE_PROCESS, Beside
-from calc.scenario import Scenario
-from calc.units import GIB, MIB
+from calc.scenario import SETTINGS, Scenario
 
 _POWERSHELL_QUOTES = "['\u2018-\u201b]"  # it takes typographic quotes for plain ones
 
@@ -24,17 +23,13 @@ def command(
     for place, job in enumerate([scenario, *(its for _, its in beside)] if beside else [], 1):
         for name, value in job.settings().items():
             for text in () if name in OF_THE_PROCESS else _spelt(name, value):
-                words += ["--for", f"{place}:{flag_name(name)}={text}"]
+                words += ["--for", f"{place}:{SETTINGS[name].flag}={text}"]
     quote = _for_powershell if (sys.platform == "win32" if windows is None else windows) else _for_posix
     return " ".join(["vramplan", verb, *map(quote, words)])
 
 
-def flag_name(field: str) -> str:
-    return "shape" if field == "shapes" else field.replace("_", "-")
-
-
 def _flags(name: str, value: Any) -> Iterator[str]:
-    flag = flag_name(name)
+    flag = SETTINGS[name].flag
     if isinstance(value, bool):
         yield f"--{flag}" if value else f"--no-{flag}"
         return
@@ -43,14 +38,9 @@ def _flags(name: str, value: Any) -> Iterator[str]:
 
 
 def _spelt(name: str, value: Any) -> list[str]:
-    if name == "shapes":
-        return [f"{tensor}={'x'.join(map(str, shape)) or '[]'}" for tensor, shape in value.items()]
-    if name in ("budget", "occupied"):
-        unit, size = next(each for each in (("GiB", GIB), ("MiB", MIB), ("B", 1)) if value % each[1] == 0)
-        return [f"{value // size}{unit}"]
-    if isinstance(value, bool):
-        return ["on" if value else "off"]
-    return ["x".join(map(str, value)) if isinstance(value, tuple) else str(value)]
+    """One word for each time that the flag is given."""
+    parts = [{tensor: shape} for tensor, shape in value.items()] if isinstance(value, Mapping) else [value]
+    return [SETTINGS[name].write(part) for part in parts]
 
 
 def _for_posix(word: str) -> str:

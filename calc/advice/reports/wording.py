@@ -3,7 +3,7 @@
 from calc.advice.searches.sizes import format_size
 from calc.devices import HOST, Card
 from calc.result import Estimate
-from calc.scenario import Scenario
+from calc.scenario import SETTINGS, Scenario
 from calc.units import format_bytes
 
 PART_NAMES = {
@@ -54,14 +54,14 @@ def describe(scenario: Scenario) -> str:
     words = ["training" if scenario.training else "inference"]
     for name, value in scenario.settings().items():
         label = name.replace("_", " ")
-        if name in ("mode", "gpu", "budget", "occupied", "calibration") or (name, value) == ("allocator", "pytorch"):
+        if name == "mode" or SETTINGS[name].stage == "card" or (name, value) == ("allocator", "pytorch"):
             continue
         if name == "shapes":
             words += [f"{tensor} {format_size(shape)}" for tensor, shape in value.items()]
         elif isinstance(value, bool):
             words.append(label if value else f"no {label}")
         else:
-            words.append(f"{label} {value if isinstance(value, str) else format_size(value)}")
+            words.append(f"{label} {format_size(value) if isinstance(value, int | tuple) else value}")
     return ", ".join(words)
 
 

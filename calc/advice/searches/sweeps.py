@@ -1,7 +1,7 @@
 """One job at several values of one setting."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -20,22 +20,13 @@ from calc.errors import Error, did_you_mean
 from calc.network.model import Model
 from calc.notes import Note
 from calc.result import Estimate
-from calc.scenario import CHOICES, SWITCHES, Scenario
+from calc.scenario import SETTINGS, Scenario
+from calc.scenario.kinds import Memory
 from calc.units import format_bytes
 
 MOST_POINTS = 500
 
-_SETTINGS = tuple(field.name for field in fields(Scenario) if field.name != "shapes")
-
-_USUAL_VALUES: dict[str, Sequence[Any]] = {
-    **CHOICES,
-    **dict.fromkeys(SWITCHES, (False, True)),
-    "checkpointing": (None, *CHOICES["checkpointing"]),
-    "quantize": (None, *CHOICES["quantize"]),
-    "gpus": (1, 2, 4, 8),
-    "accumulate": (1, 2, 4, 8),
-    "lora": (None, 4, 16, 64),
-}
+_SWEEPABLE = tuple(name for name in SETTINGS if name != "shapes")
 _MULTIPLES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1, 3 / 2, 2, 3, 4, 6, 8)  # of the samples, tokens or pixels
 
 
@@ -63,9 +54,9 @@ def sweep(
     progress: Progress = no_progress,
 ) -> Sweep:
     """Without `values`: every choice, or sizes around the scenario's own."""
-    if setting not in _SETTINGS:
+    if setting not in _SWEEPABLE:
         raise Error(
-            f"There is no setting {setting!r} to sweep.{did_you_mean(setting, _SETTINGS)} Name one, like batch."
+            f"There is no setting {setting!r} to sweep.{did_you_mean(setting, _SWEEPABLE)} Name one, like batch."
         )
     if setting in SIZE_NAMES:
         require_size(model, setting)
@@ -92,8 +83,8 @@ def difference(first: Estimate, second: Estimate) -> dict[str, int]:
 def _usual_values(model: Model, scenario: Scenario, setting: str) -> Sequence[Any]:
     if setting == "gpu":
         return [card.id for card in cards(scenario.calibration)]
-    if setting in _USUAL_VALUES:
-        return _USUAL_VALUES[setting]
+    if usual := SETTINGS[setting].usual_values:
+        return usual
     if setting not in SIZE_NAMES:
         raise Error(f"{setting} has no usual values. Give the ones to try.")
     ladder = ladder_for(model, scenario, setting)
@@ -112,8 +103,9 @@ def _around(ladder: Ladder) -> list[Any]:
 
 def _point(model: Model, scenario: Scenario, setting: str, value: Any, beside: Beside) -> Point:
     try:
+        value = SETTINGS[setting].read(value)
         alone = replace(scenario, strategy=None, gpus=1)
-        changed = with_setting(alone if setting == "gpus" and str(value) == "1" else scenario, setting, value)
+        changed = with_setting(alone if setting == "gpus" and value == 1 else scenario, setting, value)
         value = getattr(changed, setting)
         return Point(value, _label(setting, value), estimate_beside(model, changed, beside))
     except Error as error:
@@ -123,7 +115,7 @@ def _point(model: Model, scenario: Scenario, setting: str, value: Any, beside: B
 def _label(setting: str, value: Any) -> str:
     if value is None or isinstance(value, bool):
         return {None: "default", False: "off", True: "on"}[value]
-    if isinstance(value, int) and setting in ("budget", "occupied"):
+    if isinstance(value, int) and isinstance(SETTINGS[setting].kind, Memory):
         return format_bytes(value)
     return format_size(value) if isinstance(value, int | tuple) else str(value)
 

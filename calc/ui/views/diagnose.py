@@ -40,7 +40,7 @@ def _error(query: Query | None) -> None:
         persist_state="session",
     )
     with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
-        st.button("Explain", type="primary")  # a click leaves the text area, which sends its text
+        widgets.action("Explain", {}, type="primary")  # a click leaves the text area, which sends its text
         own = "model" in state.settings()  # the opening example has nothing to do with their error
         checked = query is not None and widgets.switch("check", f"Check it against {_names(query)}", own)
     if not pasted.strip():

@@ -4,7 +4,8 @@ import streamlit as st
 
 from calc import advice
 from calc.advice.searches.limits import MARGIN
-from calc.ui import answers, display, state, widgets
+from calc.scenario import SETTINGS
+from calc.ui import answers, display, faults, state, widgets
 from calc.ui.display import plain
 from calc.ui.query import Query, about_the_job, changes_between
 from calc.ui.views import compare
@@ -45,7 +46,7 @@ def _limits(query: Query) -> None:
     settings = advice.adjustable_sizes(query.model)
     columns = st.columns(len(settings), gap="xsmall", border=True) if settings else ()
     for column, setting in zip(columns, settings, strict=True):
-        with column, st.container(horizontal=True, vertical_alignment="center"), display.explained():
+        with column, st.container(horizontal=True, vertical_alignment="center"), faults.explained():
             _limit(answers.limit(query, setting))
 
 
@@ -59,7 +60,7 @@ def _limit(limit: advice.Limit) -> None:
             f"use {limit.setting}",
             f"Recommended: it leaves {MARGIN:.0%} free, and fits at the top of its range.",
             on_click=_apply,
-            args=(f"Use {limit.setting} {size}", {limit.setting: state.as_text(limit.recommended)}),
+            args=(f"Use {limit.setting} {size}", {limit.setting: SETTINGS[limit.setting].write(limit.recommended)}),
         )
 
 

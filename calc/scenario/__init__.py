@@ -1,0 +1,14 @@
+"""The job that the user asks about.
+
+`fields` declares each field of `Scenario` once, as a `Setting` whose value is one of the `kinds`. Flags, the page's
+controls, links, sweeps and cache keys are all made from `SETTINGS`.
+"""
+
+from calc.scenario.fields import CHOICES, DEFAULT_OPTIMIZER, NOTHING_FROZEN, SETTINGS, Scenario
+from calc.scenario.kinds import LARGEST_EXTENT, MOST_BYTES
+from calc.scenario.setting import STAGES, Group, Setting, Stage
+
+__all__ = [
+    "CHOICES", "DEFAULT_OPTIMIZER", "LARGEST_EXTENT", "MOST_BYTES", "NOTHING_FROZEN", "SETTINGS", "STAGES", "Group",
+    "Scenario", "Setting", "Stage",
+]  # fmt: skip

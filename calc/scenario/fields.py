@@ -1,0 +1,238 @@
+"""Scenario, with each field declared once. To add one, declare it here and give it a row in docs/what-ifs.md."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+from calc.dtypes import FLOAT_TYPES, DType, Shape
+from calc.errors import Error
+from calc.scenario.kinds import CardName, Choice, Count, ImageSize, LayerName, Memory, Shapes, Switch, TorchVersion
+from calc.scenario.setting import OFF, STAGES, Group, Setting, Stage, setting
+
+DEFAULT_OPTIMIZER = "adamw"
+NOTHING_FROZEN = "none"  # as `freeze`, it overrules the guess that part of a detector is frozen
+
+_MOST_GPUS = 65536
+_TRAINING, _INFERENCE = {"mode": ("train",)}, {"mode": ("infer",)}
+_WAYS_TO_TRAIN = ("ddp", "fsdp", "zero1", "zero2")
+_AUTOMATIC = "automatic"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    """Every field is optional, and may be given as people type it. docs/what-ifs.md describes each."""
+
+    # fmt: off
+    mode: str = setting(
+        Choice({"infer": "Inference", "train": "Training"},
+               synonyms={"inference": "infer", "eval": "infer", "training": "train"}),
+        "Mode", "Whether the model is run or trained.", Group.JOB, "network", default="infer")
+
+    # Sizes, per GPU and per micro-step. What is left out comes from the file, or is chosen and reported.
+    batch: int | None = setting(
+        Count(), "Batch", "Samples for each GPU in each step.", Group.JOB, "sizes", models=["batch"])
+    image: tuple[int, int] | None = setting(
+        ImageSize(), "Image", "Height by width in pixels, like 540x960.", Group.JOB, "sizes", models=["image"])
+    sequence: int | None = setting(
+        Count(), "Sequence", "Tokens in each sample.", Group.JOB, "sizes", models=["sequence"])
+    context: int | None = setting(
+        Count(least=0), "Context", "Tokens already in the KV cache.", Group.JOB, "sizes", models=["context"])
+    shapes: Mapping[str, Shape] = setting(
+        Shapes(), "Shapes", "The shape of an input, or of a tensor whose size the file leaves open, like x=1x3x48x320.",
+        Group.SHAPES, "sizes", default={})
+
+    precision: str | None = setting(
+        Choice({"fp32": "fp32", "fp16": "Pure fp16", "bf16": "Pure bf16", "amp-fp16": "Autocast fp16",
+                "amp-bf16": "Autocast bf16"},
+               synonyms={"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}),
+        "Precision", "Autocast (amp) keeps the weights in fp32. The others cast them too.", Group.JOB, "trace",
+        unset="as stored")
+    cut: str | None = setting(
+        LayerName(), "Cut the model after", "The last module or layer that runs, for a backbone without its head.",
+        Group.SHAPES, "network", unset="no cut")
+
+    # Training
+    optimizer: str | None = setting(
+        Choice({"sgd": "SGD", "sgd-momentum": "SGD, momentum", "adam": "Adam", "adamw": "AdamW",
+                "adamw-fused": "AdamW, fused", "rmsprop": "RMSprop", "adagrad": "Adagrad", "adam-8bit": "8-bit Adam",
+                "adafactor": "Adafactor"},
+               synonyms={"adam8": "adam-8bit", "8bitadam": "adam-8bit"}),
+        "Optimizer", "It decides how much state is kept for each weight.", Group.JOB, "trace",
+        unset=DEFAULT_OPTIMIZER, when=_TRAINING, ignored_elsewhere=True)
+    accumulate: int = setting(
+        Count(), "Accumulation steps", "Micro-batches for each optimizer step.", Group.TRAINING, "trace",
+        default=1, when=_TRAINING, sweep=(1, 2, 4, 8))
+    checkpointing: str | None = setting(
+        Choice({"blocks": "Each block"}, synonyms={"true": "blocks", "on": "blocks", "false": None, "off": None}),
+        "Activation checkpointing", "Recompute activations in the backward pass.", Group.TRAINING, "trace",
+        unset=OFF, when=_TRAINING)
+    freeze: str | None = setting(
+        LayerName(besides={NOTHING_FROZEN: "Nothing"}), "Freeze up to",
+        "The last module or layer that is frozen, or none.", Group.TRAINING, "network",
+        unset=_AUTOMATIC, when=_TRAINING)
+    lora: int | None = setting(
+        Count(most=4096), "LoRA rank", "Train only adapters of this rank, beside the Linear layers.",
+        Group.TRAINING, "network", unset="no LoRA", when=_TRAINING, sweep=(None, 4, 16, 64))
+    ema: bool = setting(
+        Switch(), "EMA copy of the weights", "Keep a moving average of the weights.", Group.TRAINING, "trace",
+        default=False, when=_TRAINING)
+    validation_batch: int | None = setting(
+        Count(), "Validation batch", "Add a validation pass at this batch.", Group.TRAINING, "trace",
+        unset="no validation", when=_TRAINING, models=["batch"])
+
+    # Inference
+    forget_no_grad: bool = setting(
+        Switch(), "no_grad forgotten", "Run without torch.no_grad().", Group.INFERENCE, "trace",
+        default=False, when=_INFERENCE, pytorch_only=True)
+    quantize: str | None = setting(
+        Choice({"int8": "int8", "int4": "int4"}), "Quantised weights", "Store the Linear layers as bitsandbytes does.",
+        Group.INFERENCE, "network", unset=OFF, when=_INFERENCE, pytorch_only=True)
+    kv_cache: bool | None = setting(
+        Switch("Kept", "Not kept"), "KV cache",
+        "Keep the cache of a decoder exported without one, as transformers does. Unset, only the range counts it.",
+        Group.INFERENCE, "network", unset=_AUTOMATIC, when=_INFERENCE, models=["sequence", "no cache"],
+        pytorch_only=True)
+
+    # Where it runs
+    gpus: int = setting(
+        Count(most=_MOST_GPUS), "Number of GPUs", "How many cards share the job.", Group.MACHINE, "trace",
+        default=1, sweep=(1, 2, 4, 8))
+    strategy: str | None = setting(
+        Choice({"ddp": "DDP", "data-parallel": "DataParallel", "fsdp": "FSDP", "zero1": "ZeRO stage 1",
+                "zero2": "ZeRO stage 2", "split": "Split by layers"},
+               synonyms={"dp": "data-parallel"}, when=dict.fromkeys(_WAYS_TO_TRAIN, _TRAINING)),
+        "Strategy", "How the GPUs are used: unless told, ddp in training and split in inference.",
+        Group.MACHINE, "trace", when={"gpus": range(2, _MOST_GPUS + 1)}, pytorch_only=True)
+    allocator: str | None = setting(
+        Choice({"pytorch": "PyTorch", "pytorch-expandable": "PyTorch, expandable segments",
+                "onnxruntime": "ONNX Runtime", "onnxruntime-exact": "ONNX Runtime, exact arena",
+                "tensorflow": "TensorFlow (approximate)"}),
+        "Framework and allocator", "Automatic is PyTorch, or ONNX Runtime for a graph that only it can run.",
+        Group.MACHINE, "trace", unset=_AUTOMATIC)
+    gpu: str | None = setting(
+        CardName(), "Card", "One that 'vramplan gpus' lists, like t4 or 'RTX 4090'; or cpu.", Group.JOB, "card")
+    budget: int | None = setting(
+        Memory(), "Budget",
+        "The most memory to use, like 8 GB. With a card that you chose, the smaller counts. GB is read as GiB.",
+        Group.JOB, "card", unset="whole card")
+    occupied: int = setting(
+        Memory(least=0), "Held by other programs", "Memory of the card that other programs hold, like 1.5 GB.",
+        Group.MACHINE, "card", default=0, unset="nothing")
+    calibration: str = setting(
+        Choice({"auto": "The card's own, if calibrated", "default": "Shipped default", "none": "None"}),
+        "Correction", "The CUDA context, workspaces and a residual factor, from the card's own profile if it has one.",
+        Group.MACHINE, "card", default="auto")
+    torch_version: str | None = setting(
+        TorchVersion(), "PyTorch version", "The release, like 2.13. It decides which attention kernel runs.",
+        Group.MACHINE, "trace", unset="the profile's or the file's")
+
+    # What the export hid. Left out, each is read from the evidence in the file.
+    batchnorm: bool | None = setting(
+        Switch("Folded by the export", "None was folded"), "BatchNorm",
+        "The export folded BatchNorm into the convolutions, though PyTorch runs it as a layer of its own.",
+        Group.ASSUMPTIONS, "network", unset=_AUTOMATIC)
+    attention: str | None = setting(
+        Choice({"fused": "Fused", "eager": "Eager"}), "Attention",
+        "Eager attention keeps a square matrix for each head. The fused kernel does not.",
+        Group.ASSUMPTIONS, "network", unset=_AUTOMATIC)
+    tied_embeddings: bool | None = setting(
+        Switch("Tied", "Not tied"), "Embeddings", "The output layer shares the embedding table.",
+        Group.ASSUMPTIONS, "network", unset=_AUTOMATIC)
+    dropout: bool | None = setting(
+        Switch("With dropout", "No dropout"), "Dropout", "The model trains with dropout, which an export drops.",
+        Group.ASSUMPTIONS, "network", unset=_AUTOMATIC, when=_TRAINING, ignored_elsewhere=True)
+    loss: str | None = setting(
+        Choice({"cross-entropy": "Cross-entropy", "dice-cross-entropy": "Dice and cross-entropy",
+                "binary-cross-entropy": "Binary cross-entropy", "focal": "Focal", "mse": "Mean squared error",
+                "none": "None"},
+               synonyms={"meansquarederror": "mse", "dicece": "dice-cross-entropy", "bce": "binary-cross-entropy"}),
+        "Loss", "On large outputs the loss is often the peak.", Group.ASSUMPTIONS, "trace",
+        unset=_AUTOMATIC, when=_TRAINING, ignored_elsewhere=True)
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        values = vars(self)  # written directly, since the class is frozen
+        given = [each for name, each in SETTINGS.items() if values[name] is not each.default]
+        for each in given:
+            values[each.name] = each.read(values[each.name])
+        if self.gpus > 1 and self.strategy is None:
+            values["strategy"] = "ddp" if self.training else "split"
+        self._check_strategy()  # first, since it says more than the declaration could
+        for each in given:
+            each.check(values)
+        self._check_combination()
+
+    def __hash__(self) -> int:
+        return hash(self.key(*STAGES))
+
+    def key(self, *stages: Stage) -> Hashable:
+        """A cache key, equal for scenarios that agree on the fields of these stages. Earlier stages are not implied."""
+        return _key_of(stages)(self)
+
+    @property
+    def training(self) -> bool:
+        return self.mode == "train"
+
+    @property
+    def autocast(self) -> bool:
+        return (self.precision or "").startswith("amp-")
+
+    @property
+    def float_type(self) -> DType | None:
+        """What the model is cast to, or what autocast computes in."""
+        return FLOAT_TYPES.get((self.precision or "").removeprefix("amp-"))
+
+    @property
+    def framework(self) -> str:
+        """Whose allocator it is: pytorch, onnxruntime or tensorflow."""
+        return (self.allocator or "pytorch").partition("-")[0]
+
+    @property
+    def needs_pytorch(self) -> bool:
+        """Whether it asks for something that ONNX Runtime has no counterpart to."""
+        return self.training or self.autocast or self.gpu == "cpu" or any(getattr(self, name) for name in _PYTORCH_ONLY)
+
+    def settings(self) -> dict[str, Any]:
+        """The fields that differ from their defaults: `Scenario(**job.settings()) == job`."""
+        return {name: getattr(self, name) for name, each in SETTINGS.items() if getattr(self, name) != each.default}
+
+    def _check_strategy(self) -> None:
+        if self.strategy and self.gpus == 1:
+            raise Error(f"{self.strategy} spreads a job over several GPUs. Set gpus to 2 or more, or leave it out.")
+        if self.strategy in _WAYS_TO_TRAIN and not self.training:
+            raise Error(f"{self.strategy} is a way to train. For inference, choose split or data-parallel.")
+
+    def _check_combination(self) -> None:
+        if self.framework == "onnxruntime":
+            if self.training:
+                raise Error("ONNX Runtime is simulated for inference only. Choose the pytorch allocator to train.")
+            if self.autocast:
+                raise Error("ONNX Runtime has no autocast. Choose fp16 for a converted model, or use pytorch.")
+            for name in _PYTORCH_ONLY:
+                if getattr(self, name):
+                    raise Error(f"{name} is simulated for PyTorch only. Choose the pytorch allocator, or leave it out.")
+        if self.forget_no_grad and self.quantize:
+            raise Error("Quantised weights take no gradients, so no_grad changes nothing. Leave one of the two out.")
+        if self.gpu == "cpu" and self.framework != "pytorch":
+            raise Error("Host memory is estimated for PyTorch only. Leave allocator out, or choose a card.")
+        if self.gpu == "cpu" and self.strategy:
+            raise Error(f"{self.strategy} needs GPUs, and the job is set to run on the CPU. Choose a card.")
+
+
+SETTINGS: Mapping[str, Setting] = {
+    each.name: replace(each.metadata["setting"], name=each.name) for each in fields(Scenario)
+}
+CHOICES: Mapping[str, tuple[str, ...]] = {name: tuple(each.choices) for name, each in SETTINGS.items() if each.choices}
+_PYTORCH_ONLY = tuple(name for name, each in SETTINGS.items() if each.pytorch_only)
+
+
+@cache
+def _key_of(stages: tuple[Stage, ...]) -> Callable[[Scenario], Hashable]:
+    if not stages or not set(stages) <= set(STAGES):
+        raise ValueError(f"A key takes one or more of {STAGES}, not {stages}.")
+    hashable = attrgetter(*(name for name, each in SETTINGS.items() if each.stage in stages and name != "shapes"))
+    if SETTINGS["shapes"].stage in stages:
+        return lambda scenario: (hashable(scenario), frozenset(scenario.shapes.items()))
+    return hashable
