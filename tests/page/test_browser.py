@@ -128,17 +128,6 @@ def test_so_do_the_report_and_its_command(page):
     expect(page.locator(".st-key-command code")).to_be_visible()
 
 
-@pytest.mark.parametrize("held", [0, 80, 800], ids=["tap", "click", "slow click"])
-def test_explain_keeps_what_was_typed_without_enter(page, held):
-    page.get_by_role("tab", name="Diagnose").click()
-    browser.settle(page)
-    page.get_by_label("Batch", exact=True).fill("77")
-    page.get_by_role("button", name="Explain").click(delay=held)
-    browser.settle(page)
-    assert "batch=77" in page.url
-    expect(page.locator(".st-key-subject")).to_contain_text("batch 77")
-
-
 def test_the_folded_controls_follow_a_link_and_change_it(page, site):
     subject = expect(page.locator(".st-key-subject"))
     browser.visit(page, site[0], model="gpt2", mode="infer", kv_cache="on")

@@ -213,7 +213,7 @@ def test_the_command_gives_the_same_answer(settings, capsys):
 
 def test_an_estimate_is_not_repeated_and_a_closed_view_costs_nothing(monkeypatch):
     asked = []
-    monkeypatch.setattr("calc.advice.estimator.estimate", lambda *job: asked.append(job) or calc.estimate(*job))
+    monkeypatch.setattr("calc.advice.estimate_beside", lambda *job: asked.append(job) or calc.estimate(*job[:2]))
     Page(model="widths", widths="11, 12, 13").view("layers").view("overview")
     assert len(asked) == 1
 

@@ -182,7 +182,7 @@ def test_a_fault_in_a_view_is_a_sentence_and_the_rest_of_the_page_stays(monkeypa
 
 def test_a_fault_in_the_calculator_is_told_once_and_the_controls_stay(monkeypatch):
     page = Page(**TINY)
-    monkeypatch.setattr("calc.advice.estimator.estimate", lambda *job: 1 / 0)
+    monkeypatch.setattr("calc.advice.estimate_beside", lambda *job: 1 / 0)
     page.app.get_by_key("widths").set_value("3, 5, 7").run()
     (error,) = page.errors
     assert FAULT in error
@@ -209,6 +209,14 @@ def test_a_fault_in_training_does_not_start_the_page_in_inference(monkeypatch):
     page.app.get_by_key("widths").set_value("3, 5, 9").run()
     assert page.app.get_by_key("mode").value == "train"
     assert FAULT in page.errors[0]
+
+
+def test_explain_keeps_a_value_that_its_own_click_committed():
+    """The press commits the text, and the release may still carry the address from before it."""
+    page = Page(**TINY, view="diagnose").set("batch", 77)
+    del page.app.query_params["batch"]
+    assert page.click("Explain").url["batch"] == "77"
+    assert "--batch 77" in page.command
 
 
 def test_an_error_is_checked_against_every_model_in_the_process():
