@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from calc.devices import HOST, Card, Correction, correction_for, find_card
 from calc.devices.hardware import Hardware
 from calc.dtypes import BFLOAT16
 from calc.errors import Error
-from calc.evaluation import evaluate, workspace_sizes
+from calc.evaluation import Probe, evaluate, probe, widened, workspace_sizes
 from calc.gc_pause import gc_paused
 from calc.network.model import Model, at_sizes
 from calc.network.shapes import Shapes
@@ -26,6 +26,8 @@ from calc.units import format_bytes, parse_version
 _NOT_MODELLED = Note("Not modelled: torch.compile, CUDA graphs, and the trial runs of cudnn.benchmark.")
 _IDLE_OPTIMIZER = Note("The optimizer counts only in training, and this is inference.", setting="mode")
 
+WhenToDoubt = Literal["always", "if it fits", "never"]
+
 
 class Settled(NamedTuple):
     """A model with a scenario in which the sizes, the optimizer and the allocator are filled in."""
@@ -41,23 +43,27 @@ def estimate(model: Model, scenario: Scenario | None = None) -> Estimate:
     return estimate_together([(model, scenario or Scenario())])
 
 
-def estimate_together(jobs: Sequence[tuple[Model, Scenario]], *, with_doubts: bool = True) -> Estimate:
+@gc_paused()
+def estimate_together(jobs: Sequence[tuple[Model, Scenario]], *, doubts: WhenToDoubt = "always") -> Estimate:
     """Several models that take turns in one process. The first scenario says where it runs.
 
-    Without doubts the range leaves out the costlier readings, which saves a trace. Only `tight` depends on them.
+    Weighing doubts takes a second trace. Only the upper end of the range depends on it, and so `tight`.
     """
-    if not jobs or not all(isinstance(job, tuple | list) and len(job) == 2 for job in jobs):
-        raise Error("Give at least one model, each with its scenario: [(model, scenario), ...].")
-    first = _settled(*jobs[0])
-    where = first.scenario
-    others = [_settled(model, replace(each, allocator=where.allocator)) for model, each in jobs[1:]]
-    card = find_card(where.gpu, where.calibration) if where.gpu else None
-    return _estimate([first, *others], card, correction_for(where, card), with_doubts)
+    settled, card, correction = _placed(jobs)
+    return _estimate(settled, card, correction, doubts)
 
 
+@gc_paused()
+def probe_together(jobs: Sequence[tuple[Model, Scenario]]) -> Probe:
+    settled, card, correction = _placed(jobs)
+    traces = [_trace(job, card, correction) for job in settled]
+    return probe(_in_one_process(settled, traces, card, correction), card, correction, settled[0].scenario)
+
+
+@gc_paused()
 def estimate_on(model: Model, scenario: Scenario, card: Card | None, correction: Correction) -> Estimate:
     """With a card and a correction that need not be stored anywhere."""
-    return _estimate([_settled(model, scenario)], card, correction, with_doubts=True)
+    return _estimate([_settled(model, scenario)], card, correction, "always")
 
 
 def with_sizes_used(shapes: Shapes, scenario: Scenario) -> Scenario:
@@ -68,7 +74,16 @@ def with_sizes_used(shapes: Shapes, scenario: Scenario) -> Scenario:
     return replace(scenario, shapes={**scenario.shapes, **used})
 
 
-@gc_paused()
+def _placed(jobs: Sequence[tuple[Model, Scenario]]) -> tuple[list[Settled], Card | None, Correction]:
+    if not jobs or not all(isinstance(job, tuple | list) and len(job) == 2 for job in jobs):
+        raise Error("Give at least one model, each with its scenario: [(model, scenario), ...].")
+    first = _settled(*jobs[0])
+    where = first.scenario
+    others = [_settled(model, replace(each, allocator=where.allocator)) for model, each in jobs[1:]]
+    card = find_card(where.gpu, where.calibration) if where.gpu else None
+    return [first, *others], card, correction_for(where, card)
+
+
 def _settled(model: Model, scenario: Scenario) -> Settled:
     shapes = at_sizes(model, scenario)
     allocator = scenario.allocator or "pytorch"
@@ -80,20 +95,17 @@ def _settled(model: Model, scenario: Scenario) -> Settled:
     return Settled(model, filled_in, shapes, notes)
 
 
-@gc_paused()
-def _estimate(jobs: Sequence[Settled], card: Card | None, correction: Correction, with_doubts: bool) -> Estimate:
+def _estimate(jobs: Sequence[Settled], card: Card | None, correction: Correction, when: WhenToDoubt) -> Estimate:
     traces = [_trace(job, card, correction) for job in jobs]
-    notes = [note for job in jobs for note in _scenario_notes(job, card)]
-    doubt_bytes = 0
-    if with_doubts and correction.has_range:
-        doubt_bytes = sum(_doubt_bytes(job, each, card, correction) for job, each in zip(jobs, traces, strict=True))
+    result = evaluate(_in_one_process(jobs, traces, card, correction), card, correction, jobs[0].scenario)
+    notes = [*(note for job in jobs for note in job.notes), *result.notes]
+    notes += (note for job in jobs for note in _scenario_notes(job, card))
+    if correction.has_range and (when == "always" or (when == "if it fits" and result.verdict == "fits")):
+        more = sum(_doubt_bytes(job, each, card, correction) for job, each in zip(jobs, traces, strict=True))
+        result = widened(result, correction, more)
         if doubts := list(dict.fromkeys(doubt for each in traces for doubt in each.doubts)):
             notes.append(Note(f"The upper end of the range allows for {in_a_row(doubts)}."))
-    trace = in_one_process(list(zip(_names(jobs), traces, strict=True)), workspace_sizes(card, correction))
-    result = evaluate(trace, card, correction, jobs[0].scenario, doubt_bytes)
-    return replace(
-        result, notes=tuple(dict.fromkeys((*(note for job in jobs for note in job.notes), *result.notes, *notes)))
-    )
+    return replace(result, notes=tuple(dict.fromkeys(notes)))
 
 
 def _trace(job: Settled, card: Card | None, correction: Correction, worst_case: bool = False) -> Trace:
@@ -109,7 +121,7 @@ def _doubt_bytes(job: Settled, trace: Trace, card: Card | None, correction: Corr
         return trace.unseen_bytes
     size_of = workspace_sizes(card, correction)
     likely, worst = (
-        max(device.requests(size_of).most_requested() for device in each.devices)
+        max(device.requests(size_of).most_requested for device in each.devices)
         for each in (trace, _trace(job, card, correction, worst_case=True))
     )
     return max(worst - likely, 0) + trace.unseen_bytes
@@ -135,7 +147,9 @@ def _scenario_notes(job: Settled, card: Card | None) -> Iterator[Note]:
     yield _NOT_MODELLED
 
 
-def _names(jobs: Sequence[Settled]) -> list[str]:
-    names = [job.model.name for job in jobs]
-    counts = Counter(names)
-    return [f"{name} ({number})" if counts[name] > 1 else name for number, name in enumerate(names, 1)]
+def _in_one_process(
+    jobs: Sequence[Settled], traces: Sequence[Trace], card: Card | None, correction: Correction
+) -> Trace:
+    counts = Counter(names := [job.model.name for job in jobs])
+    names = [f"{name} ({number})" if counts[name] > 1 else name for number, name in enumerate(names, 1)]
+    return in_one_process(list(zip(names, traces, strict=True)), workspace_sizes(card, correction))

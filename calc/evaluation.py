@@ -1,7 +1,9 @@
 """Add the card to a trace: its workspaces, the allocator against its capacity, the correction, and the verdict."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from calc.allocators import History, replay, tensorflow
 from calc.devices import HOST, Card, Convolution, Correction
@@ -20,36 +22,55 @@ from calc.units import MIB, format_bytes
 _NCCL_BYTES = 688_000_000 // MIB * MIB
 
 
-def evaluate(
-    trace: Trace, card: Card | None, correction: Correction, scenario: Scenario, doubt_bytes: int = 0
-) -> Estimate:
-    """Of the scenario it reads where the job runs. `doubt_bytes` more are needed if the trace's guesses are wrong."""
-    notes = [*trace.notes, *correction.notes]
+class Placement(NamedTuple):
+    """Where a trace runs."""
+
+    correction: Correction
+    allocator: str
+    size_of: Callable[[Workspace], int]
+    capacity_bytes: int | None  # for the process
+    room_bytes: int | None  # and for the allocator
+    notes: tuple[Note, ...]
+
+    @classmethod
+    def of(cls, card: Card | None, correction: Correction, scenario: Scenario) -> "Placement":
+        notes = [*correction.notes]
+        if correction.context_bytes and scenario.strategy not in (None, "split"):
+            correction = replace(correction, context_bytes=correction.context_bytes + _NCCL_BYTES)
+            notes.append(Note(f"The context includes {format_bytes(_NCCL_BYTES)} for NCCL's buffers.", guess=True))
+        capacity = _capacity(scenario, correction)
+        room = None if capacity is None else int((capacity - correction.context_bytes) / correction.factor)
+        if scenario.allocator == "tensorflow":
+            limit = _tensorflow_limit(scenario, card, correction.context_bytes)
+            room = room if limit is None or room is None else min(room, limit)
+            notes += tensorflow.notes(limit)
+        allocator = "host" if correction.on_host else str(scenario.allocator)
+        return cls(correction, allocator, workspace_sizes(card, correction), capacity, room, tuple(notes))
+
+
+class Probe(NamedTuple):
+    fits: bool
+    least_bytes: int  # the context and the live tensors
+    capacity_bytes: int | None
+
+
+def probe(trace: Trace, card: Card | None, correction: Correction, scenario: Scenario) -> Probe:
+    """Only whether it fits. That takes no replay where the tensors alone are too much, and never two."""
+    correction, allocator, size_of, capacity, room, _ = Placement.of(card, correction, scenario)
+    devices = [device.requests(size_of) for device in trace.devices]
+    least = correction.context_bytes + max(requests.most_required for requests in devices)
+    return Probe(all(_within(requests, allocator, room) for requests in devices), least, capacity)
+
+
+def evaluate(trace: Trace, card: Card | None, correction: Correction, scenario: Scenario) -> Estimate:
+    """Of the scenario it reads where the job runs."""
+    correction, allocator, size_of, capacity, room, notes = Placement.of(card, correction, scenario)
     context = correction.context_bytes
-    if context and scenario.strategy not in (None, "split"):
-        context += _NCCL_BYTES
-        notes.append(Note(f"The context includes {format_bytes(_NCCL_BYTES)} for NCCL's buffers.", guess=True))
-    capacity = _capacity(scenario, correction)
-    room = None if capacity is None else int((capacity - context) / correction.factor)
-    if scenario.allocator == "tensorflow":
-        limit = _tensorflow_limit(scenario, card, context)
-        room = room if limit is None or room is None else min(room, limit)
-        notes += tensorflow.notes(limit)
-
-    def process_bytes(reserved_bytes: int) -> int:
-        return context + round(reserved_bytes * correction.factor)
-
-    allocator, size_of = "host" if correction.on_host else str(scenario.allocator), workspace_sizes(card, correction)
     replays = (_replayed(device.requests(size_of), allocator, room) for device in trace.devices)
     histories, fitting = zip(*replays, strict=True)
     fullest = max(histories, key=lambda history: history.reserved_bytes)
-    process, worst, convolutions = (
-        process_bytes(fullest.reserved_bytes),
-        fullest.reserved_bytes + doubt_bytes,
-        trace.convolutions,
-    )
-    low = correction.range(process, fullest.reserved_bytes, convolutions)[0]
-    high = correction.range(process_bytes(worst), worst, convolutions)[1]
+    process = correction.process_bytes(fullest.reserved_bytes)
+    low, high = correction.range(fullest.reserved_bytes, trace.convolutions)
     fits = None if capacity is None else all(fitting) and context <= capacity
     peak = fullest.peak(trace.layer_names)
     return Estimate(
@@ -61,16 +82,29 @@ def evaluate(
         high_bytes=high,
         capacity_bytes=capacity,
         fits=fits,
-        verdict=None if capacity is None else "does not fit" if not fits else "tight" if high > capacity else "fits",
+        verdict=_verdict(fits, high, capacity),
         card=card,
         correction=correction.description,
         parts={**peak.parts, "slack": process - context - fullest.allocated_bytes, "context": context},
         peak=peak.moment,
-        gpu_bytes=tuple(process_bytes(history.reserved_bytes) for history in histories),
-        notes=tuple(notes),
+        gpu_bytes=tuple(correction.process_bytes(history.reserved_bytes) for history in histories),
+        notes=(*trace.notes, *notes),
         _trace=trace,
         _histories=sorted(histories, key=lambda history: history.reserved_bytes, reverse=True),
     )
+
+
+def widened(result: Estimate, correction: Correction, doubt_bytes: int) -> Estimate:
+    """With an upper end that allows for so many more bytes to be reserved."""
+    before, after = (correction.range(result.reserved_bytes + more, ())[1] for more in (0, doubt_bytes))
+    high = result.high_bytes + after - before
+    return replace(result, high_bytes=high, verdict=_verdict(result.fits, high, result.capacity_bytes))
+
+
+def _verdict(fits: bool | None, high_bytes: int, capacity_bytes: int | None) -> str | None:
+    if capacity_bytes is None:
+        return None
+    return "does not fit" if not fits else "tight" if high_bytes > capacity_bytes else "fits"
 
 
 def workspace_sizes(card: Card | None, correction: Correction) -> Callable[[Workspace], int]:
@@ -84,14 +118,19 @@ def _workspace_bytes(hardware: Hardware, correction: Correction, workspace: Work
 
 
 def _replayed(requests: Requests, allocator: str, room: int | None) -> tuple[History, bool]:
-    """Short of room an allocator frees its cache and retries, so a job can fit in less than it would take."""
-    unconstrained = replay(requests, allocator)
-    if room is None or unconstrained.reserved_bytes <= room:
-        return unconstrained, True
-    if requests.most_requested(with_optional=False) > room:
-        return unconstrained, False
-    constrained = replay(requests, allocator, room)
-    return (constrained, True) if constrained.fits else (unconstrained, False)
+    """Short of room an allocator frees its cache and retries, so a job can fit in less than it would take.
+
+    Where it doesn't fit, the history is that on a card without limit.
+    """
+    history = _within(requests, allocator, room)
+    return (history, True) if history else (replay(requests, allocator), False)
+
+
+def _within(requests: Requests, allocator: str, room: int | None) -> History | None:
+    if room is not None and requests.most_required > room:
+        return None
+    history = replay(requests, allocator, room)
+    return history if history.fits else None
 
 
 def _capacity(scenario: Scenario, correction: Correction) -> int | None:

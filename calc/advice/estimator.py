@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from calc.errors import Error
-from calc.estimation import estimate_together
+from calc.estimation import WhenToDoubt, estimate_together, probe_together
+from calc.evaluation import Probe
 from calc.network.model import Model, at_sizes
 from calc.result import Estimate
 from calc.scenario import MOST_BYTES, Scenario
@@ -20,10 +21,13 @@ def no_progress(done: int, total: int) -> None:
     pass
 
 
-def estimate_beside(model: Model, scenario: Scenario, beside: Beside, with_doubts: bool = True) -> Estimate:
+def estimate_beside(model: Model, scenario: Scenario, beside: Beside, doubts: WhenToDoubt = "always") -> Estimate:
+    return estimate_together(_in_one_process(model, scenario, beside), doubts=doubts)
+
+
+def _in_one_process(model: Model, scenario: Scenario, beside: Beside) -> Beside:
     shared = {name: getattr(scenario, name) for name in OF_THE_PROCESS}
-    others = ((other, replace(its, **shared)) for other, its in beside)
-    return estimate_together([(model, scenario), *others], with_doubts=with_doubts)
+    return [(model, scenario), *((other, replace(its, **shared)) for other, its in beside)]
 
 
 @dataclass(frozen=True)
@@ -38,12 +42,14 @@ class Estimator:
 
     def without_doubts(self, scenario: Scenario) -> Estimate:
         """Right about everything but the upper end of the range, and so `tight`."""
-        return estimate_beside(self.model, scenario, self.beside, with_doubts=False)
+        return estimate_beside(self.model, scenario, self.beside, doubts="never")
 
     def for_verdict(self, scenario: Scenario) -> Estimate:
         """Doubts are weighed only where they can change the verdict."""
-        result = self.without_doubts(scenario)
-        return self(scenario) if result.verdict == "fits" else result
+        return estimate_beside(self.model, scenario, self.beside, doubts="if it fits")
+
+    def probe(self, scenario: Scenario) -> Probe:
+        return probe_together(_in_one_process(self.model, scenario, self.beside))
 
 
 def with_sizes(model: Model, result: Estimate) -> Estimate:

@@ -1,10 +1,28 @@
 """What `replay` needs of an allocator."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from math import inf
 from typing import Any, Generic, TypeVar
 
+from calc.traces.requests import Requests
+
 Handle = TypeVar("Handle", bound=tuple[Any, ...])  # it starts with the bytes handed out, with whatever rounding adds
+
+
+class Ledger:
+    """A replay in progress."""
+
+    def __init__(self, requests: Requests) -> None:
+        columns, count = requests.buffers, len(requests.sizes)
+        streams = [0] * count
+        for number, stream in columns.streams.items():
+            streams[number] = stream
+        self.sizes, self.streams, self.copies = requests.sizes, streams, requests.copies
+        self.optional = columns.optional
+        self.live: list[Any] = [None] * (count * self.copies)
+        self.changes: list[int] = []  # in the allocated bytes, by each event so far
+        self.levels = {0: 0}  # the reserved bytes, by the events that changed them
 
 
 class Allocator(ABC, Generic[Handle]):
@@ -18,6 +36,26 @@ class Allocator(ABC, Generic[Handle]):
 
     @abstractmethod
     def free(self, block: Handle) -> None: ...
+
+    def run(self, events: Sequence[int], ledger: Ledger) -> bool:
+        """False where it runs out of memory."""
+        live, changes = ledger.live, ledger.changes
+        for event in events:
+            reserved = self.reserved
+            if event >= 0:
+                row = event % len(ledger.sizes)
+                block = live[event] = self.allocate(ledger.sizes[row], ledger.streams[row])
+                if not block and row not in ledger.optional:
+                    return False
+                changes.append(block[0] if block else 0)
+            elif block := live[~event]:
+                self.free(block)
+                changes.append(-block[0])
+            else:
+                changes.append(0)
+            if self.reserved != reserved:
+                ledger.levels[len(changes) - 1] = self.reserved
+        return True
 
 
 def round_up(size: int, multiple: int) -> int:

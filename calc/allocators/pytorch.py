@@ -1,9 +1,11 @@
 """PyTorch's native caching allocator (c10/cuda/CUDACachingAllocator.cpp; constants from c10/core/AllocatorConfig.h)."""
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
 
-from calc.allocators.allocator import round_up
+from calc.allocators.allocator import Ledger, round_up
 from calc.allocators.best_fit import BestFit, Block, Pool
 from calc.units import MIB
 
@@ -28,19 +30,67 @@ class CachingAllocator(BestFit):
         super().__init__(capacity)
         self.small: defaultdict[int, Pool] = defaultdict(list)
         self.large: defaultdict[int, Pool] = defaultdict(list)
+        self._requests: list[tuple[int, Pool, int, tuple[int]]] = []  # by buffer
 
     def allocate(self, size: int, stream: int) -> Block | None:
-        size += -size % GRANULE
-        if size <= LARGEST_SMALL:
-            pool, least_remainder = self.small[stream], GRANULE
-        else:
-            pool, least_remainder = self.large[stream], LARGEST_SMALL + 1
-        index = bisect_left(pool, (size,))
+        size, pool, least_remainder, key = self._request(size, stream)
+        index = bisect_left(pool, key)
         if index == len(pool):
             if not self.grow(segment_size(size), pool):
                 return None
             index = len(pool) - 1
         return self.take(pool, index, size, least_remainder)
+
+    def _request(self, size: int, stream: int) -> tuple[int, Pool, int, tuple[int]]:
+        """The rounded size, its pool, the least remainder that is split off, and what to look for in the pool."""
+        size += -size % GRANULE
+        if size <= LARGEST_SMALL:
+            return size, self.small[stream], GRANULE, (size,)
+        return size, self.large[stream], LARGEST_SMALL + 1, (size,)
+
+    def run(self, events: Sequence[int], ledger: Ledger) -> bool:
+        """`allocate` and `free` written out in one loop, since most of a search is spent here."""
+        if not self._requests:
+            self._requests = [*map(cache(self._request), ledger.sizes, ledger.streams)] * ledger.copies
+        requests, live, changed = self._requests, ledger.live, ledger.changes.append
+        free_from, free_until = self.free_from, self.free_until
+        for event in events:
+            if event >= 0:
+                size, pool, least_remainder, key = requests[event]
+                index = bisect_left(pool, key)
+                if index == len(pool):
+                    if not super().run((event,), ledger):
+                        return False
+                    continue
+                block = pool.pop(index)
+                found, start, _ = block
+                del free_from[start]
+                if found - size < least_remainder:
+                    del free_until[start + found]
+                    live[event] = block
+                    changed(found)
+                else:
+                    free_from[start + size] = free_until[start + found] = block = found - size, start + size, pool
+                    insort(pool, block, 0, index)
+                    live[event] = size, start, pool
+                    changed(size)
+            elif block := live[~event]:
+                size, start, pool = block
+                changed(-size)
+                end = start + size
+                if start in free_until:
+                    block = free_until.pop(start)
+                    del pool[bisect_left(pool, block)]
+                    start = block[1]
+                if end in free_from:
+                    block = free_from.pop(end)
+                    del pool[bisect_left(pool, block)]
+                    end += block[0]
+                free_from[start] = free_until[end] = block = end - start, start, pool
+                insort(pool, block)
+            else:
+                changed(0)
+        return True
 
     def grow(self, size: int, pool: Pool) -> bool:
         if self.reserved + size > self.capacity:

@@ -42,9 +42,13 @@ class Correction:
     def has_range(self) -> bool:
         return self.above != Margin()
 
-    def range(self, process_bytes: int, reserved_bytes: int, convolutions: Sequence[Convolution]) -> tuple[int, int]:
+    def range(self, reserved_bytes: int, convolutions: Sequence[Convolution]) -> tuple[int, int]:
         """The least and the most that the process is likely to hold."""
         uncertain = self.below.of_scratch or self.above.of_scratch
         scratch = max((each.likely_scratch_bytes for each in convolutions), default=0) if uncertain else 0
-        low = process_bytes - self.below.bytes_for(reserved_bytes, scratch)
-        return max(0, low), process_bytes + self.above.bytes_for(reserved_bytes, scratch)
+        process = self.process_bytes(reserved_bytes)
+        low = process - self.below.bytes_for(reserved_bytes, scratch)
+        return max(0, low), process + self.above.bytes_for(reserved_bytes, scratch)
+
+    def process_bytes(self, reserved_bytes: int) -> int:
+        return self.context_bytes + round(reserved_bytes * self.factor)

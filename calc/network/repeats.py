@@ -10,6 +10,7 @@ from calc.network.shapes import Shapes
 from calc.traces.repeats import Repeat
 
 _LONGEST_PERIOD = 8  # blocks: sliding-window layers alternate with global ones, up to five to one
+_LEAST_WORTH_IT = 0.2  # of the layers: stretching the trace costs about as much as simulating these
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,9 @@ class Abridged:
 def abridge(whole: Architecture, shapes: Shapes) -> Abridged | None:
     made_at = {name: index for index, layer in enumerate(whole.layers) for name in layer.outputs if name}
     repeats = [each for each in _repeats(whole, shapes, made_at) if _is_self_contained(whole, shapes, each)]
-    if not repeats or whole.loop_bodies:
-        return None
     left_out = {index for each in repeats for index in each.left_out}
+    if len(left_out) <= _LEAST_WORTH_IT * len(whole.layers) or whole.loop_bodies:
+        return None
     indices = [index for index in range(len(whole.layers)) if index not in left_out]
     renames = {  # the last unit reads the first one's results in place of its neighbour's
         old: new

@@ -42,6 +42,9 @@ class Recorder:
         self.logs[gpu] += number, self.moment
         return number
 
+    def free(self, number: int, gpu: int) -> None:
+        self.logs[gpu] += ~number, self.moment
+
     def request(self, size: int | Workspace, gpu: int) -> int:
         """A temporary, whose size may be left to the card."""
         if isinstance(size, int):
@@ -50,14 +53,12 @@ class Recorder:
         self.buffers.workspaces[number] = size
         return number
 
-    def scratch(self, *sizes: int | Workspace, gpu: int | None = None, optional: bool = False) -> None:
+    def scratch(self, *sizes: int | Workspace, gpu: int | None = None) -> None:
         """Memory that one kernel takes and gives back."""
         gpu = self.gpu if gpu is None else gpu
         numbers = [self.request(size, gpu) for size in sizes]
-        if optional:
-            self.buffers.optional.update(numbers)
         for number in reversed(numbers):
-            self.logs[gpu] += ~number, self.moment
+            self.free(number, gpu)
 
     def devices(self, steps: int, repeats: Sequence[Repeat] = ()) -> list[DeviceTrace]:
         """The job has `steps` steps, and those that were not recorded are like the last. Raises NotPeriodic."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, chain
 
 import numpy as np
@@ -23,11 +24,20 @@ class Requests:
         count = self.repetitions if repetitions is None else repetitions
         return np.concatenate([self.opening, *(self.steady + np.array([0, STEP * each]) for each in range(count))])
 
-    def most_requested(self, with_optional: bool = True) -> int:
+    @cached_property
+    def most_requested(self) -> int:
         """The peak without an allocator's rounding."""
-        sizes = [*self.sizes]
-        for number in () if with_optional else self.buffers.optional:
-            sizes[number] = 0
+        return self._peak([*self.sizes])
+
+    @cached_property
+    def most_required(self) -> int:
+        """The same without the workspaces that a library can do without."""
+        optional = self.buffers.optional
+        if not optional:
+            return self.most_requested
+        return self._peak([0 if row in optional else size for row, size in enumerate(self.sizes)])
+
+    def _peak(self, sizes: list[int]) -> int:
         changes = sizes * self.copies + [-size for size in reversed(sizes)] * self.copies  # by event
         events = chain(self.opening[:, 0].tolist(), self.steady[:, 0].tolist() if self.repetitions else ())
         return max(accumulate(map(changes.__getitem__, events)), default=0)

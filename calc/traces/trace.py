@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from calc.devices.convolution import Convolution
 from calc.devices.hardware import Feature, Hardware
@@ -26,7 +27,7 @@ class Trace:
     def suits(self, hardware: Hardware) -> bool:
         return all(hardware.has(feature) == answer for feature, answer in self.decisions.items())
 
-    @property
+    @cached_property
     def convolutions(self) -> list[Convolution]:
         """Each distinct call once."""
         workspaces = (each for device in self.devices for each in device.buffers.workspaces.values())

@@ -47,7 +47,7 @@ def test_a_version_1_profile_opens_however_windows_saved_it(folder, encoding):
     assert card == cards()[-1]
     assert (card.id, card.calibrated, card.multiprocessors) == ("Invented X1", date(2026, 3, 14), 48)
     assert (found.capacity_bytes, found.context_bytes, found.factor) == (16000 * MIB, 500 * MIB, 1.02)
-    assert found.range(2000 * MIB, 1000 * MIB, [CALL]) == (1970 * MIB, 2070 * MIB)
+    assert found.range(1000 * MIB, [CALL]) == (1490 * MIB, 1590 * MIB)
     assert found.workspace(CALL) == 2 * (32 + 16) * 64 * 4
     assert found.workspace(CALL._replace(weight=(16, 32, 1, 1))) == 0
     assert found.workspace(CALL._replace(direction="weight-gradient")) == 16 * 32 * 25 * 4 // 2
@@ -76,7 +76,7 @@ def test_no_calibration_adds_nothing():
     save(profile(T4))
     none = correction("t4", calibration="none")
     assert (none.context_bytes, none.factor, none.workspace(CALL), none.notes) == (0, 1.0, 0, ())
-    assert none.range(GIB, GIB, [CALL]) == (GIB, GIB)
+    assert none.range(GIB, [CALL]) == (GIB, GIB)
 
 
 def test_a_changed_home_is_noticed(tmp_path, monkeypatch):

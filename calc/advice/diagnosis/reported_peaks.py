@@ -105,7 +105,7 @@ def _row(card: Card | None, capacity: int, allocated: int, reserved: int, like: 
     """Between the two figures it depends on how much of the cache can be released, which a reading doesn't tell."""
     correction = correction_for(Scenario(allocator="pytorch"), like)
     process = correction.context_bytes + reserved  # it was measured, so it takes no factor
-    _, high = correction.range(process, reserved, ())
+    high = process + correction.above.bytes_for(reserved, 0)
     needed = correction.context_bytes + allocated
     return CardRow(
         card, capacity, process, "fits" if high <= capacity else "tight" if needed <= capacity else "does not fit"

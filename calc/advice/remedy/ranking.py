@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from calc.advice.estimator import Beside, Progress, estimate_beside, no_progress, with_sizes
+from calc.advice.estimator import Beside, Estimator, Progress, estimate_beside, no_progress, with_sizes
 from calc.advice.remedy.changes import NO_COST, Change, changes_for, combined_code, filled
 from calc.advice.remedy.options import Settings
 from calc.errors import Error
@@ -90,7 +90,7 @@ class _Trials:
 
         @cache
         def outcome_of(changed: Scenario) -> _Outcome:
-            result = estimate_beside(model, changed, beside)
+            result = Estimator(model, beside).for_verdict(changed)
             return _Outcome(changed, result.process_bytes, result.verdict, result.fits)
 
         self._outcome_of = outcome_of

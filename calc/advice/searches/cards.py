@@ -59,7 +59,6 @@ def compare_cards(
     own = estimator(scenario)
     ladder = ladder_for(model, scenario, "batch") if batches and "batch" in adjustable_sizes(model) else None
     searches = _BatchSearches(ladder, estimator) if ladder else None
-    doubt = 0  # the widest range so far under the default correction: a card with twice as much to spare is not tight
     rows: list[CardRow] = []
     every_card = by_size(cards(scenario.calibration))
     for card in every_card:
@@ -67,10 +66,7 @@ def compare_cards(
         on_card = replace(scenario, gpu=card.id, budget=None, occupied=0)
         try:
             _require_precision(card, scenario)
-            result = estimator.without_doubts(on_card)
-            if result.fits and (card.calibrated or not 0 < 2 * doubt < capacity_of(result) - result.process_bytes):
-                result = estimator(on_card)
-                doubt = max(doubt, 0 if card.calibrated else result.high_bytes - result.process_bytes)
+            result = estimator.for_verdict(on_card)
         except Error as error:
             rows.append(CardRow(card, card.usable_bytes, problem=str(error)))
             continue
@@ -90,8 +86,8 @@ class _BatchSearches:
 
     def largest(self, scenario: Scenario, result: Estimate, exactly: bool) -> int:
         room = max(1, capacity_of(result) - result.parts["context"])
-        search = search_on(self._ladder, self._estimator, scenario, 0 if exactly else TOLERANCE)
         guess = None if exactly else self._expected(room)
+        search = search_on(self._ladder, self._estimator, scenario, 0 if exactly else TOLERANCE, probing=bool(guess))
         if guess and self._is_like_the_last(room, guess):
             search.high = guess + 1
             return search.run_from(guess, fitting(result))

@@ -15,7 +15,7 @@ from calc.scenario import Scenario
 
 MARGIN = 0.1  # of the card, left free by a recommended size: real data and other programs vary
 
-Judge = Callable[[Estimate], Trial]
+Judge = Callable[[Scenario], Trial]
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,9 @@ def _recommended(ladder: Ladder, estimator: Estimator, scenario: Scenario, large
         return ladder.size_at(largest)
     for steps in dict.fromkeys((ladder.rounder(largest), ladder)):
         most = steps.rung_of(ladder.size_at(largest))
-        search = Search(partial(_attempt, steps, estimator, scenario, with_margin), most, most, steps.power)
+        search = Search(
+            partial(_attempt, steps, scenario, lambda each: with_margin(estimator(each))), most, most, steps.power
+        )
         if rung := search.run():
             return steps.size_at(rung)
     return None
@@ -95,17 +97,25 @@ def with_margin(result: Estimate) -> Trial:
     return Trial(bool(result.fits) and load <= 1, load, load)
 
 
-def search_on(ladder: Ladder, estimator: Estimator, scenario: Scenario, tolerance: float = 0.0) -> Search:
+def search_on(
+    ladder: Ladder, estimator: Estimator, scenario: Scenario, tolerance: float = 0.0, probing: bool = False
+) -> Search:
+    """A probe is quicker than an estimate, but tells nothing of the slack, which a search from afar needs."""
     start = max(1, ladder.rung_of(ladder.base))
-    attempt = partial(_attempt, ladder, estimator.without_doubts, scenario, fitting)
-    return Search(attempt, start, ladder.top, ladder.power, tolerance, ladder.periods)
+    trial: Judge = partial(_probed, estimator) if probing else lambda each: fitting(estimator.without_doubts(each))
+    return Search(
+        partial(_attempt, ladder, scenario, trial), start, ladder.top, ladder.power, tolerance, ladder.periods
+    )
 
 
-def _attempt(
-    ladder: Ladder, estimator: Callable[[Scenario], Estimate], scenario: Scenario, judge: Judge, rung: int
-) -> Trial | None:
+def _probed(estimator: Estimator, scenario: Scenario) -> Trial:
+    fits, least_bytes, capacity = estimator.probe(scenario)
+    load = least_bytes / max(1, capacity or 0)
+    return Trial(fits, load, load)
+
+
+def _attempt(ladder: Ladder, scenario: Scenario, judge: Judge, rung: int) -> Trial | None:
     try:
-        result = estimator(ladder.scenario_at(scenario, rung))
+        return judge(ladder.scenario_at(scenario, rung))
     except CannotRun:
         return None
-    return judge(result)

@@ -11,20 +11,24 @@ from calc.simulate.pytorch.tensor import Backward, Edge, Function, Gradients, Te
 from calc.traces.events import LAYER, Part
 
 
-class Accumulator:
-    """A parameter's gradient."""
+class Accumulator(Function):
+    """A parameter's gradient: a leaf of the tape."""
+
+    __slots__ = ("_strides", "grad")
 
     def __init__(self, parameter: Tensor) -> None:
+        super().__init__(parameter.storage.runtime, fresh_gradients, (), 1)
         self.grad: Tensor | None = None
         self._strides = parameter.strides
-        parameter.edge = Edge(Function(parameter.runtime, self._accumulate, (), 1), 0, parameter)
+        parameter.edge = Edge(self, 0, parameter)
 
-    def _accumulate(self, grad: Tensor, _: object) -> Gradients:
-        if self.grad is None:
+    def accumulate(self) -> None:
+        grad = self.gradients[0]
+        self.gradients[0], self.order = None, 0
+        if grad and self.grad is None:
             # A gradient that is laid out like its parameter is taken over, any other is copied.
             self.grad = grad if grad.has_strides(self._strides) else grad.new(grad.shape)
             self.grad.storage.relabel(Part.GRADIENTS)
-        return ()
 
 
 def fresh_gradients(grad: Tensor, edges: Sequence[Edge | None], *_: object) -> Gradients:
@@ -36,8 +40,9 @@ def record(
     output: Tensor, inputs: Sequence[Tensor | None], backward: Backward = fresh_gradients, saved: Gradients = ()
 ) -> Tensor:
     """Put a call on the tape if any input needs a gradient."""
-    if output.storage.runtime.grad_enabled and output.dtype.floating:
-        record_several((output,), inputs, backward, saved)
+    runtime = output.storage.runtime
+    if runtime.grad_enabled and output.dtype.floating and (function := _recorded(runtime, inputs, backward, saved, 1)):
+        output.edge = Edge(function, 0, output)
     return output
 
 
@@ -46,19 +51,26 @@ def record_several(
 ) -> Sequence[Tensor]:
     """With more than one output, `backward` gets a list of gradients, None for an output that had none."""
     runtime = outputs[0].storage.runtime
+    if runtime.grad_enabled and (function := _recorded(runtime, inputs, backward, saved, len(outputs))):
+        for index, output in enumerate(outputs):
+            if output.dtype.floating:
+                output.edge = Edge(function, index, output)
+    return outputs
+
+
+def _recorded(
+    runtime: Runtime, inputs: Gradients, backward: Backward, saved: Gradients, outputs: int
+) -> Function | None:
     edges = [tensor and tensor.edge for tensor in inputs]
-    if not runtime.grad_enabled or not any(edges):
-        return outputs
+    if not any(edges):
+        return None
     order = runtime.recorded + 1
     for edge in edges:
         if edge and not edge.function.order:
             edge.function.order = order
             order += 1
-    function = Function(runtime, backward, edges, len(outputs))
+    function = Function(runtime, backward, edges, outputs)
     runtime.recorded = function.order = order
-    for index, output in enumerate(outputs):
-        if output.dtype.floating:
-            output.edge = Edge(function, index, output)
     if saved:
         function.saved = [tensor and tensor.detach() for tensor in saved]
         if runtime.on_record:
@@ -66,7 +78,7 @@ def record_several(
         for tensor in function.saved:
             if tensor:
                 runtime.saved_by.setdefault(tensor.storage.buffer, function.moment)
-    return outputs
+    return function
 
 
 def needs_grad(tensor: Tensor | None) -> bool:
@@ -100,14 +112,16 @@ def run_backward(loss: Tensor) -> None:
         runtime.gpu = function.gpu
         while hooks and hooks[-1][0] >= function.order:
             hooks.pop()[1]()
-        if function.inputs:
-            runtime.moment = function.moment - function.moment % LAYER + phase  # the layer that recorded it
+        if isinstance(function, Accumulator):
+            function.accumulate()
+            continue
+        runtime.moment = function.moment - function.moment % LAYER + phase  # the layer that recorded it
         gradients = _call(function)
         function.saved, function.recompute, function.order = (), None, 0
-        for edge in function.inputs:
-            if gradients[0] and edge:
-                _deliver(gradients[0], edge, ready)
-            del gradients[0]
+        for index, edge in enumerate(function.inputs):
+            if edge and gradients[index]:
+                _deliver(gradients[index], edge, ready)
+            gradients[index] = None
     while hooks:
         hooks.pop()[1]()
     runtime.thread, runtime.gpu, runtime.grad_enabled = before
@@ -125,7 +139,7 @@ def _call(function: Function) -> list[Any]:
             continue
         # The engine undoes broadcasting and promotion. Each edge gets a tensor of its own, so sharing can be counted.
         results[index] = grad = grad.detach() if grad.shape == edge.shape else _sum_to(grad, edge.shape)
-        if grad.dtype != edge.dtype:
+        if grad.dtype is not edge.dtype and grad.dtype != edge.dtype:
             results[index] = grad = grad.like(edge.dtype)
     return results
 

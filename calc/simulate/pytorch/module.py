@@ -1,6 +1,6 @@
 """A network's parameters on the card, and its forward pass."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from calc.dtypes import FLOAT32
@@ -14,7 +14,7 @@ from calc.simulate.pytorch.rows import Result, Tables
 from calc.simulate.pytorch.rules import Call, run
 from calc.simulate.pytorch.runtime import Runtime
 from calc.simulate.pytorch.tensor import Tensor, empty
-from calc.simulate.pytorch.weights import WeightTypes
+from calc.simulate.pytorch.weights import WeightTypes, scales_of
 from calc.traces.events import LAYER, Part
 from calc.traces.repeats import NotPeriodic
 
@@ -42,7 +42,6 @@ class Module:
         self.accumulators: dict[str, Accumulator] = {}  # of the trainable parameters
         self.wrappers: dict[int, tuple[int, Wrapper]] = {}  # start: (stop, wrapper)
         self.results: dict[int, Result] = {}
-        self._inexact: set[int] = set()
         self._scales: list[Tensor] = []
 
     def resize(self, scenario: Scenario) -> None:
@@ -57,23 +56,25 @@ class Module:
             raise NotPeriodic
         self.shapes = shapes
 
-    def each(self, names: Sequence[str] | Mapping[str, object]) -> Iterator[str]:
-        """Weights or inputs, each at the first layer that reads it, so that the trace knows its block."""
+    def each(self, names: Iterable[str]) -> Iterable[str]:
+        """Weights or inputs, each at the first layer that reads it where the trace has to know its block."""
+        return self._at_their_layers(names) if self.network.abridged else names
+
+    def _at_their_layers(self, names: Iterable[str]) -> Iterator[str]:
         runtime, readers, indices = self.runtime, self.architecture.readers, self._indices
         before = runtime.moment
         for name in names:
-            if self.network.abridged:
-                runtime.enter_layer(indices[readers[name][0]] if name in readers else -1)
+            runtime.enter_layer(indices[readers[name][0]] if name in readers else -1)
             yield name
         runtime.moment = before
 
     def load(self, name: str) -> Tensor:
         """Put a parameter or a buffer on the current GPU."""
         stored = self.architecture.stored[name]
-        tensor, *scales = [empty(self.runtime, *piece) for piece in self.types.pieces(stored)]
-        self.state[name] = tensor
-        self._scales += scales
-        if stored.trainable:
+        tensor = self.state[name] = empty(self.runtime, *self.types.of(stored))
+        if stored.quantised:
+            self._scales += (empty(self.runtime, *each) for each in scales_of(stored))
+        elif stored.parameter and not stored.frozen:
             self.accumulators[name] = Accumulator(tensor)
         return tensor
 
@@ -132,31 +133,28 @@ class Module:
                 outputs = ()
             else:
                 outputs = run(call, *map(values.get, layer.inputs))
+            if index not in self.results and outputs:
+                self._describe(call, index, outputs, made)
             values.update(zip(layer.outputs, outputs, strict=False))
             del outputs
             values.pop("", None)  # outputs that the layer leaves out
-            if index not in self.results:
-                self._describe(call, index, values, made)
             for name in architecture.releases[position]:
                 values.pop(name, None)
 
     def tables(self) -> Tables:
         repeats, runtime = self.network.abridged.repeats if self.network.abridged else (), self.runtime
-        inexact = frozenset(self._inexact)
+        tensors = self.network.shapes.tensors
         return Tables(
-            self.network.architecture, repeats, self.types, self.results, inexact, runtime.buffers, runtime.saved_by
+            self.network.architecture, repeats, self.types, self.results, tensors, runtime.buffers, runtime.saved_by
         )
 
-    def _describe(self, call: Call, index: int, values: Values, made: int) -> None:
+    def _describe(self, call: Call, index: int, outputs: Sequence[Tensor], made: int) -> None:
         """`made` is how many buffers there were before the layer ran."""
-        new: dict[int, int] = {}
-        first = None
-        for name, like in zip(call.layer.outputs, call.shaped_like, strict=True):
-            if output := values.get(name):
-                first, buffer = first or output, output.storage.buffer
-                if buffer is not None and buffer >= made:
-                    new[buffer] = output.storage.size
-                if not call.tensors[like].exact:
-                    self._inexact.add(index)
+        new, first = {}, None
+        for name, output in zip(call.shaped_like, outputs, strict=False):
+            if name:
+                first, storage = first or output, output.storage
+                if storage.buffer is not None and storage.buffer >= made:
+                    new[storage.buffer] = storage.size
         assert first
-        self.results[index] = Result(first.shape, first.dtype, sum(new.values()))
+        self.results[index] = first.shape, first.dtype, sum(new.values())

@@ -1,9 +1,9 @@
 """Optimizer state, which appears at the first step, and the step's temporaries (torch/optim, foreach on CUDA)."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from calc.dtypes import FLOAT32, UINT8
+from calc.dtypes import FLOAT32
 from calc.simulate.pytorch.runtime import Runtime
 from calc.simulate.pytorch.tensor import Tensor, reduce
 from calc.traces.events import Part
@@ -16,50 +16,57 @@ Parameters = Callable[[], Iterable[Tensor]]
 
 
 class Recipe(NamedTuple):
-    state: Callable[[Tensor], list[Tensor]]  # for one parameter
-    temporaries: Callable[[Parameters], list[Tensor]]  # those alive as a step ends
+    state: Callable[[Tensor], Sequence[int]]  # the bytes of each of one parameter's tensors
+    step: Callable[[Runtime, Parameters], None]  # takes its temporaries, and gives them back
     state_copies: int  # the state's size, roughly, in copies of the parameters
 
 
-def _copies(count: int) -> Callable[[Tensor], list[Tensor]]:
-    return lambda parameter: [parameter.like() for _ in range(count)]
+def _copies(count: int) -> Callable[[Tensor], Sequence[int]]:
+    return lambda parameter: (parameter.bytes,) * count
 
 
-def _foreach(count: int) -> Callable[[Parameters], list[Tensor]]:
-    return lambda parameters: [parameter.like() for _ in range(count) for parameter in parameters()]
+def _foreach(count: int) -> Callable[[Runtime, Parameters], None]:
+    """The step works on lists, so each temporary is there for all the parameters at once."""
+
+    def step(runtime: Runtime, parameters: Parameters) -> None:
+        held = [
+            (runtime.allocate(each.bytes, Part.TEMPORARIES, each.storage.gpu), each)
+            for _ in range(count)
+            for each in parameters()
+        ]
+        for number, each in reversed(held):
+            runtime.free(number, each.storage.gpu)
+
+    return step
 
 
-def _adafactor_loop(parameters: Parameters) -> list[Tensor]:
+def _adafactor_loop(runtime: Runtime, parameters: Parameters) -> None:
     """One parameter's update is still named while the next one's norms are taken and its update is made."""
-    update: list[Tensor] = []
+    runtime.part = Part.TEMPORARIES
     for parameter in parameters():
         if parameter.rank > 1:
             reduce(parameter, [parameter.rank - 2], parameter.shape[-1:])
-        update = [parameter.like()]
-    return update
+        _update = parameter.like()
 
 
-def _fused_moments(parameter: Tensor) -> list[Tensor]:
-    return [parameter.new((), FLOAT32), parameter.like(), parameter.like()]  # the step count is on the card too
+def _fused_moments(parameter: Tensor) -> Sequence[int]:
+    return 4, parameter.bytes, parameter.bytes  # the step count is on the card too
 
 
-def _quantised_moments(parameter: Tensor) -> list[Tensor]:
-    if parameter.elements < _LEAST_QUANTISED:
-        return [parameter.like(FLOAT32), parameter.like(FLOAT32)]
-    scales = (-(-parameter.elements // _ELEMENTS_PER_SCALE),)
-    return [
-        parameter.like(UINT8),
-        parameter.like(UINT8),
-        parameter.new(scales, FLOAT32),
-        parameter.new(scales, FLOAT32),
-    ]
+def _quantised_moments(parameter: Tensor) -> Sequence[int]:
+    elements = parameter.elements
+    if elements < _LEAST_QUANTISED:
+        return (FLOAT32.bytes_for(elements),) * 2
+    scales = FLOAT32.bytes_for(-(-elements // _ELEMENTS_PER_SCALE))
+    return elements, elements, scales, scales
 
 
-def _factored_variance(parameter: Tensor) -> list[Tensor]:
-    if parameter.rank < 2:
-        return [parameter.like()]
-    *others, rows, columns = parameter.shape
-    return [parameter.new((*others, rows, 1)), parameter.new((*others, 1, columns))]
+def _factored_variance(parameter: Tensor) -> Sequence[int]:
+    return (
+        [parameter.bytes // max(extent, 1) for extent in parameter.shape[:-3:-1]]
+        if parameter.rank > 1
+        else [parameter.bytes]
+    )
 
 
 RECIPES = {
@@ -78,18 +85,19 @@ RECIPES = {
 class Optimizer:
     def __init__(self, name: str, runtime: Runtime, parameters: Parameters) -> None:
         self._recipe, self._runtime, self._parameters = RECIPES[name], runtime, parameters
-        self._state: list[list[Tensor]] | None = None
+        self._has_state = False
         if name == "adagrad":  # it alone makes its state when it is built
             self._create_state()
         if name == "adam-8bit":
             runtime.note("8-bit Adam's state is laid out as in bitsandbytes. No measurement backs this.")
 
     def step(self) -> None:
-        self._create_state()
-        self._runtime.part = Part.TEMPORARIES
-        self._recipe.temporaries(self._parameters)
+        if not self._has_state:
+            self._create_state()
+        self._recipe.step(self._runtime, self._parameters)
 
     def _create_state(self) -> None:
-        if self._state is None:
-            self._runtime.part = Part.OPTIMIZER
-            self._state = [self._recipe.state(parameter) for parameter in self._parameters()]
+        self._has_state = True
+        for parameter in self._parameters():
+            for size in self._recipe.state(parameter):
+                self._runtime.allocate(size, Part.OPTIMIZER, parameter.storage.gpu)

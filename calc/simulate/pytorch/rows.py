@@ -4,24 +4,18 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
 
 from calc.dtypes import BOOL, DType, Shape
 from calc.network.architecture import Architecture
 from calc.network.layers import OPAQUE
-from calc.simulate.pytorch.weights import WeightTypes
+from calc.network.shapes import TensorInfo
+from calc.simulate.pytorch.weights import WeightTypes, scales_of
 from calc.traces.events import LAYER, Part
 from calc.traces.repeats import Repeat
 from calc.traces.rows import LayerRun, WeightRow
 from calc.traces.stretches import Buffers
 
-
-class Result(NamedTuple):
-    """Of a layer's first run."""
-
-    shape: Shape
-    dtype: DType
-    new_bytes: int
+Result = tuple[Shape, DType, int]  # of a layer's first run, with the bytes that it newly allocated
 
 
 @dataclass(frozen=True)
@@ -30,7 +24,7 @@ class Tables:
     repeats: Sequence[Repeat]
     types: WeightTypes
     results: Mapping[int, Result]  # by the index of each layer that was simulated
-    inexact: frozenset[int]
+    tensors: Mapping[str, TensorInfo]
     buffers: Buffers
     saved_by: Mapping[int | None, int]
 
@@ -39,8 +33,8 @@ class Tables:
         for name, stored in self.architecture.stored.items():
             users = [self.architecture.layers[index] for index in self.architecture.readers.get(name, ())[:1]]
             module, layer = (users[0].module, users[0].name) if users else ("", "")
-            (shape, dtype), *_ = pieces = self.types.pieces(stored)
-            size = sum(each.bytes_for(prod(extents)) for extents, each in pieces)
+            shape, dtype = self.types.of(stored)
+            size = sum(each.bytes_for(prod(extents)) for extents, each in ((shape, dtype), *scales_of(stored)))
             is_quantised = len(shape) > 1 and dtype.bits <= 8 and dtype != BOOL
             parameters = prod(shape) if stored.parameter or is_quantised else 0  # as PyTorch counts: no buffers
             rows.append(WeightRow(name, module, layer, shape, dtype.name, parameters, size, stored.trainable))
@@ -59,6 +53,9 @@ class Tables:
         for index, layer in enumerate(self.architecture.layers):
             twin = twins.get(index, index)
             shape, dtype, size = self.results[twin]
-            kind, exact = layer.kind.removeprefix(OPAQUE), twin not in self.inexact
+            kind, exact = (
+                layer.kind.removeprefix(OPAQUE),
+                all(self.tensors[name].exact for name in self.architecture.shaped_like[index] if name),
+            )
             rows.append(LayerRun(layer.name, layer.module, kind, shape, dtype.name, size, saved[twin], exact))
         return rows

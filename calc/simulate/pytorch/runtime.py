@@ -46,7 +46,10 @@ class Runtime(Recorder):
             self.request(Cublas(), self.gpu)
 
     def use_cudnn(self, call: Convolution) -> None:
-        self.scratch(call, optional=True)
+        """Where its workspace doesn't fit, it picks an engine that needs none."""
+        number = self.request(call, self.gpu)
+        self.buffers.optional.add(number)
+        self.free(number, self.gpu)
 
     def leave_autocast(self) -> None:
         self.autocast = None

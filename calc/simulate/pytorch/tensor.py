@@ -59,7 +59,7 @@ class Tensor:
 
     @property
     def bytes(self) -> int:
-        return self.dtype.bytes_for(prod(self.shape))
+        return (prod(self.shape) * self.dtype.bits + 7) // 8
 
     @property
     def is_dense(self) -> bool:
@@ -111,7 +111,7 @@ class Tensor:
 
     def contiguous(self, channels_last: bool = False) -> "Tensor":
         strides = layout.channels_last(self.shape) if channels_last else layout.contiguous(self.shape)
-        return self if self.has_strides(strides) else self.new(self.shape, strides=strides)
+        return self if strides == self.strides or self.has_strides(strides) else self.new(self.shape, strides=strides)
 
     def to(self, dtype: DType) -> "Tensor":
         return self if dtype == self.dtype else self.like(dtype)

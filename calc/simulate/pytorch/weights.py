@@ -15,12 +15,15 @@ class WeightTypes(NamedTuple):
     float_type: DType  # what the model is cast to
     resized: Mapping[str, Shape]  # constants that have a size baked in, and change with it
 
-    def pieces(self, stored: Stored) -> list[tuple[Shape, DType]]:
-        """The tensor itself, then what its quantisation adds."""
-        shape = self.resized.get(stored.name, stored.shape)
-        if stored.quantised == "int8":
-            return [(shape, INT8), ((max(shape),), FLOAT32)]
+    def of(self, stored: Stored) -> tuple[Shape, DType]:
+        shape = stored.shape if stored.parameter else self.resized.get(stored.name, stored.shape)
         if stored.quantised:
-            return [(shape, INT4), ((-(-prod(shape) // _INT4_BLOCK),), FLOAT32)]
-        follows = stored.dtype == self.stored_float and not stored.keeps_type
-        return [(shape, self.float_type if follows else stored.dtype)]
+            return shape, INT8 if stored.quantised == "int8" else INT4
+        return shape, self.float_type if stored.dtype == self.stored_float and not stored.keeps_type else stored.dtype
+
+
+def scales_of(stored: Stored) -> list[tuple[Shape, DType]]:
+    """What quantisation keeps beside a weight."""
+    if stored.quantised == "int8":
+        return [((max(stored.shape),), FLOAT32)]
+    return [((-(-prod(stored.shape) // _INT4_BLOCK),), FLOAT32)] if stored.quantised else []

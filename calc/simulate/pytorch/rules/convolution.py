@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from calc.devices import Convolution
 from calc.devices.convolution import Direction
-from calc.dtypes import FLOAT16
+from calc.dtypes import FLOAT16, Shape
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.rules.registry import Call, rule
@@ -27,12 +27,12 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
     groups, ones = call.attribute("group", 1), (1,) * (x.rank - 2)
     steps = tuple(call.attribute("strides") or ones), tuple(call.attribute("dilations") or ones)
     ends = (shape, x.shape) if transposed else (x.shape, shape)
-    described = Convolution("forward", ends[0], weight.shape, ends[1], groups, *steps, x.dtype.bits // 8)
-    native = groups == x.shape[1] > 1 and not transposed and not last and not _suits_cudnn(x, described)
+    geometry = ends[0], weight.shape, ends[1], groups, *steps, x.dtype.bits // 8
+    native = groups == x.shape[1] > 1 and not transposed and not last and not _suits_cudnn(x, weight, steps[0])
 
     def launch(direction: Direction) -> None:
         if not native:
-            runtime.use_cudnn(described._replace(direction=_TRANSPOSED[direction] if transposed else direction))
+            runtime.use_cudnn(Convolution(_TRANSPOSED[direction] if transposed else direction, *geometry))
 
     def backward(grad: Tensor, edges: Sequence[Edge | None], x: Tensor, weight: Tensor) -> Gradients:
         operands = weight.contiguous(last), x.contiguous(last), grad.contiguous(last)
@@ -53,7 +53,7 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
     return record(output, [x, weight, bias], backward, saved=[x, weight])
 
 
-def _suits_cudnn(x: Tensor, depthwise: Convolution) -> bool:
+def _suits_cudnn(x: Tensor, weight: Tensor, strides: Shape) -> bool:
     """Other depthwise convolutions run PyTorch's own kernels, which take no workspace."""
-    common = x.dtype == FLOAT16 and x.shape[1] >= 32 and depthwise.weight[-1] in (1, 3, 5)
-    return common and (depthwise.strides[-1] == 1 or x.shape[0] == 1 or x.shape[-1] <= 7)
+    common = x.dtype == FLOAT16 and x.shape[1] >= 32 and weight.shape[-1] in (1, 3, 5)
+    return common and (strides[-1] == 1 or x.shape[0] == 1 or x.shape[-1] <= 7)
