@@ -14,6 +14,7 @@ from calc.scenario import Scenario
 
 if TYPE_CHECKING:
     from calc.advice.searches.limits import largest_batch
+    from calc.capturing import capture
     from calc.estimation import estimate, estimate_together
     from calc.graph import load
     from calc.network.model import Model, sizes, tensors
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Estimate": "calc.result",
     "Model": "calc.network.model",
+    "capture": "calc.capturing",
     "estimate": "calc.estimation",
     "estimate_together": "calc.estimation",
     "largest_batch": "calc.advice.searches.limits",
@@ -35,6 +37,7 @@ __all__ = [
     "Estimate",
     "Model",
     "Scenario",
+    "capture",
     "estimate",
     "estimate_together",
     "largest_batch",

@@ -29,6 +29,7 @@ LEVELS = [
     ("calc.allocators",),
     ("calc.network",),
     ("calc.graph",),
+    ("calc.capturing",),
     ("calc.simulate",),
     ("calc.result", "calc.evaluation", "calc.estimation"),
     ("calc.tables",),
@@ -38,7 +39,7 @@ LEVELS = [
     ("calibrate",),
 ]
 ONLY_IN = {
-    "torch": ("calibrate",),
+    "torch": ("calc.capturing", "calibrate"),
     "streamlit": ("calc.ui", "calc.app"),
     "pandas": ("calc.ui",),
     "altair": ("calc.ui",),

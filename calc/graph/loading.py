@@ -8,6 +8,8 @@ from google.protobuf.message import DecodeError
 
 from calc.errors import Error, did_you_mean
 from calc.gc_pause import gc_paused
+from calc.graph.captured.file import from_onnx
+from calc.graph.captured.model import CapturedModel
 from calc.graph.onnx_model import OnnxModel
 from calc.graph.reading import file_types
 from calc.graph.reading.builder import build, opset_versions
@@ -67,6 +69,8 @@ def _read(content: Buffer, name: str, subject: str, folder: Path | None) -> Mode
         if starts_like_onnx and (isinstance(fault, Truncated) or (proto is not None and not proto.HasField("graph"))):
             raise Error(f"{subject} is truncated: it ends in the middle of the model. Download or copy it again.")
         raise Error(f"{subject} is not an ONNX model, or is damaged. Give an .onnx file, or export it again.")
+    if recording := from_onnx(proto, subject):
+        return CapturedModel(name, recording)
     opsets = opset_versions(proto.opset_import)
     if not opsets and proto.ir_version >= 3:  # they are written after the graph
         raise Error(f"{subject} names no operator set, so it is probably truncated. Download or copy it again.")

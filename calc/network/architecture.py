@@ -26,6 +26,8 @@ class Architecture:
     loss: str | None  # the one that this kind of network usually trains with
     notes: tuple[Note, ...]
     doubts: tuple[str, ...]  # the costlier readings that its source can't rule out
+    held: frozenset[str] = frozenset()  # outputs that no loss reads
+    checkpoints_itself: bool = False  # its own code checkpoints the blocks
 
     @cached_property
     def readers(self) -> Mapping[str, Sequence[int]]:

@@ -8,7 +8,7 @@ from typing import Self
 
 from calc.doubts import Doubts
 from calc.dtypes import DType, Shape
-from calc.network.calls import Running
+from calc.network.calls import Invocation, Running
 from calc.network.layers import NUMBER, VIEWS, Layer, Stored
 from calc.network.shapes import Shapes
 from calc.notes import Note
@@ -27,6 +27,8 @@ class Draft:
     scores: tuple[str, ...] = ()  # a detector's outputs that hold a logit for each box and class
     loss: str | None = None  # the one that this kind of network usually trains with
     is_decoder: bool = False  # whether transformers would keep a KV cache for it
+    held: frozenset[str] = frozenset()  # outputs that the caller holds, and that no loss reads
+    knows_lifetimes: bool = False  # whether `variables` has all that Python holds, arguments too
     stand_ins: dict[str, str] = field(default_factory=dict)  # for each tensor that a pass made, one of its shape
     _by_kind: dict[str, list[Layer]] = field(default_factory=dict)
     _producers: dict[str, Layer] = field(default_factory=dict)
@@ -38,6 +40,10 @@ class Draft:
     def variables(self, running: Running) -> Iterable[Hold]:
         """What the model's code holds beyond its last use. A source that can tell overrides this."""
         return ()
+
+    def checkpointed(self) -> list[Invocation]:
+        """The stretches that the model's own code checkpoints."""
+        return []
 
     def copied(self) -> Self:
         """One that can be rewritten while this stays as it is."""

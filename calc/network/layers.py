@@ -9,6 +9,9 @@ from calc.dtypes import DType, Shape
 
 OPAQUE = "unknown "  # before the operator's name, so that no rule matches
 NUMBER = ""  # stands among a layer's inputs for a Python number, or for an operand that is left out
+OWN_LOSS = "own"  # as a network's loss: its outputs are the loss already
+# In the attributes of a layer whose derivative was observed, in place of an operand or of an allocation.
+SCALAR, PASSED_ON, NO_GRADIENT = -1, -1, -2
 VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice", "Select", "Split"})
 CONVOLUTIONS = frozenset({"Conv", "ConvTranspose"})
 NORMALISATIONS = frozenset(
@@ -78,6 +81,7 @@ class Stored:
     parameter: bool
     frozen: bool = False
     quantised: str | None = None  # one of Scenario's `quantize`
+    idle: bool = False  # it asks for a gradient, but the loss does not depend on it
     keeps_type: bool = False  # it is not cast with the model
 
     @property

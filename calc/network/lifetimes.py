@@ -14,7 +14,8 @@ def releases(network: Draft, running: Running) -> list[list[str]]:
             if tensor in network.shapes.cache_inputs:  # a cache drops each old tensor once it has the longer one
                 last_held[tensor] = index
             elif tensor in made_at:
-                received_by = next((call for call in calls if call.start > made_at[tensor]), None)
+                holders = () if network.knows_lifetimes else calls
+                received_by = next((call for call in holders if call.start > made_at[tensor]), None)
                 last_held[tensor] = max(last_held[tensor], received_by.stop - 1 if received_by else index)
         for tensor in filter(None, layer.outputs):
             made_at[tensor] = last_held[tensor] = index

@@ -1,5 +1,6 @@
 """Anything that can be estimated, wherever it came from."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +20,7 @@ _OVERRULED = ("batchnorm", "attention", "tied_embeddings", "dropout")  # what a 
 
 
 class Model(ABC):
-    """A loaded model. Pass it to `calc.estimate`; its attributes other than `name` are not public."""
+    """A loaded model. Pass it to `calc.estimate`; its attributes other than `name` and `save` are not public."""
 
     def __init__(self, name: str, inputs: tuple[Input, ...], torch_version: str | None = None) -> None:
         self.name, self.inputs, self.torch_version = name, inputs, torch_version
@@ -41,6 +42,10 @@ class Model(ABC):
     @abstractmethod
     def draft(self, shapes: Shapes, scenario: Scenario, worst_case: bool) -> Draft:
         """Its layers, before the user's changes to them."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a captured model to an .onnx file without weights, which `calc.load` reads."""
+        raise Error(f"Only a model from calc.capture can be saved. Load {self.name} again from where it came.")
 
     def trim(self, draft: Draft, scenario: Scenario, shapes_given: bool) -> None:  # noqa: B027 (most have none)
         """Drop the last layers, if the job doesn't run them."""

@@ -28,12 +28,13 @@ class Network:
 def finish(draft: Draft) -> tuple[Architecture, Abridged | None]:
     running = invocations(draft.layers)
     named = named_blocks(draft, running)
+    checkpointed = draft.checkpointed()
     architecture = Architecture(
         layers=tuple(draft.layers),
         stored={name: draft.stored[name] for name in draft.stored_in_use()},
         outputs=draft.outputs,
         releases=tuple(map(tuple, releases(draft, running))),
-        blocks=tuple(repeated_blocks(draft, named)),
+        blocks=tuple(checkpointed or repeated_blocks(draft, named)),
         named_blocks=tuple(named),
         loop_bodies=loop_bodies(draft),
         stand_ins=draft.stand_ins,
@@ -42,6 +43,8 @@ def finish(draft: Draft) -> tuple[Architecture, Abridged | None]:
         loss=draft.loss,
         notes=tuple(draft.notes),
         doubts=tuple(draft.doubts.readings),
+        held=frozenset(name for name in draft.outputs if draft.original(name) in draft.held),
+        checkpoints_itself=bool(checkpointed),
     )
     return architecture, abridge(architecture, draft.shapes)
 

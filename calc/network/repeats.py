@@ -52,7 +52,7 @@ def abridge(whole: Architecture, shapes: Shapes) -> Abridged | None:
     for each in repeats:
         for index in range(each.last, each.last + each.length):
             releases[position[index]] = [renames.get(name, name) for name in whole.releases[index]]
-    read = {name for layer in layers for name in layer.inputs}
+    read = {name for layer in layers for name in layer.inputs} | (whole.stored.keys() - whole.readers.keys())
 
     def kept(blocks: Sequence[Invocation]) -> tuple[Invocation, ...]:
         spans = ((block, position[block.start]) for block in blocks if block.start not in left_out)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from calc.dtypes import FLOAT32, INT64
 from calc.network.architecture import Architecture
+from calc.network.layers import OWN_LOSS
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.rules.normalisation import softmax
@@ -16,6 +17,10 @@ _ON_SCORES = ("binary-cross-entropy", "focal")  # a detector's boxes get a regre
 
 
 def total_loss(asked: str | None, outputs: Mapping[str, Tensor], network: Architecture) -> Tensor:
+    if network.loss == OWN_LOSS:
+        text = "The module computes its own loss" + (f", so {asked} is not added." if asked else ".")
+        next(iter(outputs.values())).runtime.note(text, guess=False)
+        return reduce(_add, (_total(each) if each.shape else each for each in outputs.values()))
     kind = asked or _likely_loss(list(outputs.values()), network)
     text = f"The loss is {_LOSSES[kind].title}, {'as asked' if asked else 'going by the outputs'}."
     next(iter(outputs.values())).runtime.note(text, guess=not asked, setting="loss")

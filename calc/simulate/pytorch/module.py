@@ -75,7 +75,9 @@ class Module:
         if stored.quantised:
             self._scales += (empty(self.runtime, *each) for each in scales_of(stored))
         elif stored.parameter and not stored.frozen:
-            self.accumulators[name] = Accumulator(tensor)
+            accumulator = Accumulator(tensor)
+            if not stored.idle:
+                self.accumulators[name] = accumulator
         return tensor
 
     def new_inputs(self, copies: int = 1) -> Values:

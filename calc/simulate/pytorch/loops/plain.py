@@ -39,7 +39,7 @@ class Loop(ABC):
 
     def prepare(self) -> None:
         self.strategy.load()
-        if self.scenario.checkpointing:
+        if self.scenario.checkpointing or self.module.architecture.checkpoints_itself:
             checkpoint_blocks(self.module)
         self.strategy.wrap()
         self.inputs = self.strategy.new_inputs()

@@ -7,6 +7,7 @@ from calc.simulate.pytorch.rules import (  # noqa: F401
     indexing,
     linear,
     normalisation,
+    observed,
     pooling,
     recurrent,
     reductions,

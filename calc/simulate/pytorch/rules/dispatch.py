@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from calc.dtypes import BFLOAT16, FLOAT16
 from calc.network.layers import OPAQUE
 from calc.simulate.pytorch.autograd import fresh_gradients, record_several
 from calc.simulate.pytorch.rules.registry import RULES, Call
@@ -10,8 +11,12 @@ from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor
 
 def run(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
     """A layer's outputs, by its rule if it has one that applies."""
+    attributes = call.layer.attributes
+    by_rule = (
+        _in_own_modes if "no_grad" in attributes or "autocast" in attributes else RULES.get(call.layer.kind, unknown)
+    )
     try:
-        result = RULES.get(call.layer.kind, unknown)(call, *inputs)
+        result = by_rule(call, *inputs)
     except (IndexError, ValueError, TypeError, AttributeError):
         if call.exact:
             raise
@@ -24,6 +29,18 @@ def run(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
         is_used = name in call.architecture.readers or name in call.architecture.outputs
         outputs.append(call.new(index) if is_used else outputs[0])
     return outputs
+
+
+def _in_own_modes(call: Call, *inputs: Tensor | None) -> Tensor | Sequence[Tensor]:
+    """The model's code runs this layer under no_grad, or sets autocast for it."""
+    runtime, autocast = call.runtime, call.attribute("autocast")
+    before = runtime.grad_enabled, runtime.autocast
+    runtime.grad_enabled &= not call.attribute("no_grad")
+    if autocast:
+        runtime.autocast = {"float16": FLOAT16, "bfloat16": BFLOAT16}.get(autocast)
+    result = RULES.get(call.layer.kind, unknown)(call, *inputs)
+    runtime.grad_enabled, runtime.autocast = before
+    return result
 
 
 def unknown(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:

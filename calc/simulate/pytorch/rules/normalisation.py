@@ -12,9 +12,9 @@ Edges = Sequence[Edge | None]
 
 
 @rule("BatchNormalization")
-def batch_norm(call: Call, x: Tensor, weight: Tensor, bias: Tensor, *_: Tensor) -> Tensor:
+def batch_norm(call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, *_: Tensor | None) -> Tensor:
     """cuDNN wants a packed input and keeps that copy. It takes neither bfloat16 nor half-precision weights."""
-    cudnn = weight.dtype == FLOAT32 and x.dtype in (FLOAT32, FLOAT16) and x.rank > 2
+    cudnn = weight is not None and weight.dtype == FLOAT32 and x.dtype in (FLOAT32, FLOAT16) and x.rank > 2
     last = x.is_channels_last
 
     def backward(grad: Tensor, edges: Edges, x: Tensor, *_: Tensor) -> Gradients:

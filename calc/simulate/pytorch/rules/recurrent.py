@@ -11,11 +11,11 @@ from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor
 
 # For each step and hidden unit: the gates, and the further values that backward needs (the cell and hidden states;
 # for a GRU, the hidden state and the reset gate's other factor).
-_GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
-_STATES = {"LSTM": 2, "GRU": 2, "RNN": 1}
+GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
+STATES = {"LSTM": 2, "GRU": 2, "RNN": 1}
 
 
-@rule(*_GATES)
+@rule(*GATES)
 def recurrent(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
     kind = call.layer.kind
     call.runtime.note(f"{kind} layers are approximate: cuDNN's workspace and reserve are worked out, not measured.")
@@ -24,7 +24,7 @@ def recurrent(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
     x = aten.contiguous(x)
     directions, _, hidden = recurrence.shape
     one_value = x.dtype.bytes_for(x.shape[0] * x.shape[1] * directions * hidden)
-    workspace = one_value * _GATES[kind]  # the input's projection for all steps at once
+    workspace = one_value * GATES[kind]  # the input's projection for all steps at once
 
     def backward(grads: Tensor | Gradients, edges: Sequence[Edge | None], *saved: Tensor) -> Gradients:
         gradients = from_any_gradient(grads, edges)
@@ -33,7 +33,7 @@ def recurrent(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
 
     outputs = [x.new(shape) for shape in call.shapes]
     trains = any(map(needs_grad, (x, weight, recurrence)))
-    reserve = x.new((one_value * (_GATES[kind] + _STATES[kind]) * trains,), UINT8)
+    reserve = x.new((one_value * (GATES[kind] + STATES[kind]) * trains,), UINT8)
     call.runtime.scratch(workspace)
     operands = [x, weight, recurrence, *others]
     return record_several(outputs, operands, backward, saved=[*operands, outputs[0], reserve])

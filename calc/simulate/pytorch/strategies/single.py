@@ -40,8 +40,8 @@ class Strategy:
         return self.module.forward(inputs)
 
     def loss(self, outputs: Values) -> Tensor:
-        caches = self.module.shapes.cache_outputs
-        learnt = {name: each for name, each in outputs.items() if each.edge and name not in caches}
+        unread = self.module.shapes.cache_outputs | self.module.architecture.held
+        learnt = {name: each for name, each in outputs.items() if each.edge and name not in unread}
         if not learnt:
             remedy = "Freeze fewer layers." if self.scenario.freeze else "Export it unquantised, or set mode to infer."
             raise Error(f"There is nothing to train: no output depends on a trainable weight. {remedy}")

@@ -27,7 +27,7 @@ class SplitByLayers(Strategy):
                 if name in network.stored and name not in self.module.state:
                     self.module.load(name)
         self.runtime.gpu = 0
-        for name in network.stored.keys() & network.outputs - self.module.state.keys():
+        for name in [name for name in network.stored if name not in self.module.state]:  # no layer reads them
             self.module.load(name)
         firsts = ", ".join(network.layers[start].name for start, _ in self._stages[1:])
         self.runtime.note(f"The model is taken to be split before {firsts}, so that the GPUs hold about as much.")

@@ -1,0 +1,69 @@
+"""Where CUDA does something else than the meta device, or the meta device nothing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from calc.capturing.tensors import CARD, stand_in, with_operands
+from calc.network.registry import Registry
+
+aten = torch.ops.aten
+# Each takes the operator and its arguments, and makes the calls that CUDA would, or returns NotImplemented.
+LOWERINGS = Registry[Callable[..., Any]]()
+
+
+@LOWERINGS.register("lstm_cell", "gru_cell")
+def _cell(func: Any, x: Tensor, state: Any, weight: Tensor, hidden_weight: Tensor, *biases: Tensor | None) -> Any:
+    is_gru = isinstance(state, Tensor)
+    gates = functional.linear(x, weight), functional.linear(state if is_gru else state[0], hidden_weight)
+    if is_gru:
+        return aten._thnn_fused_gru_cell(*gates, state, *biases)[0]
+    return aten._thnn_fused_lstm_cell(*gates, state[1], *biases)[:2]
+
+
+@LOWERINGS.register("index", "index_put", "index_put_", "_index_put_impl_")
+def _masks_as_indices(func: Any, x: Tensor, indices: Sequence[Tensor | None], *others: Any) -> Any:
+    masks = [each for each in indices if each is not None and each.dtype == torch.bool]
+    if not masks or (others and others[0].numel() == 1):  # one number is written with masked_fill_
+        return NotImplemented
+    expanded = (each.nonzero().unbind(1) if any(each is mask for mask in masks) else [each] for each in indices)  # type: ignore[union-attr]
+    return func(x, [index for group in expanded for index in group], *others)
+
+
+@LOWERINGS.register("one_hot")
+def _one_hot(func: Any, x: Tensor, classes: int) -> Tensor:
+    classes = classes if classes > 0 else int(x.max()) + 1
+    return x.new_zeros((*x.shape, classes)).scatter_(-1, x.unsqueeze(-1), 1)
+
+
+def results_on_meta(name: str, operator: Callable[[list[Any]], Any], values: list[Any]) -> Any:
+    """Only their shapes, strides and types count."""
+    x = values[0] if values else None
+    if isinstance(x, Tensor):
+        if name == "view" and isinstance(values[1], list):  # whether it can is for the real strides to say
+            return x.contiguous().view(values[1]) if x.is_contiguous() else x.reshape(values[1])
+        if name == "scaled_dot_product_attention" and x.ndim == 4:
+            _check_attention(*values[:4])
+            return x.new_empty(x.shape[0], x.shape[2], x.shape[1], values[2].shape[-1]).transpose(1, 2)
+        if name == "batch_norm":  # its meta kernel is a slow decomposition
+            if any(each is not None and each.shape != x.shape[1:2] for each in values[1:5]):
+                raise RuntimeError(f"the norm's weights don't suit an input of {x.shape[1]} channels")
+            return torch.empty_like(x)
+        if name.startswith("_thnn_fused"):
+            state, (states, kept) = values[2], (2, 4) if "lstm" in name else (1, 5)
+            return *(stand_in(state) for _ in range(states)), state.new_empty(len(state), kept * state.shape[1])
+    try:
+        return operator(values)
+    except NotImplementedError:  # no meta kernel: the CPU's shows the shapes
+        zeros = with_operands(values, lambda each: torch.zeros(each.shape, dtype=each.dtype))
+        return with_operands(operator([torch.device("cpu") if each is CARD else each for each in zeros]), stand_in)
+
+
+def _check_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
+    if query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
+        raise RuntimeError("the query, the key and the value don't suit each other")
+    if mask is not None:
+        mask.expand(*query.shape[:-1], key.shape[-2])

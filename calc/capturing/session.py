@@ -1,0 +1,159 @@
+"""One capture: a pass for each mode, precision and size that it takes to know the module."""
+
+import threading
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from calc.capturing.examples import Examples, Sizes, name_of, other_sizes
+from calc.capturing.passes import Failed, Pass, Runner, Settings
+from calc.capturing.programs import loops_over, program_of
+from calc.capturing.tensors import dtype_of
+from calc.capturing.values import Answers
+from calc.errors import Error
+from calc.graph.captured.model import MODES, CapturedModel
+from calc.graph.captured.recording import AUTOCAST, FULL, HALF, Program, Recording, Repetition, Weight
+from calc.network.model import Model
+
+_ONE_AT_A_TIME = threading.Lock()  # parts of torch are replaced during a pass
+
+
+def capture(module: nn.Module, /, *arguments: Any, **keywords: Any) -> Model:
+    """Observe a module on example inputs, given as it takes them. It needs no GPU, and is left as it was.
+
+    The first axis of the first input is taken for the batch. docs/capture.md says what is observed, and the limits.
+    """
+    _check(module)
+    with _ONE_AT_A_TIME, torch.inference_mode(False):
+        runner = Runner(module, Examples(module, arguments, keywords))
+        by_mode: dict[str, dict[str, Program]] = {}
+        failures: dict[str, Failed] = {}
+        for mode in MODES:
+            try:
+                by_mode[mode] = _programs(runner, mode)
+            except Failed as failure:
+                failures[mode] = failure
+    if not by_mode:
+        raise Error(f"{type(module).__name__} can't be captured {failures['infer']}.") from failures["infer"].__cause__
+    for mode, cause in failures.items():
+        warnings.warn(f"The capture lacks {MODES[mode]} mode. The module failed {cause}.", stacklevel=2)
+    programs = list({id(each): each for variants in by_mode.values() for each in variants.values()}.values())
+    index = {id(each): at for at, each in enumerate(programs)}
+    recording = Recording(
+        torch_version=str(torch.__version__),
+        float_type=dtype_of(runner.float_type),
+        weights={
+            name: Weight(tuple(each.shape), dtype_of(each.dtype), isinstance(each, nn.Parameter), name in runner.frozen)
+            for name, each in runner.state.weights.items()
+        },
+        example=runner.examples.extents,
+        programs=tuple(programs),
+        variants={mode: {name: index[id(each)] for name, each in found.items()} for mode, found in by_mode.items()},
+        failures={mode: failure.where for mode, failure in failures.items()},
+    )
+    return CapturedModel(type(module).__name__, recording)
+
+
+def _check(module: object) -> None:
+    if not isinstance(module, nn.Module):
+        raise Error(f"Expected a torch.nn.Module, not {type(module).__name__}. Build the model, and pass that.")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise Error("A TorchScript module hides its layers. Capture the module that it was made from.")
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise Error("The module has lazy layers without weights yet. Call it once, and then capture it.")
+
+
+class _Freedom(NamedTuple):
+    """Axes that the module lets change together."""
+
+    axes: tuple[str, ...]
+    step: int
+    sizes: list[Sizes]
+
+
+def _programs(runner: Runner, mode: str) -> dict[str, Program]:
+    """By precision. The simulator's rules follow a change of types, unless the module's own code deals in them."""
+    settings, example = _example(runner, mode)
+    freedoms, passes = [], []
+    for group in runner.examples.groups:
+        for step, sizes in other_sizes(group, example.sizes):
+            if found := _alone(runner, settings, example, _Freedom(group, step, sizes)):
+                freedoms.append(_Freedom(group, step, sizes))
+                passes.append(found)
+                break
+    own = _program(runner, settings, example, freedoms, passes)
+    if not example.depends_on_types:
+        return dict.fromkeys((FULL, HALF, AUTOCAST), own)
+    programs = {runner.as_stored: own}
+    for precision in (FULL, HALF, AUTOCAST):
+        if precision not in programs:
+            with suppress(Failed):  # the model says so when that precision is asked for
+                cast = settings._replace(precision=precision)
+                first = runner.run(cast, example.sizes, differentiates=True)
+                alone = [found for each in freedoms if (found := _alone(runner, cast, first, each))]
+                if len(alone) == len(freedoms):
+                    programs[precision] = _program(runner, cast, first, freedoms, alone)
+    return programs
+
+
+def _example(runner: Runner, mode: str) -> tuple[Settings, Pass]:
+    """A batch of one is run as two where the module allows, since it looks like an axis that is broadcast."""
+    sizes = runner.examples.extents
+    if sizes.get("batch") == 1:
+        with suppress(Failed):
+            return _with_values(runner, mode, {**sizes, "batch": 2})
+    return _with_values(runner, mode, sizes)
+
+
+def _with_values(runner: Runner, mode: str, sizes: Sizes) -> tuple[Settings, Pass]:
+    settings = Settings(mode, runner.as_stored, Answers())
+    try:
+        example = runner.run(settings._replace(is_example=True), sizes, differentiates=True)
+    except Failed as failure:
+        if not failure.needs_values:
+            raise
+        settings = settings._replace(answers=Answers())
+        example = runner.run(settings._replace(is_example=True, computes_all=True), sizes, differentiates=True)
+        example.guesses.append("The module's code reads values. It is taken to go the way that it did on the example.")
+    if not example.calls or not (example.answers or example.held):
+        raise Failed("its own forward", Error("it returns no tensor that it computed. Return the output, or the loss"))
+    return settings, example
+
+
+def _alone(
+    runner: Runner, settings: Settings, example: Pass, freedom: _Freedom
+) -> tuple[Pass, list[Repetition]] | None:
+    """A pass with only these axes changed, and the loops over them; None if the module does not run alike."""
+    with suppress(Failed):
+        other = runner.run(settings, {**example.sizes, **freedom.sizes[0]})
+        if (loops := loops_over(freedom.axes, example, other)) is not None:
+            return other, loops
+    return None
+
+
+def _program(
+    runner: Runner,
+    settings: Settings,
+    example: Pass,
+    freedoms: Sequence[_Freedom],
+    alone: Sequence[tuple[Pass, list[Repetition]]],
+) -> Program:
+    passes = [example, *(each for each, _ in alone)]
+    places = {call.place: [len(each.shape) for each in call.outputs[:1]] for call in example.calls}
+    for attempt in (1, 2) if freedoms else ():
+        changed = {axis: extent for each in freedoms for axis, extent in each.sizes[attempt].items()}
+        with suppress(Failed):
+            other = runner.run(settings, {**example.sizes, **changed})
+            ranks = {call.place: [len(each.shape) for each in call.outputs[:1]] for call in other.calls}
+            if all(ranks.get(place) == rank for place, rank in places.items()):
+                passes.append(other)
+    if freedoms and len(passes) == len(alone) + 1:
+        example.guesses.append("The module ran at few other sizes, so how its tensors follow them is not certain.")
+    axes = {name_of(path): each for path, each in runner.examples.axes.items()}
+    axes |= {value.name: value.shape for value in example.inputs if value.name not in axes}
+    free = {axis: each.step for each in freedoms for axis in each.axes}
+    return program_of(passes, axes, free, [loop for _, loops in alone for loop in loops])

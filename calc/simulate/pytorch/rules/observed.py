@@ -1,0 +1,196 @@
+"""Calls that only a captured module has, and the rule for those whose derivative was observed when it was captured.
+
+An observed layer's attributes refer to its operands by position: first its inputs, then its outputs.
+
+    keeps      the operands that are saved for backward
+    copies     pairs of (operand, bits): further saved tensors, each of that operand's shape
+    backward   such pairs for what backward allocates, in order; (~n, 0) frees the nth of them
+    gradients  for each input, which of those allocations is its gradient, or PASSED_ON, or NO_GRADIENT
+"""
+
+from collections.abc import Sequence
+from math import prod
+
+from calc.dtypes import FLOAT32, UINT8, DType, Shape
+from calc.network.layers import NO_GRADIENT, PASSED_ON, SCALAR
+from calc.simulate.pytorch import aten
+from calc.simulate.pytorch import strides as layout
+from calc.simulate.pytorch.autograd import needs_grad, record, record_several
+from calc.simulate.pytorch.rules.dispatch import from_any_gradient
+from calc.simulate.pytorch.rules.elementwise import dropout
+from calc.simulate.pytorch.rules.linear import linear, product
+from calc.simulate.pytorch.rules.recurrent import GATES, STATES
+from calc.simulate.pytorch.rules.registry import Call, rule
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, pointwise, reduce
+
+rule("Affine")(linear)  # F.linear on a computed weight, which LoRA and quantising leave alone
+
+
+@rule("Observed")
+def observed(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
+    outputs = _outputs(call, inputs)
+    if call.attribute("cublas"):
+        call.runtime.use_cublas()
+    if not any(map(needs_grad, inputs)):
+        return outputs
+    operands = [*inputs, *outputs]
+    shapes = {index: each.shape for index, each in enumerate(operands) if each} | {SCALAR: ()}
+    events, gradients = _pairs(call.attribute("backward", ())), call.attribute("gradients")
+
+    def backward(grads: Tensor | Gradients, edges: Sequence[Edge | None], *_: object) -> Gradients:
+        grad = grads if isinstance(grads, Tensor) else next(filter(None, grads))
+        made: list[Tensor | None] = []
+        for operand, bits in events:
+            if bits:
+                made.append(_new(grad, shapes[operand], bits))
+            else:
+                made[~operand] = None
+        sources = [grad if index == PASSED_ON else None if index == NO_GRADIENT else made[index] for index in gradients]
+        return [edge and each and _as_gradient(each, edge) for edge, each in zip(edges, sources, strict=False)]
+
+    saved = [operands[index] for index in call.attribute("keeps", ())]
+    saved += [_new(outputs[0], shapes[operand], bits) for operand, bits in _pairs(call.attribute("copies", ()))]
+    return record_several(outputs, inputs, backward if gradients else from_any_gradient, saved)
+
+
+def _outputs(call: Call, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+    tensors = [each for each in inputs if each]
+    if results := call.attribute("results"):  # of a custom Function, whose forward has run as layers of its own
+        return [each.detach() for each in tensors[-results:]]
+    if call.layer.in_place:
+        return [tensors[0].detach()]
+    if view := call.attribute("view"):
+        gap = 1 if view == "packed" else 2
+        return [
+            Tensor(
+                tensors[0].storage, shape, tuple(gap * each for each in layout.contiguous(shape)), call.dtype(), True
+            )
+            for shape in call.shapes
+        ]
+    if call.attribute("pointwise") and tensors:
+        return [pointwise(*tensors, dtype=call.dtype(index)) for index in range(len(call.shapes))]
+    if axes := call.attribute("axes"):
+        first = reduce(tensors[0], {axis % max(tensors[0].rank, 1) for axis in axes}, call.shape, call.dtype())
+        return [first, *map(call.new, range(1, len(call.shapes)))]
+    return [call.new(index) for index in range(len(call.shapes))]
+
+
+def _pairs(flat: Sequence[int]) -> list[tuple[int, int]]:
+    return list(zip(flat[::2], flat[1::2], strict=True))
+
+
+def _new(beside: Tensor, shape: Shape, bits: int) -> Tensor:
+    dtype = beside.dtype if beside.dtype.bits == bits else DType("", bits)
+    return beside.like(dtype) if shape == beside.shape else beside.new(shape, dtype)
+
+
+def _as_gradient(x: Tensor, edge: Edge) -> Tensor:
+    strides = x.strides if x.shape == edge.shape else layout.contiguous(edge.shape)
+    return Tensor(x.storage, edge.shape, strides, edge.dtype, x.is_view or x.elements != prod(edge.shape))
+
+
+@rule("Identity")
+def identity(call: Call, x: Tensor) -> Tensor:
+    return x
+
+
+@rule("Detach")
+def detach(call: Call, x: Tensor) -> Tensor:
+    return x.detach()
+
+
+@rule("Clone")
+def clone(call: Call, x: Tensor) -> Tensor:
+    """With a format and without `always`, it is `contiguous`."""
+    if (form := call.attribute("format")) is None:
+        return aten.clone(x)
+    last = form == "channels_last"
+    copy = x.formatted(x.shape, last) if call.attribute("always") else x.contiguous(last)
+    return x if copy is x else record(copy, [x], aten.pass_through)
+
+
+@rule("Overwrite")
+def overwrite(call: Call, x: Tensor, source: Tensor | None) -> Tensor:
+    return record(x.detach(), [source], aten.pass_through)
+
+
+@rule("ToHalf")
+def to_half(call: Call, x: Tensor) -> Tensor:
+    return aten.to_half(x)
+
+
+@rule("ActiveDropout")
+def active_dropout(call: Call, x: Tensor) -> Tensor:
+    """One that was seen to drop, whatever the model's mode."""
+    return dropout(x)
+
+
+@rule("BatchedGemm")
+def batched_gemm(call: Call, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    wide_c, b, a = aten.to_half(c), aten.to_half(b), aten.to_half(a)
+    output = product(a, b)
+    scaled = call.attribute("scaled")
+    return record(output.detach(), [output, wide_c], lambda grad, _: [grad.like() if scaled else grad, grad])
+
+
+@rule("Stack")
+def stack(call: Call, *pieces: Tensor) -> Tensor:
+    axis = call.attribute("axis")
+
+    def backward(grad: Tensor, edges: Sequence[Edge | None]) -> Gradients:
+        return [edge and grad.view(edge.shape, grad.strides[:axis] + grad.strides[axis + 1 :]) for edge in edges]
+
+    return record(call.new(), pieces, backward)
+
+
+@rule("Unbind")
+def unbind(call: Call, x: Tensor) -> Sequence[Tensor]:
+    axis = call.attribute("axis")
+    pieces = [x.view(shape, x.strides[:axis] + x.strides[axis + 1 :]) for shape in call.shapes]
+    return record_several(pieces, [x], from_any_gradient)
+
+
+@rule("FusedCell")
+def fused_cell(
+    call: Call, gates: Tensor, hidden_gates: Tensor, state: Tensor, *biases: Tensor | None
+) -> Sequence[Tensor]:
+    """What LSTMCell and GRUCell do after their two products (aten/src/ATen/native/cuda/RNN.cu)."""
+    is_lstm = len(call.shapes) == 3
+
+    def backward(grads: Tensor | Gradients, edges: Sequence[Edge | None], gates: Tensor, *_: object) -> Gradients:
+        first = gates.like()
+        second = first if is_lstm else gates.like()
+        sums = [edge and reduce(first, (0,), edge.shape) for edge in edges[3:]]
+        return [first, second, gates.new(state_shape), *sums]
+
+    state_shape = state.shape
+    outputs = [state.new(shape) for shape in call.shapes]  # the last is a workspace
+    saved = [gates, hidden_gates, state, *outputs[1:]]
+    return record_several(outputs, [gates, hidden_gates, state, *biases], backward, saved)
+
+
+@rule("Recurrent")
+def recurrent(call: Call, x: Tensor, *others: Tensor) -> Sequence[Tensor]:
+    """All the layers of an nn.LSTM, nn.GRU or nn.RNN, which cuDNN runs in one call."""
+    cell, layers = call.attribute("cell"), call.attribute("layers")
+    call.runtime.note(f"{cell} layers are approximate: cuDNN's workspace and reserve are worked out, not measured.")
+    operands = [aten.to_half(each) for each in (x, *others)]
+    packed = operands[0].like() if call.attribute("batch_first") else operands[0].contiguous()
+    outputs = [packed.new(shape) for shape in call.shapes]
+    workspace = outputs[0].bytes * GATES[cell]
+
+    def backward(grads: Gradients, edges: Sequence[Edge | None], *saved: Tensor) -> Gradients:
+        gradients = from_any_gradient(grads, edges)
+        saved[0].runtime.scratch(workspace)
+        return gradients
+
+    trains = any(map(needs_grad, operands))
+    reserve = x.new((outputs[0].bytes * layers * (GATES[cell] + STATES[cell]) * trains,), UINT8)
+    call.runtime.scratch(workspace)
+    return record_several(outputs, operands, backward, saved=[*operands, outputs[0], reserve])
+
+
+@rule("FusedRMSNorm")
+def rms_norm(call: Call, x: Tensor, weight: Tensor | None) -> Tensor:
+    packed = x.contiguous()
+    return record(packed.like(), [x, weight], saved=[x, x.new(x.shape[: call.attribute("axis")], FLOAT32)])

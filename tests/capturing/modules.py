@@ -1,0 +1,217 @@
+"""Small modules as people write them. Each does something that an export loses."""
+
+from itertools import pairwise
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+
+def mlp(*widths):
+    layers = [each for pair in pairwise(widths) for each in (nn.Linear(*pair), nn.GELU())]
+    return nn.Sequential(*layers[:-1])
+
+
+class Features(nn.Module):
+    """It keeps every stage's output in a list."""
+
+    def __init__(self):
+        super().__init__()
+        self.stages = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(inputs, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(True))
+            for inputs in (3, 32, 32, 32)
+        )
+        self.head = nn.Linear(128, 10)
+
+    def forward(self, images):
+        features = [images]
+        for stage in self.stages:
+            features.append(stage(features[-1]))
+        return self.head(torch.cat([each.mean((2, 3)) for each in features[1:]], 1))
+
+
+class TimeSteps(nn.Module):
+    def __init__(self, cell=nn.GRUCell):
+        super().__init__()
+        self.cell, self.head = cell(64, 512), nn.Linear(512, 64)
+
+    def forward(self, signal):
+        state, outputs = None, []
+        for step in range(signal.shape[1]):
+            state = self.cell(signal[:, step], state)
+            outputs.append(self.head(state[0] if isinstance(state, tuple) else state))
+        return (torch.stack(outputs, 1) - signal).square().mean()
+
+
+class OwnCell(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.input, self.hidden = nn.Linear(64, 512), nn.Linear(512, 512)
+
+    def forward(self, signal):
+        state = signal.new_zeros(len(signal), 512)
+        outputs = signal.new_zeros(*signal.shape[:2], 512)
+        for step, x in enumerate(signal.unbind(1)):
+            state = torch.tanh(self.input(x) + self.hidden(state))
+            outputs[:, step] = state
+        return outputs.mean()
+
+
+class TwoTowers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.users, self.items = nn.Embedding(20000, 128), mlp(128, 1024, 128), mlp(300, 1024, 128)
+
+    def forward(self, history, item, clicked):
+        scores = (self.users(self.table(history).mean(1)) * self.items(item)).sum(1)
+        return {"clicks": functional.binary_cross_entropy_with_logits(scores, clicked), "size": scores.abs().mean()}
+
+
+class UnusedHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = mlp(256, 2048, 1024), nn.Linear(1024, 10)
+        self.never_called, self.thrown_away = nn.Linear(1024, 8000), mlp(1024, 4096, 100)
+
+    def forward(self, x):
+        x = self.body(x)
+        _unused = self.thrown_away(x)
+        return self.head(x)
+
+
+class FrozenTable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.body = nn.Embedding(30000, 256).requires_grad_(False), mlp(256, 1024, 5)
+
+    def forward(self, ids):
+        return self.body(functional.dropout(self.table(ids), 0.1, self.training)).mean(1)
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.body, self.head = nn.Embedding(8000, 256), mlp(256, 512, 256), nn.Linear(256, 8000, bias=False)
+        self.head.weight = self.table.weight
+
+    def forward(self, ids):
+        return functional.cross_entropy(self.head(self.body(self.table(ids))).flatten(0, 1), ids.flatten())
+
+
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x * torch.sigmoid(x)
+
+    @staticmethod
+    def backward(context, grad):
+        (x,) = context.saved_tensors
+        gate = torch.sigmoid(x)
+        return grad * (gate * (1 + x * (1 - gate)))
+
+
+class CustomFunction(nn.Module):
+    activation = Swish.apply
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(256, 2048), nn.Linear(2048, 2048), nn.Linear(2048, 10)])
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = self.activation(layer(x))
+        return x
+
+
+class Contrastive(nn.Module):
+    """SimCLR's loss, which grows with the square of the batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = mlp(256, 512, 128)
+
+    def forward(self, first, second):
+        z = functional.normalize(torch.cat([self.encoder(first), self.encoder(second)]), dim=1)
+        own = torch.eye(len(z), dtype=torch.bool, device=z.device)
+        similarity = (z @ z.T / 0.1).masked_fill(own, -1e4)
+        return functional.cross_entropy(similarity, torch.arange(len(z), device=z.device).roll(len(first)))
+
+
+class Distilled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.teacher, self.student = mlp(256, 4096, 4096, 1000), mlp(256, 1024, 1000)
+
+    def forward(self, x):
+        with torch.no_grad():
+            wanted = self.teacher(x).softmax(1)
+        logits = self.student(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return functional.kl_div(logits.float().log_softmax(1), wanted.float(), reduction="batchmean")
+
+
+class Checkpointed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(mlp(256, 2048, 256) for _ in range(6))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + checkpoint(block, x, use_reentrant=False)
+        return x
+
+
+class PerSample(nn.Module):
+    """As detectors do, it takes a list of targets and loops over the samples."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Conv2d(3, 80, 3, padding=1)
+
+    def forward(self, images, targets):
+        losses = []
+        for scores, target in zip(self.head(images), targets, strict=True):
+            losses.append((scores.sigmoid() - target["weights"][:, None, None]).square().sum())
+        return sum(losses)
+
+
+class Selecting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.score, self.refine = nn.Linear(16, 1), mlp(16, 512, 4)
+
+    def forward(self, points):
+        chosen = points[self.score(points).squeeze(-1) > 0]
+        return self.refine(chosen).sum()
+
+
+def floats(*shape):
+    return lambda batch, device: torch.zeros(batch, *shape, device=device)
+
+
+def ids(*shape):
+    return lambda batch, device: torch.zeros(batch, *shape, dtype=torch.long, device=device)
+
+
+def targets(batch, device):
+    return [{"weights": torch.zeros(80, device=device)} for _ in range(batch)]
+
+
+# name: the module, what makes each input, and the batch that is estimated
+CASES = {
+    "features": (Features, [floats(3, 64, 64)], 48),
+    "gru-cell": (TimeSteps, [floats(20, 64)], 512),
+    "lstm-cell": (lambda: TimeSteps(nn.LSTMCell), [floats(20, 64)], 512),
+    "own-cell": (OwnCell, [floats(20, 64)], 512),
+    "two-towers": (TwoTowers, [ids(50), floats(300), floats()], 4096),
+    "unused-heads": (UnusedHeads, [floats(256)], 2048),
+    "frozen-table": (FrozenTable, [ids(100)], 128),
+    "tied": (Tied, [ids(100)], 32),
+    "custom-function": (CustomFunction, [floats(256)], 4096),
+    "contrastive": (Contrastive, [floats(256), floats(256)], 2048),
+    "distilled": (Distilled, [floats(256)], 4096),
+    "checkpointed": (Checkpointed, [floats(256)], 4096),
+    "per-sample": (PerSample, [floats(3, 64, 64), targets], 24),
+}
