@@ -61,7 +61,7 @@ def of_backward(backward: Callable[[], Sequence[Any]], sizes: Sequence[int]) -> 
     return {"backward": tuple(watched.events), "gradients": tuple(sources)}
 
 
-class QuietMode(TorchDispatchMode):
+class QuietMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or its first call imports torch._dynamo, which takes seconds

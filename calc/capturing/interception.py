@@ -73,7 +73,7 @@ def intercepted(observer: Observer, paths: Mapping[int, str]) -> Iterator[None]:
             yield
 
 
-def _subclasses(base: type) -> list[Any]:
+def _subclasses(base: Any) -> list[Any]:
     return [each for child in base.__subclasses__() for each in (child, *_subclasses(child))]
 
 

@@ -163,6 +163,34 @@ def extrapolate(
     return answers.extrapolate(setting, size, readings, model, settings, answers.form(json=as_json))
 
 
+@app.command()
+def capture(
+    target: Annotated[
+        str,
+        typer.Argument(
+            metavar="TARGET", help="package.module:build or file.py:build, which gives a module; or a Hub id."
+        ),
+    ],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The .onnx file to write.")],
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--shape", metavar="SHAPE", help="Once for each input: 2x3x224x224, 2x128:int64 or input_ids=2x128."
+        ),
+    ] = None,
+    meta: Annotated[
+        bool, typer.Option("--meta", metavar="", help="Build it on the meta device, without weights.")
+    ] = False,
+) -> int:
+    """Record your own PyTorch module in a file without weights. This runs the code that TARGET names.
+
+    For a Hub id it fetches config.json alone, and runs no remote code.
+    """
+    from calc.cli.capturing import capture_to_file
+
+    return capture_to_file(target, shapes or [], meta, output)
+
+
 @app.command("app", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def page(context: typer.Context) -> int:
     """Open the page in a browser. Other options go to Streamlit, like --server.port 8600."""

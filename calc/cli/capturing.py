@@ -1,0 +1,38 @@
+"""`vramplan capture`: the only command that imports torch, or runs the user's code."""
+
+import shlex
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from calc import load
+from calc.errors import Error
+from calc.graph.captured.model import CapturedModel
+from calc.text import printable
+
+
+def capture_to_file(target: str, shapes: Sequence[str], on_meta: bool, output: str) -> int:
+    _check(Path(output).expanduser())
+    from calc.capturing import capture, targets
+
+    module, arguments, keywords = targets.build(target, shapes, on_meta)
+    with warnings.catch_warnings(record=True) as caught:
+        model = capture(module, *arguments, **keywords)
+    model.save(output)
+    for each in caught:
+        print(f"vramplan: {printable(str(each.message))}", file=sys.stderr)
+    inputs = ", ".join(f"{each.name} ({'×'.join(map(str, each.axes))})" for each in model.inputs)
+    print(printable(f"Wrote {output}: {model.name}, with the inputs {inputs}."))
+    print(printable(f"Next: vramplan estimate {shlex.quote(output)} --mode train --gpu t4"))
+    return 0
+
+
+def _check(path: Path) -> None:
+    """Before the slow part. An export may hold the only copy of the weights, so only a capture is replaced."""
+    if path.suffix.lower() != ".onnx":
+        raise Error(f"A capture is an .onnx file, and {path} is named otherwise. Give a name like mine.onnx.")
+    if not path.parent.is_dir():
+        raise Error(f"There is no folder {path.parent}. Make it, or write somewhere else.")
+    if path.is_file() and path.stat().st_size and not isinstance(load(path), CapturedModel):
+        raise Error(f"{path} is an exported model, and may hold weights. Give another name, or delete it first.")
