@@ -13,7 +13,8 @@ from calc.units import MIB
 Row = dict[str, str]
 
 # Resident threads per multiprocessor: CUDA C++ Programming Guide, technical specifications per compute capability.
-_THREADS = {(7, 5): 1024, (8, 6): 1536, (8, 7): 1536, (8, 9): 1536, (12, 0): 1536}
+_THREADS = {(7, 5): 1024, (8, 6): 1536, (8, 7): 1536, (8, 9): 1536, (12, 0): 1536, (12, 1): 1536}
+_MOST_DRIVER_SHARE = 0.1  # a card that lacks more of its total shares its memory with the system
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -58,7 +59,8 @@ def _card(row: Row, rows: list[Row]) -> Card:
 
 def _likely_driver_share(row: Row, rows: list[Row]) -> int:
     """The largest among three similar cards, because a capacity that is too high gives a wrong "fits"."""
-    return max(int(other["total_mib"]) - int(other["usable_mib"]) for other in _most_alike(row, rows, "usable_mib")[:3])
+    sizes = ((int(other["total_mib"]), int(other["usable_mib"])) for other in _most_alike(row, rows, "usable_mib"))
+    return max([total - usable for total, usable in sizes if total - usable < _MOST_DRIVER_SHARE * total][:3])
 
 
 def _most_alike(row: Row, rows: list[Row], column: str) -> list[Row]:

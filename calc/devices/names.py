@@ -2,15 +2,20 @@
 
 import re
 from collections.abc import Sequence
+from difflib import get_close_matches
 
-from calc.devices.card import HOST, Card
-from calc.errors import Error, did_you_mean
+from calc.devices.card import Card
+from calc.errors import Error
 from calc.units import GIB
 
 _BRANDS = re.compile(r"nvidia|geforce|tesla|generation|edition")
-_WORD = re.compile(r"\d+gb|rtx|gtx|ti|super|ada|pro|pcie|sxm\d?|hbm\d?e?|[a-z]?\d+(?:[gs](?![a-z]))?|[^\W\d_]+")
-_VARIANTS = {"ti", "super", "ada", "pro"}  # a name with one of these is another card than the name without
-_PACKAGES = {"pcie", "sxm"}  # they tell H100s apart, and make no difference to the memory of other cards
+_WORD = re.compile(
+    r"\d+gb|rtx|gtx|ti|super|ada|pro|pcie|sxm\d?|hbm\d?e?|(?:g[bh]|[a-z])?\d+(?:[gs](?![a-z]))?|[^\W\d_]+"
+)
+# A name with one of these is another card than the name without.
+_VARIANTS = {"ti", "super", "ada", "pro", "laptop", "nvl", "workstation", "max"}
+_PACKAGES = {"pcie", "sxm", "ac"}  # they tell H100s apart, and make no difference to the memory of other cards
+_HOST_MEMORY = re.compile(r"(?<=gh200)\W*(120|480) ?gb")  # the driver names a GH200 after its processor's memory
 _SIZE_TOLERANCE = 0.08  # a "16 GB" T4 shows 15 GiB, since error correction takes the rest
 
 
@@ -35,10 +40,11 @@ def matches(typed: str, cards: Sequence[Card]) -> list[Card]:
 def choose(typed: str, cards: Sequence[Card]) -> Card:
     if found := matches(typed, cards):
         return only(typed, found)
-    suggestion = did_you_mean("-".join(_BRANDS.sub("", typed.lower()).split()), [HOST, *(card.id for card in cards)])
+    meant = matches(_respelt(typed, cards), cards)
+    suggestion = f" Did you mean {' or '.join(card.id for card in meant)}?" if meant else ""
     raise Error(
-        f"There is no card {typed!r}.{suggestion} `vramplan gpus` lists them; "
-        "for another, give its memory as a budget or calibrate it."
+        f"vramplan knows no card {typed!r}.{suggestion} `vramplan gpus` lists those that it does. "
+        "For another, give its memory as a budget, like `--budget 24GiB`, or calibrate it."
     )
 
 
@@ -48,8 +54,15 @@ def only(typed: str, found: Sequence[Card]) -> Card:
     return found[0]
 
 
+def _respelt(typed: str, cards: Sequence[Card]) -> str:
+    """With misspelt words mended. A model's number is left alone, since a near miss there is another card."""
+    known = {word for card in cards for word in _words(card.name) if word.isalpha()} | {*_BRANDS.pattern.split("|")}
+    return re.sub("[a-z]{3,}", lambda word: (get_close_matches(word[0], known, 1) or [word[0]])[0], typed.lower())
+
+
 def _words(name: str) -> set[str]:
-    joined_sizes = re.sub(r"(\d) ?g(?:i?b|\b)(?<!a10g)", r"\1gb", _BRANDS.sub(" ", name.lower()))
+    plain = _HOST_MEMORY.sub("", _BRANDS.sub(" ", name.lower())).replace("mobile", "laptop")
+    joined_sizes = re.sub(r"(\d) ?g(?:i?b|\b)(?<!a10g)", r"\1gb", plain)
     # The driver calls the SXM H100 "H100 80GB HBM3".
     return {"sxm" if word.startswith(("sxm", "hbm")) else word for word in _WORD.findall(joined_sizes)}
 

@@ -1,5 +1,8 @@
+import csv
+
 import pytest
 
+from calc.bundled import DATA
 from calc.devices import cards, find_card
 from calc.errors import Error
 
@@ -29,6 +32,25 @@ from calc.errors import Error
         ("NVIDIA H100 PCIe", "h100-pcie"),
         ("NVIDIA RTX 6000 Ada Generation", "rtx-6000-ada"),
         ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "rtx-pro-6000"),
+        ("3050", "rtx-3050"),
+        ("NVIDIA A30", "a30"),
+        ("H20", "h20"),
+        ("L40", "l40"),
+        ("NVIDIA A800-SXM4-80GB", "a800"),
+        ("4060 Ti 16 GB", "rtx-4060-ti-16gb"),
+        ("4070 super", "rtx-4070-super"),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER", "rtx-4070-ti-super"),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", "rtx-4090-laptop"),
+        ("4060 mobile", "rtx-4060-laptop"),
+        ("RTX PRO 6000 Blackwell", "rtx-pro-6000"),
+        ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", "rtx-pro-6000-workstation"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "rtx-pro-6000-max-q"),
+        ("NVIDIA H100 NVL", "h100-nvl"),
+        ("H200 141GB", "h200"),
+        ("NVIDIA GH200 480GB", "gh200"),
+        ("NVIDIA GB200", "gb200"),
+        ("NVIDIA B300 SXM6 AC", "b300"),
+        ("NVIDIA GB10", "gb10"),
         ("CPU", "cpu"),
     ],
 )
@@ -46,11 +68,9 @@ def test_every_card_is_found_by_its_id_and_its_name():
     [
         ("A100", "a100-40gb, a100-80gb"),
         ("h100", "h100-pcie, h100-sxm"),
-        ("rtx 4091", "Did you mean rtx-4090?"),
-        ("RTX 3060 8GB", "no card"),
-        ("RTX 4090 Laptop GPU", "no card"),
-        ("RTX 4070 Super", "no card"),
-        ("RTX 4000", "Did you mean"),
+        ("NVIDIA GeForce RTX 4060 Ti", "rtx-4060-ti-8gb, rtx-4060-ti-16gb"),
+        ("rxt 4090", "Did you mean rtx-4090?"),
+        ("4080 supr", "Did you mean rtx-4080-super?"),
         ("24GB", "budget"),
         ("nvidia", "no card"),
         ("", "no card"),
@@ -61,9 +81,28 @@ def test_a_name_that_is_not_one_card_is_never_taken_for_a_similar_one(typed, mes
         find_card(typed)
 
 
+@pytest.mark.parametrize(
+    "typed",
+    [
+        *("rtx 4091", "RTX 3060 8GB", "RTX 3070 Ti", "RTX 3080 Laptop GPU", "RTX 4000", "Quadro RTX 6000", "5060"),
+        *("A16", "H800", "L20", "H20-3e", "GB300", "GH200 144G HBM3e", "10", "A100-SXM4-80GB MIG 1g.10gb"),
+    ],
+)
+def test_an_unknown_card_is_steered_to_a_budget_and_to_no_other_card(typed):
+    with pytest.raises(Error, match=r"knows no card.*--budget") as raised:
+        find_card(typed)
+    assert "Did you mean" not in str(raised.value)
+
+
+def test_every_card_has_a_row_of_rates_with_its_source():
+    with (DATA / "rates.csv").open(newline="", encoding="utf-8") as file:
+        sources = {row["id"]: row["source"] for row in csv.DictReader(file)}
+    assert list(sources) == [card.id for card in cards()] and all(sources.values())
+
+
 def test_what_the_catalogue_lacks_is_estimated_and_marked():
     assert find_card("t4").guessed == ()
     assert find_card("k80").guessed == ("multiprocessors",)
     guessed = [card for card in cards() if "usable_bytes" in card.guessed]
     assert find_card("a10") in guessed
-    assert all(0.95 < card.usable_bytes / card.total_bytes < 0.995 for card in guessed)
+    assert all(0.94 < card.usable_bytes / card.total_bytes < 0.998 for card in guessed)
