@@ -8,6 +8,7 @@ from typing import NamedTuple
 from calc.allocators import History, replay, tensorflow
 from calc.devices import HOST, Card, Convolution, Correction
 from calc.devices.hardware import Hardware
+from calc.devices.recurrence import Recurrence
 from calc.devices.reduction import Reduction
 from calc.errors import Error
 from calc.notes import Note
@@ -114,6 +115,8 @@ def workspace_sizes(card: Card | None, correction: Correction) -> Callable[[Work
 def _workspace_bytes(hardware: Hardware, correction: Correction, workspace: Workspace) -> int:
     if isinstance(workspace, Convolution):
         return correction.workspace(workspace)
+    if isinstance(workspace, Recurrence):
+        return correction.recurrent_space(workspace)
     return workspace.bytes_on(hardware) if isinstance(workspace, Reduction) else hardware.cublas_workspace
 
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TypeVar
 
-from calc.devices import Correction, nvml
+from calc.devices import Correction
 from calc.devices.profile import Profile
-from calc.devices.records import MeasuredConvolution, Run
+from calc.devices.records import MeasuredConvolution, MeasuredRecurrence, Run
 from calc.devices.store import save, writing
 from calc.devices.workspace import Workspaces
 from calibrate.children import ChildFailed, Children
 from calibrate.fit import FEWEST_MODELS, fit
 from calibrate.frameworks import FRAMEWORKS
-from calibrate.instruments import CardInstrument, HostInstrument
+from calibrate.instruments import CardInstrument, Instrument, Unusable, instrument_for
 from calibrate.plan import Planner
-from calibrate.probes import probe_batches
+from calibrate.probes import probe_batches, recurrent_batches
 from calibrate.targets import Target
 from calibrate.workspace_fit import fit_rules
 
@@ -50,29 +50,42 @@ class Calibration:
         """Each is stored as soon as it is whole. Raises `Busy` to give way to another job."""
         with writing():  # a folder that can't be written fails now, not after minutes of measuring
             pass
-        if self.target.on_host:
-            yield from self._profiles(allocators, HostInstrument(self.target), [])
-            return
-        with nvml.session():
-            instrument = CardInstrument(self.target, self.children, self.sharing, self.patience_seconds)
-            batches = probe_batches(instrument.free_bytes, self.quick)
-            found, failures = self._each(
-                "workspaces", batches, instrument.workspaces, lambda batch: "a group of probes"
-            )
-            if convolutions := [convolution for batch in found for convolution in batch]:
-                yield from self._profiles(allocators, instrument, convolutions)
-            else:
-                reason = f"measuring convolutions {failures[-1] if failures else 'gave no result'}"
-                yield from (Failure(allocator, reason) for allocator in allocators)
+        try:
+            with instrument_for(self.target, self.children, self.sharing, self.patience_seconds) as instrument:
+                if isinstance(instrument, CardInstrument):
+                    probed = self._convolutions(instrument), self._recurrences(instrument)
+                    yield from self._profiles(allocators, instrument, *probed)
+                else:
+                    yield from self._profiles(allocators, instrument, [], [])
+        except Unusable as unusable:
+            yield from (Failure(allocator, unusable.reason) for allocator in allocators)
+
+    def _convolutions(self, instrument: CardInstrument) -> list[MeasuredConvolution]:
+        batches = probe_batches(instrument.free_bytes, self.quick)
+        found, failures = self._each("workspaces", batches, instrument.workspaces, lambda batch: "a group of probes")
+        if convolutions := [convolution for batch in found for convolution in batch]:
+            return convolutions
+        raise Unusable(f"measuring convolutions {failures[-1] if failures else 'gave no result'}")
+
+    def _recurrences(self, instrument: CardInstrument) -> list[MeasuredRecurrence]:
+        batches = recurrent_batches(instrument.free_bytes, self.quick)
+        found, _ = self._each("recurrent layers", batches, instrument.recurrences, lambda batch: batch[0].cell)
+        return [recurrence for batch in found for recurrence in batch]
 
     def _profiles(
         self,
         allocators: Sequence[str],
-        instrument: CardInstrument | HostInstrument,
+        instrument: Instrument,
         convolutions: list[MeasuredConvolution],
+        recurrences: list[MeasuredRecurrence],
     ) -> Iterator[Profile | Failure]:
         rules = fit_rules(call for convolution in convolutions for call in convolution.calls())
-        workspaces = Correction("workspaces", workspace=Workspaces(rules), on_host=self.target.on_host)
+        workspaces = Correction(
+            "workspaces",
+            workspace=Workspaces(rules),
+            torch_version=self.target.python.version("torch"),
+            on_host=self.target.on_host,
+        )
         card = self.target.device.card()
         planner = Planner(card, instrument.free_bytes, workspaces, self.quick)
         for allocator in allocators:
@@ -86,11 +99,12 @@ class Calibration:
                 measured=datetime.now(UTC).replace(microsecond=0),
                 device=self.target.device,
                 allocator=allocator,
-                software=self.target.software(allocator),
+                software=self.target.software(allocator) | instrument.libraries,
                 modes=modes,
                 workspace_rules=rules,
                 runs=tuple(judged),
                 convolutions=tuple(convolutions),
+                recurrences=tuple(recurrences),
             )
             save(profile)
             yield profile

@@ -6,13 +6,14 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import IO, Any, Self
 
 import psutil
 
+from calibrate.interpreter import Interpreter, find_interpreter
 from calibrate.messages import Exited, Raised, Task, Yielded
 
 _POLL_SECONDS = 0.02
@@ -28,12 +29,13 @@ class ChildFailed(Exception):
 class Children:
     """A source of children, one at a time. Leaving the `with` block ends every process that it started."""
 
-    def __init__(self, forking: bool = True, patience_seconds: float = 180) -> None:
+    def __init__(self, forking: bool = True, patience_seconds: float = 180, python: Interpreter | None = None) -> None:
+        self.python = python or find_interpreter()
         self.forking = forking and sys.platform == "linux"
         self.patience_seconds = patience_seconds
         self._worker: subprocess.Popen[bytes] | None = None
         self._replies: SimpleQueue[object] = SimpleQueue()
-        self._module = ""
+        self._purpose: object = None
         self._exited = False
 
     def __enter__(self) -> Self:
@@ -45,14 +47,17 @@ class Children:
     @contextmanager
     def running(self, task: Task, meanwhile: Callable[[], object] = lambda: None) -> Iterator[Callable[[], Any]]:
         """Gives a function that runs the task to its next `yield`. `meanwhile` may raise to end the child at once."""
-        # Each framework has a worker of its own, so that it doesn't meet another's libraries.
-        if self._worker is None or self._worker.poll() is not None or self._module != task.module:
+        # Frameworks keep what they read on import, such as the visible cards, so a fork can't change the environment.
+        # And each has a worker of its own, so that it doesn't meet another's libraries.
+        purpose = task.module, task.environment
+        if self._worker is None or self._worker.poll() is not None or self._purpose != purpose:
             self.close()
-            self._start()
-        self._module, self._exited = task.module, False
+            self._start(task.environment)
+        self._purpose, self._exited = purpose, False
+        unsent = [task]
 
         def advance() -> Any:
-            self._send(task)  # the first starts it; a child that is waiting goes on at any message
+            self._send(unsent.pop() if unsent else None)  # a child that is waiting goes on at any message
             return self._await_value(meanwhile)
 
         try:
@@ -70,6 +75,21 @@ class Children:
         with self.running(task, meanwhile) as advance:
             return advance()
 
+    def call_first(self, task: Task) -> Any:
+        """As `call`, and finds out whether forking works: it doesn't where importing the framework starts CUDA."""
+        try:
+            return self.call(task)
+        except ChildFailed:
+            if not self.forking:
+                raise
+        self.close()
+        self.forking = False
+        try:
+            return self.call(task)
+        except ChildFailed:
+            self.forking = True  # that was not the cause
+            raise
+
     def close(self) -> None:
         if worker := self._worker:
             # The worker outlives its children, to collect them.
@@ -78,12 +98,12 @@ class Children:
             with suppress(OSError), worker:
                 self._worker = None
 
-    def _start(self) -> None:
+    def _start(self, settings: Mapping[str, str]) -> None:
         environment = {name: value for name, value in os.environ.items() if name not in _ALLOCATOR_SETTINGS}
-        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+        environment |= {**self.python.environment, **settings}
         environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking CUDA itself would make it unusable after a fork
         self._worker = subprocess.Popen(
-            [sys.executable, "-P", "-m", "calibrate.worker", str(os.getpid()), "fork" if self.forking else "once"],
+            self.python.command("calibrate.worker", str(os.getpid()), "fork" if self.forking else "once"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

@@ -16,13 +16,19 @@ from calc.errors import Error
 from calc.text import counted
 from calibrate import exchange, report
 from calibrate.calibration import Calibration, Failure
+from calibrate.check import report as check_report
+from calibrate.check.checker import Checker
+from calibrate.check.results import Findings
 from calibrate.children import Children
 from calibrate.daemon import Daemon
 from calibrate.frameworks import FRAMEWORKS
-from calibrate.targets import ALL, choose_allocators, find_targets, parse_allocators
+from calibrate.instruments import Unusable, instrument_for
+from calibrate.interpreter import Interpreter, find_interpreter
+from calibrate.targets import ALL, Target, choose_allocators, find_targets, parse_allocators
 from calibrate.watch import Busy
 
 NOT_CALIBRATED, BAD_INPUT, OUR_FAULT = 1, 2, 70
+WRONGLY_FITS, NOT_CHECKED = 1, 3
 _PATIENCE_SECONDS = 30  # for a job that only passes through the card
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -32,6 +38,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+Devices = Annotated[
+    list[str] | None, typer.Option(metavar="DEVICE", help="cuda:0, a name or a UUID; all (the default); or cpu.")
+]
+Python = Annotated[
+    str | None, typer.Option(metavar="PATH", help="Measure the PyTorch of this Python, or of this environment.")
+]
+Quick = Annotated[bool, typer.Option("--quick", help="Take half the measurements.")]
+Force = Annotated[bool, typer.Option("--force", help="Measure beside other jobs, and don't give way.")]
 CardFilter = Annotated[str | None, typer.Option("--gpu", metavar="NAME", help="Only the cards whose name holds this.")]
 
 
@@ -45,15 +59,14 @@ class Stopped(BaseException):
 @app.callback(invoke_without_command=True)
 def calibrate(
     context: typer.Context,
-    gpu: Annotated[
-        list[str] | None, typer.Option(metavar="DEVICE", help="cuda:0, a name or a UUID; all (the default); or cpu.")
-    ] = None,
+    gpu: Devices = None,
     allocator: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help=f"{', '.join(FRAMEWORKS)}. Default: all that are installed."),
     ] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Take half the measurements.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Measure beside other jobs, and don't give way.")] = False,
+    python: Python = None,
+    quick: Quick = False,
+    force: Force = False,
     daemon: Annotated[bool, typer.Option("--daemon", help="Stay, and refresh stale profiles on idle cards.")] = False,
     interval: Annotated[
         float, typer.Option(metavar="SECONDS", min=0.05, max=86400, help="How often the daemon looks.")
@@ -68,16 +81,61 @@ def calibrate(
     PyTorch, driver or GPU.
     """
     if context.invoked_subcommand:
-        if gpu or allocator or quick or force or daemon:
+        if gpu or allocator or python or quick or force or daemon:
             raise Error(f"Options for `calibrate {context.invoked_subcommand}` go after it; see its --help.")
         return
     if daemon and force:
         raise Error("The daemon always gives way to other jobs; leave --force out.")
-    gpus, allocators = gpu or [ALL], parse_allocators(allocator or [])
+    interpreter = find_interpreter(python)
+    gpus, allocators = gpu or [ALL], parse_allocators(allocator or [], interpreter)
     if daemon:
-        _serve(Daemon(gpus, allocators, quick, interval, timedelta(days=max_age)))
-    elif not _measure(gpus, allocators, quick, force):
+        _serve(Daemon(gpus, allocators, quick, interval, timedelta(days=max_age), interpreter))
+    elif not _measure(gpus, allocators, interpreter, quick, force):
         raise typer.Exit(NOT_CALIBRATED)
+
+
+@app.command()
+def check(
+    gpu: Devices = None,
+    python: Python = None,
+    quick: Quick = False,
+    force: Force = False,
+    file: Annotated[Path, typer.Option("--report", metavar="FILE", help="For the JSON report.")] = Path(
+        "vramplan-check.json"
+    ),
+) -> None:
+    """Run jobs that no calibration has seen, and compare them with vramplan's predictions.
+
+    Exits 1 where a job ran out of memory that vramplan says fits, 2 on bad input or a missing PyTorch, driver or GPU,
+    and 3 where a card was busy or a job failed.
+    """
+    file = file.expanduser()
+    check_report.require_writable(file)
+    out, errors = report.console(), report.console(stderr=True)
+    checked: list[Findings] = []
+    with Children(python=find_interpreter(python)) as children, report.progress_display() as progress:
+        targets = find_targets(gpu or [ALL], children)
+        for target in targets:
+            findings = None
+            try:
+                with instrument_for(target, children, force, _PATIENCE_SECONDS) as instrument:
+                    checker = Checker(target, instrument, quick, force, progress)
+                    checker.carry_out(findings := checker.start())
+            except Busy as busy:
+                errors.print(_busy_sentence(target, busy))
+            except Unusable as unusable:
+                errors.print(f"{target} was not checked: {unusable.reason}.")
+            finally:
+                if findings and findings.jobs:
+                    checked.append(findings)
+                    check_report.write(file, checked)
+                    check_report.show(findings, out)
+    if checked:
+        out.print(f"Wrote {file}. It holds no host or user name, path or UUID, so it is safe to post.")
+    if any(trial.wrongly_fits for findings in checked for trial in findings.trials):
+        raise typer.Exit(WRONGLY_FITS)
+    if sum(findings.complete for findings in checked) < len(targets):
+        raise typer.Exit(NOT_CHECKED)
 
 
 @app.command()
@@ -127,11 +185,11 @@ def import_(
         report.console().print(f"{profile.device.name}, {profile.allocator}, {profile.measured.date()}: {outcome}.")
 
 
-def _measure(gpus: list[str], allocators: list[str], quick: bool, force: bool) -> bool:
+def _measure(gpus: list[str], allocators: list[str], python: Interpreter, quick: bool, force: bool) -> bool:
     """Whether every device was calibrated, for each allocator that was asked for by name or else for any."""
     out, errors = report.console(), report.console(stderr=True)
     complete = True
-    with Children() as children, report.progress_display() as progress:
+    with Children(python=python) as children, report.progress_display() as progress:
         wanted = [(target, choose_allocators(allocators, target)) for target in find_targets(gpus, children)]
         for target, chosen in wanted:
             calibration = Calibration(target, children, quick, force, _PATIENCE_SECONDS, progress)
@@ -145,13 +203,17 @@ def _measure(gpus: list[str], allocators: list[str], quick: bool, force: bool) -
                         report.show_profile(outcome, out)
                         card = card_of(outcome) or card
             except Busy as busy:
-                errors.print(f"{target} is busy: {busy}. Try when it is idle, or add --daemon to wait for that.")
+                errors.print(f"{_busy_sentence(target, busy)} With --daemon it waits until the card is idle.")
                 complete = False
             complete &= all(succeeded) if allocators else any(succeeded)
             if card:
                 usage = f'vramplan estimate MODEL --gpu "{card.id}"'
                 out.print(f"\nStored in {profile_folder()}. Use it with: {usage}")
     return complete
+
+
+def _busy_sentence(target: Target, busy: Busy) -> str:
+    return f"{target} is busy: {busy}. Try when it is idle, or add --force to measure in the memory that is left."
 
 
 def _serve(daemon: Daemon) -> None:

@@ -17,6 +17,7 @@ from calc.devices.store import writing
 from calc.errors import Error
 from calibrate.calibration import Calibration, Failure
 from calibrate.children import Children
+from calibrate.interpreter import Interpreter
 from calibrate.report import outcome_sentence
 from calibrate.targets import Target, choose_allocators, find_targets
 from calibrate.watch import Busy, activity
@@ -46,13 +47,14 @@ class Daemon:
     quick: bool
     interval_seconds: float
     max_age: timedelta
+    python: Interpreter
     _not_before: dict[tuple[str, str], float] = field(default_factory=dict)  # by UUID and allocator
     _last_said: dict[str, str] = field(default_factory=dict)
 
     def run(self) -> NoReturn:
         """Ends only by an exception, which is how signals arrive too."""
         with _only_instance():
-            with Children() as children:
+            with Children(python=self.python) as children:
                 targets = find_targets(self.gpus, children)
             wanted = [(target, choose_allocators(self.allocators, target)) for target in targets]
             log.info("Watching %s. Profiles go to %s.", ", ".join(map(str, targets)), profile_folder())
@@ -86,7 +88,7 @@ class Daemon:
 
     def _measure(self, target: Target, allocators: list[str]) -> None:
         try:
-            with Children() as children:
+            with Children(python=self.python) as children:
                 # Surveyed again, since PyTorch and its libraries may have been upgraded.
                 fresh, *_ = find_targets([target.label if target.on_host else target.device.uuid], children)
                 for outcome in Calibration(fresh, children, self.quick).profiles(allocators):

@@ -8,6 +8,7 @@ from statistics import median
 from calc.devices import Card, Correction
 from calc.devices.correction import Margin
 from calc.devices.defaults import default_correction, simulation_margin
+from calc.devices.lookup import as_listed
 from calc.devices.records import JudgedRun, Run, Terms
 from calibrate.graphs import predict
 from calibrate.messages import Workload
@@ -82,7 +83,8 @@ def _with_base_margins(terms: Terms, points: Sequence[Point], lines: Sequence[Li
 
 def _point(run: Run, card: Card, allocator: str, workspaces: Correction) -> Point:
     workload = Workload(run.model, run.mode, run.precision, run.batch, allocator)
-    before = predict(workload, card, replace(default_correction(card, allocator, run.mode), capacity_bytes=None))
+    default = default_correction(as_listed(card), allocator, run.mode)
+    before = predict(workload, card, replace(default, capacity_bytes=None, torch_version=workspaces.torch_version))
     return Point(run, predict(workload, card, workspaces).process_bytes, before.process_bytes)
 
 

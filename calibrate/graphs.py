@@ -1,7 +1,10 @@
 """The reference models as the calculator sees them: ONNX graphs, read like any user's file."""
 
 from functools import cache
+from math import prod
 from pathlib import Path
+
+import onnx
 
 from calc.bundled import DATA
 from calc.devices import Card, Correction
@@ -11,7 +14,7 @@ from calc.network.model import Model
 from calc.result import Estimate
 from calc.scenario import Scenario
 from calibrate.messages import Workload
-from calibrate.references import REFERENCES
+from calibrate.references import JOBS
 
 
 def graph_path(name: str) -> Path:
@@ -19,8 +22,20 @@ def graph_path(name: str) -> Path:
     return DATA / "reference" / f"{name}.onnx"
 
 
+def with_zero_weights(name: str) -> bytes:
+    """A file that a runtime can load."""
+    model = onnx.load(graph_path(name), load_external_data=False)
+    for tensor in model.graph.initializer:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.data_location = onnx.TensorProto.DEFAULT
+            tensor.ClearField("external_data")
+            tensor.raw_data = bytes(prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
+    content: bytes = model.SerializeToString()
+    return content
+
+
 def predict(workload: Workload, card: Card, correction: Correction) -> Estimate:
-    reference = REFERENCES[workload.model]
+    reference = JOBS[workload.model]
     scenario = Scenario(
         mode=workload.mode,
         batch=workload.batch,

@@ -1,15 +1,19 @@
 """Takes one measurement at a time, on a card or on the host."""
 
 import logging
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias, TypeVar
 
 import psutil
 
-from calc.devices.records import MeasuredConvolution, Run
+from calc.devices import nvml
+from calc.devices.records import MeasuredConvolution, MeasuredRecurrence, Run
 from calibrate.children import ChildFailed, Children
-from calibrate.frameworks import FRAMEWORKS
-from calibrate.messages import Peaks, Probe, Task, Workload
+from calibrate.frameworks import ALLOCATOR_SETTINGS, FRAMEWORKS
+from calibrate.graphs import with_zero_weights
+from calibrate.messages import Peaks, Probe, RecurrentProbe, Task, Workload
 from calibrate.probes import measured
 from calibrate.targets import Target
 from calibrate.watch import Busy, Reading, Watch
@@ -19,6 +23,14 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _ATTEMPTS = 3
+_PYTORCH = "calibrate.frameworks.pytorch"
+
+
+@dataclass
+class Unusable(Exception):
+    """PyTorch can't run on this card."""
+
+    reason: str
 
 
 class CardInstrument:
@@ -29,17 +41,56 @@ class CardInstrument:
         self._patience_seconds = patience_seconds
         self._watch = Watch(target.device.uuid, sharing)
         self._environment = {"CUDA_VISIBLE_DEVICES": target.device.uuid}  # an index could mean another card
-        self.free_bytes = self._watch.free_bytes
+        self.free_bytes, self.occupied_bytes = self._watch.free_bytes, self._watch.used_bytes
+        try:
+            self.libraries: dict[str, str | None] = children.call_first(self._task(f"{_PYTORCH}:libraries"))
+        except ChildFailed as failure:
+            raise Unusable(f"starting PyTorch on it {failure}; it needs a build that supports this card") from None
 
     def run(self, workload: Workload) -> Run:
-        task = Task(f"calibrate.frameworks.{FRAMEWORKS[workload.allocator].name}:run", (workload,), self._environment)
-        return self._undisturbed(lambda: self._run(workload, task))
+        framework = FRAMEWORKS[workload.allocator]
+        graph = [with_zero_weights(workload.model)] if framework.runs_graphs else []
+        settings = ALLOCATOR_SETTINGS.get(workload.allocator, {})
+        peaks, reading = self._job(
+            self._task(f"calibrate.frameworks.{framework.name}:run", workload, *graph, **settings)
+        )
+        assert reading
+        return _record(workload, peaks, reading)
+
+    def attempt(self, workload: Workload) -> tuple[Peaks, Reading | None]:
+        """A job that may fill the card. There is no reading where it ran out of memory."""
+        return self._job(self._task(f"{_PYTORCH}:attempt", workload))
 
     def workspaces(self, probes: Sequence[Probe]) -> list[MeasuredConvolution]:
-        task = Task("calibrate.frameworks.pytorch:workspaces", (probes,), self._environment)
-        sizes: list[dict[str, int]]
-        sizes = self._undisturbed(lambda: (self._children.call(task, self._watch.during_child), None))
+        sizes = self._probed("convolutions", probes)
         return [measured(probe, found) for probe, found in zip(probes, sizes, strict=True) if found]
+
+    def recurrences(self, probes: Sequence[RecurrentProbe]) -> list[MeasuredRecurrence]:
+        found = zip(probes, self._probed("recurrences", probes), strict=True)
+        return [MeasuredRecurrence(**probe._asdict(), space_bytes=sizes) for probe, sizes in found if sizes]
+
+    def _probed(self, function: str, probes: Sequence[object]) -> Any:
+        task = self._task(f"calibrate.frameworks.cudnn:{function}", probes)
+        return self._undisturbed(lambda: (self._children.call(task, self._watch.during_child), None))
+
+    def _task(self, function: str, *arguments: object, **settings: str) -> Task:
+        return Task(function, arguments, self._environment | settings)
+
+    def _job(self, task: Task) -> tuple[Peaks, Reading | None]:
+        def measure() -> tuple[tuple[Peaks, Reading | None] | None, Reading | None]:
+            with self._children.running(task, self._watch.during_child) as advance:
+                peaks: Peaks | None = advance()
+                if peaks is None:
+                    return (Peaks(), None), None
+                reading = self._watch.reading()
+                reserved = peaks.reserved_bytes
+                if reserved is None:
+                    advance()
+                    reserved = reading.bytes - self._watch.reading().bytes
+            possible = 0 < reserved <= reading.bytes
+            return (replace(peaks, reserved_bytes=reserved), reading) if possible else None, reading
+
+        return self._undisturbed(measure)
 
     def _undisturbed(self, measure: Callable[[], tuple[Result | None, Reading | None]]) -> Result:
         for attempts_left in reversed(range(_ATTEMPTS)):
@@ -63,27 +114,38 @@ class CardInstrument:
             raise
         return result if self._watch.after_child(reading) else None
 
-    def _run(self, workload: Workload, task: Task) -> tuple[Run | None, Reading]:
-        with self._children.running(task, self._watch.during_child) as advance:
-            peaks: Peaks = advance()
-            reading = self._watch.reading()
-            reserved = peaks.reserved_bytes
-            if reserved is None:
-                advance()
-                reserved = reading.bytes - self._watch.reading().bytes
-        possible = 0 < reserved <= reading.bytes
-        return _record(workload, Peaks(peaks.allocated_bytes, reserved), reading) if possible else None, reading
-
 
 class HostInstrument:
     def __init__(self, target: Target) -> None:
+        self._python = target.python
         self.free_bytes = min(psutil.virtual_memory().available, target.device.usable_bytes)
+        self.occupied_bytes = 0
+        self.libraries: dict[str, str | None] = {}
 
     def run(self, workload: Workload) -> Run:
+        return _record(workload, *self.attempt(workload))
+
+    def attempt(self, workload: Workload) -> tuple[Peaks, Reading]:
+        task = Task(f"{_PYTORCH}:run_on_host", (workload,), {"CUDA_VISIBLE_DEVICES": ""})
         # A forked child would not count the pages of torch's libraries that its parent had loaded.
-        with Children(forking=False, patience_seconds=600) as children:
-            resident = children.call(Task("calibrate.frameworks.pytorch:run_on_host", (workload,)))
-        return _record(workload, Peaks(), Reading(resident, "resident memory"))
+        with Children(False, 600, self._python) as children, children.running(task) as advance:
+            peaks, pid, resident = advance()
+            if resident is None:  # on Windows
+                resident = psutil.Process(pid).memory_info()._asdict()["peak_wset"]
+        return peaks, Reading(resident, "resident memory")
+
+
+Instrument: TypeAlias = CardInstrument | HostInstrument
+
+
+@contextmanager
+def instrument_for(target: Target, children: Children, sharing: bool, patience_seconds: float) -> Iterator[Instrument]:
+    """Raises `Busy` or `Unusable`."""
+    if target.on_host:
+        yield HostInstrument(target)
+    else:
+        with nvml.session():
+            yield CardInstrument(target, children, sharing, patience_seconds)
 
 
 def _record(workload: Workload, peaks: Peaks, reading: Reading) -> Run:

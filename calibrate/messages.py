@@ -12,7 +12,7 @@ class Task(NamedTuple):
 
     function: str  # "module:name"
     arguments: tuple[object, ...] = ()
-    environment: Mapping[str, str] = {}
+    environment: Mapping[str, str] = {}  # in force from before the framework is imported
 
     @property
     def module(self) -> str:
@@ -44,14 +44,15 @@ class Workload:
 
 @dataclass(frozen=True)
 class Peaks:
-    """What a framework can tell of its own memory."""
+    """What a framework can tell of its own memory, and the time of a step."""
 
     allocated_bytes: int | None = None
     reserved_bytes: int | None = None
+    step_seconds: float | None = None
 
 
 class Probe(NamedTuple):
-    """A square convolution whose workspaces are measured by themselves."""
+    """A convolution, the same along each axis, whose workspaces are measured by themselves."""
 
     batch: int
     inputs: int
@@ -62,20 +63,34 @@ class Probe(NamedTuple):
     dilation: int
     groups: int
     element_bytes: int
+    dimensions: int = 2
+    channels_last: bool = False
+    transposed: bool = False  # it runs from the output's shape to the input's
 
     @property
     def padding(self) -> int:
-        return 0 if self.kernel == self.stride else self.dilation * (self.kernel // 2)
+        return 0 if self.kernel == self.stride else self.dilation * ((self.kernel - 1) // 2)
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
         """Of the input, the weight and the output."""
         side = (self.side + 2 * self.padding - self.dilation * (self.kernel - 1) - 1) // self.stride + 1
         return (
-            (self.batch, self.inputs, self.side, self.side),
-            (self.outputs, self.inputs // self.groups, self.kernel, self.kernel),
-            (self.batch, self.outputs, side, side),
+            (self.batch, self.inputs, *[self.side] * self.dimensions),
+            (self.outputs, self.inputs // self.groups, *[self.kernel] * self.dimensions),
+            (self.batch, self.outputs, *[side] * self.dimensions),
         )
+
+
+class RecurrentProbe(NamedTuple):
+    """One recurrent layer in one direction."""
+
+    cell: str
+    steps: int
+    batch: int
+    inputs: int
+    hidden: int
+    element_bytes: int
 
 
 @dataclass(frozen=True)
@@ -94,4 +109,3 @@ class CudaDevice:
 class Survey:
     devices: tuple[CudaDevice, ...]  # in CUDA's order
     cuda: str | None
-    cudnn: str | None

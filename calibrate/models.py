@@ -1,4 +1,4 @@
-"""The reference models.
+"""The reference models, and those that are held out for `calibrate check`.
 
 They have no dropout, and keep in variables only what the simulator expects, so their ONNX graphs tell the whole
 story: whatever a measurement adds to the estimate comes from the device. After a change, run
@@ -54,6 +54,30 @@ class Attention(nn.Module):
 class FirstToken(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x[:, 0]
+
+
+class Patches(nn.Module):
+    def __init__(self, width: int, size: int) -> None:
+        super().__init__()
+        self.projection = nn.Conv2d(3, width, size, stride=size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens: Tensor = self.projection(x).flatten(2).transpose(1, 2).contiguous()
+        return tokens
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        narrow = outputs // 4
+        layers = [*convolution(inputs, narrow, 1), *convolution(narrow, narrow, 3, stride)]
+        self.body = nn.Sequential(*layers, *convolution(narrow, outputs, 1)[:-1])
+        self.shortcut = nn.Sequential(*(convolution(inputs, outputs, 1, stride)[:-1] if inputs != outputs else []))
+        self.relu = nn.ReLU(inplace=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.relu(torch.add(self.body(x), self.shortcut(x)))
+        return output
 
 
 def convolution(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, groups: int = 1) -> list[nn.Module]:
@@ -115,14 +139,19 @@ def unet() -> nn.Module:
     return nn.Sequential(*convolution(3, 32), *level(32, 3), nn.Conv2d(32, 8, 1))
 
 
-def transformer(width: int, causal: bool) -> list[nn.Module]:
+def blocks(width: int, depth: int, causal: bool) -> nn.Module:
     layers: list[nn.Module] = []
-    for _ in range(3):
+    for _ in range(depth):
         layers += [
             Residual(nn.LayerNorm(width), Attention(width, causal)),
             Residual(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)),
         ]
-    return [nn.Sequential(nn.Embedding(VOCABULARY, width), nn.Sequential(*layers)), nn.LayerNorm(width)]
+    return nn.Sequential(*layers)
+
+
+def transformer(width: int, causal: bool, depth: int = 3, vocabulary: int = VOCABULARY) -> list[nn.Module]:
+    body = blocks(width, depth, causal)
+    return [nn.Sequential(nn.Embedding(vocabulary, width), body), nn.LayerNorm(width)]
 
 
 def encoder() -> nn.Module:
@@ -133,6 +162,31 @@ def decoder() -> nn.Module:
     return nn.Sequential(*transformer(384, causal=True), nn.Linear(384, VOCABULARY))
 
 
+def resnet50() -> nn.Module:
+    layers, inputs = [*convolution(3, 64, 7, stride=2), nn.MaxPool2d(3, 2, 1)], 64
+    for outputs, depth, stride in (256, 3, 1), (512, 4, 2), (1024, 6, 2), (2048, 3, 2):
+        layers += [Bottleneck(inputs, outputs, stride), *(Bottleneck(outputs, outputs, 1) for _ in range(depth - 1))]
+        inputs = outputs
+    return nn.Sequential(*layers, *classifier(2048))
+
+
+def vgg11() -> nn.Module:
+    """With BatchNorm, and a small head."""
+    layers: list[nn.Module] = []
+    for widths in (3, 64), (64, 128), (128, 256, 256), (256, 512, 512), (512, 512, 512):
+        layers += [*(layer for pair in pairwise(widths) for layer in convolution(*pair)), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, *classifier(512))
+
+
+def vit() -> nn.Module:
+    body = nn.Sequential(Patches(640, 16), blocks(640, 6, causal=False))
+    return nn.Sequential(body, nn.LayerNorm(640), FirstToken(), nn.Linear(640, CLASSES))
+
+
+def gpt() -> nn.Module:
+    return nn.Sequential(*transformer(448, causal=True, depth=8, vocabulary=16384), nn.Linear(448, 16384))
+
+
 BUILDERS: dict[str, Callable[[], nn.Module]] = {
     "mlp": mlp,
     "plain-cnn": plain_cnn,
@@ -141,4 +195,8 @@ BUILDERS: dict[str, Callable[[], nn.Module]] = {
     "unet": unet,
     "encoder": encoder,
     "decoder": decoder,
+    "resnet50": resnet50,
+    "vgg11": vgg11,
+    "vit": vit,
+    "gpt": gpt,
 }

@@ -17,7 +17,7 @@ _MOST_RESERVED = 0.5
 _MOST_BYTES = {"train": 48 * GIB, "infer": 6 * GIB}
 # On the host, time sets the limit.
 _HOST_BYTES = {"train": (250 * MIB, 900 * MIB), "infer": (120 * MIB, 400 * MIB)}
-_LEAST_BATCH = 2  # BatchNorm can't train on one value a channel
+LEAST_BATCH = 2  # BatchNorm can't train on one value a channel
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,11 @@ class Planner:
         for (at, model), (turn, mode) in product(enumerate(REFERENCES), enumerate(framework.modes)):
             for size in [(at + turn) % 2] if self.quick else [0, 1]:
                 precision = precisions[(size + at // 2) % len(precisions)]
-                workloads.append(
-                    self._sized(Workload(model, mode, precision, 64, allocator), self._wanted_bytes(mode, size))
-                )
+                workloads.append(self.sized(model, mode, precision, allocator, large=bool(size)))
         return workloads
+
+    def sized(self, model: str, mode: str, precision: str, allocator: str, large: bool) -> Workload:
+        return self._sized(Workload(model, mode, precision, 64, allocator), self._wanted_bytes(mode, large))
 
     def _wanted_bytes(self, mode: str, size: int) -> float:
         if self.workspaces.on_host:
@@ -50,10 +51,10 @@ class Planner:
         for _ in range(2):
             workload = _scaled(workload, wanted_bytes / predict(workload, self.card, self.workspaces).allocated_bytes)
         most = _MOST_RESERVED * self.free_bytes
-        while workload.batch > _LEAST_BATCH and predict(workload, self.card, self.workspaces).reserved_bytes > most:
+        while workload.batch > LEAST_BATCH and predict(workload, self.card, self.workspaces).reserved_bytes > most:
             workload = _scaled(workload, 0.75)
         return workload
 
 
 def _scaled(workload: Workload, factor: float) -> Workload:
-    return replace(workload, batch=max(_LEAST_BATCH, int(workload.batch * factor)))
+    return replace(workload, batch=max(LEAST_BATCH, int(workload.batch * factor)))

@@ -25,3 +25,14 @@ REFERENCES = {
         Reference("decoder", sequence=256),
     )
 }
+# For `calibrate check`. No fit may see these.
+HELD_OUT = {
+    reference.name: reference
+    for reference in (
+        Reference("resnet50", image=(224, 224)),
+        Reference("vgg11", image=(224, 224)),
+        Reference("vit", image=(224, 224)),
+        Reference("gpt", sequence=512),
+    )
+}
+JOBS = REFERENCES | HELD_OUT

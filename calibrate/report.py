@@ -34,7 +34,7 @@ def show_profile(profile: Profile, out: Console) -> None:
     software = ", ".join(f"{name} {version}" for name, version in profile.software.items() if version)
     out.print(f"\n{device.name}, {profile.allocator}, measured on {profile.measured.date()}", style="bold")
     out.print(f"{format_bytes(device.usable_bytes)} usable of {format_bytes(device.total_bytes)}; {software}")
-    runs = _table("Model", "Mode", "Precision", figures=("Batch", "Measured", "Before", "After"))
+    runs = table("Model", "Mode", "Precision", figures=("Batch", "Measured", "Before", "After"))
     for run in profile.runs:
         errors = (f"{predicted / run.process_bytes - 1:+.1%}" for predicted in (run.before_bytes, run.after_bytes))
         runs.add_row(run.model, run.mode, run.precision, f"{run.batch:,}", format_bytes(run.process_bytes), *errors)
@@ -47,14 +47,16 @@ def show_profile(profile: Profile, out: Console) -> None:
         )
     if sizes := [size for convolution in profile.convolutions for size in convolution.workspace_bytes.values()]:
         out.print(f"workspaces: {len(sizes):,} measured, the largest {format_bytes(max(sizes))}")
+    if cells := sorted({recurrence.cell for recurrence in profile.recurrences}):
+        out.print(f"recurrent layers: {', '.join(cells)} measured")
     out.print(outcome_sentence(profile))
 
 
 def show_summary(profiles: Sequence[Profile], out: Console) -> None:
-    table = _table("Card", "Allocator", "Measured", figures=("Context", "Before", "After", "Used"))
+    rows = table("Card", "Allocator", "Measured", figures=("Context", "Before", "After", "Used"))
     for profile in profiles:
         context = max((terms.context_bytes for terms in profile.modes.values()), default=0)
-        table.add_row(
+        rows.add_row(
             profile.device.name,
             profile.allocator,
             str(profile.measured.date()),
@@ -63,7 +65,7 @@ def show_summary(profiles: Sequence[Profile], out: Console) -> None:
             f"{profile.error_after:.1%}",
             "yes" if profile.used else "no",
         )
-    out.print(table, soft_wrap=False)
+    out.print(rows, soft_wrap=False)
     out.print("Before and after: the median error of the shipped default and of the fit, each model left out of it.")
 
 
@@ -94,8 +96,8 @@ def _margin(margin: Margin) -> str:
     return f"{share} and {format_bytes(margin.context_bytes)}" if margin.context_bytes else share
 
 
-def _table(*words: str, figures: Sequence[str]) -> Table:
-    table = Table(box=None, pad_edge=False)
+def table(*words: str, figures: Sequence[str]) -> Table:
+    rows = Table(box=None, pad_edge=False)
     for heading in (*words, *figures):
-        table.add_column(heading, justify="right" if heading in figures else "left", overflow="fold")
-    return table
+        rows.add_column(heading, justify="right" if heading in figures else "left", overflow="fold")
+    return rows

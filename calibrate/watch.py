@@ -12,8 +12,9 @@ from typing import NamedTuple
 from calc.devices.nvml import Holder, LocalCard, read_card
 from calc.units import GIB, MIB, format_bytes
 
-_IDLE_PERCENT = 10  # drawing a desktop takes a few
-_DESKTOP_BYTES = 2 * GIB  # desktops have been seen to hold up to 1.8 GB
+# The most utilisation, in percent, and the largest share of its memory that a card without a job shows. A job that NVML
+# doesn't list shows only by these. A desktop is no job, but with a browser and a video it takes much of both.
+_IDLE, _IDLE_WITH_DESKTOP = (10, 0.5), (30, 0.75)
 _STEADY_BYTES = 8 * MIB  # a card that has moved by no more has spoilt no reading
 _UNLISTED_JOB_BYTES = GIB // 2  # a guess: about a job's context, and more than a desktop usually gains
 _SETTLING_SECONDS = 2  # utilisation is an average over up to a second, and a child's memory takes a moment to return
@@ -32,9 +33,10 @@ def activity(card: LocalCard) -> str | None:
     """What shows that the card is in use, if anything does."""
     if card.holders:
         return f"process {card.holders[0].pid} is using it"
-    if (card.utilisation or 0) > _IDLE_PERCENT:
+    percent, share = _IDLE_WITH_DESKTOP if card.has_desktop else _IDLE
+    if (card.utilisation or 0) > percent:
         return f"it is {card.utilisation}% busy"
-    if card.used_bytes > max(_DESKTOP_BYTES, card.total_bytes // 4):
+    if card.used_bytes > share * card.total_bytes:
         return f"other programs hold {format_bytes(card.used_bytes)} of it"
     return None
 
@@ -52,6 +54,10 @@ class Watch:
     @property
     def free_bytes(self) -> int:
         return self._first.free_bytes
+
+    @property
+    def used_bytes(self) -> int:
+        return self._first.used_bytes
 
     def idle_again(self, within_seconds: float) -> bool:
         return not activity(self._settled(lambda card: not activity(card), within_seconds))

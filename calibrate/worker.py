@@ -15,8 +15,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pkgutil import resolve_name
 
-import psutil
-
 from calibrate.messages import Exited, Raised, Task, Yielded
 
 _PR_SET_PDEATHSIG = 1
@@ -51,7 +49,6 @@ def _prepare(task: Task) -> None:
 
 
 def _run(task: Task, send: Callable[[object], None]) -> None:
-    os.environ.update(task.environment)
     try:
         for value in resolve_name(task.function)(*task.arguments):
             send(Yielded(value))
@@ -69,12 +66,17 @@ def _end_with(parent: int) -> None:
         if os.getppid() != parent:
             os._exit(1)
     else:
-        threading.Thread(target=_watch, args=(psutil.Process(parent),), daemon=True).start()
+        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
 
 
-def _watch(parent: psutil.Process) -> None:
-    while parent.is_running():
-        time.sleep(0.2)
+def _watch(parent: int) -> None:
+    if sys.platform == "win32":
+        import _winapi
+
+        _winapi.WaitForSingleObject(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent), _winapi.INFINITE)
+    else:
+        while os.getppid() == parent:
+            time.sleep(0.2)
     os._exit(1)
 
 

@@ -19,6 +19,7 @@ class Convolution(NamedTuple):
     strides: Shape
     dilations: Shape
     element_bytes: int
+    channels_last: bool = False
 
     @property
     def tensor_bytes(self) -> tuple[int, int, int]:

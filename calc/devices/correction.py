@@ -4,7 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from calc.devices.convolution import Convolution
+from calc.devices.recurrence import Recurrence, RecurrentSpaces
 from calc.notes import Note
+
+_UNMEASURED = RecurrentSpaces()
 
 
 def no_workspace(convolution: Convolution) -> int:
@@ -37,6 +40,7 @@ class Correction:
     notes: tuple[Note, ...] = ()
     torch_version: str | None = None  # that a profile was measured with
     on_host: bool = False  # there is no caching allocator, so the factor applies to the allocated tensors
+    recurrent_space: Callable[[Recurrence], int] = _UNMEASURED
 
     @property
     def has_range(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Literal
 from calc.devices.card import Card
 from calc.units import MIB
 
-Feature = Literal["gpu", "maxwell", "volta", "ampere", "little shared memory"]
+Feature = Literal["gpu", "maxwell", "volta", "ampere", "little shared memory", "cudnn attention"]
 
 _FEATURES: Mapping[Feature, Callable[[tuple[int, int]], bool]] = {
     "gpu": lambda capability: capability > (0, 0),
@@ -15,6 +15,7 @@ _FEATURES: Mapping[Feature, Callable[[tuple[int, int]], bool]] = {
     "volta": lambda capability: capability >= (7, 0),
     "ampere": lambda capability: capability >= (8, 0),
     "little shared memory": lambda capability: (8, 6) <= capability <= (8, 9) or capability >= (12, 0),
+    "cudnn attention": lambda capability: capability[0] in (9, 10),  # where PyTorch tries that kernel first
 }
 
 

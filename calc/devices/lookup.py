@@ -43,6 +43,21 @@ def card_of(profile: Profile) -> Card | None:
     return next((card for card, profiles in _profiles_by_card(stored()).items() if profile in profiles), None)
 
 
+def as_listed(card: Card) -> Card:
+    """The catalogue's entry for a card that was found in a machine. Without one, that card."""
+    found = host() if card.id == HOST else _identified(card, [])
+    return next((each for each in catalogue() if each.id == found.id), found)
+
+
+def profile_for(card: Card, allocator: str) -> Profile | None:
+    """The profile that estimates use for a card that was found in a machine."""
+    for profiles in _profiles_by_card(stored()).values():
+        measured = [profile.device.card() for profile in profiles]
+        if any(each.name == card.name and (card.id == HOST or _same_memory(each, card)) for each in measured):
+            return next((each for each in profiles if each.allocator == allocator and each.used), None)
+    return None
+
+
 def correction_for(scenario: Scenario, card: Card | None) -> Correction:
     allocator = scenario.allocator or "pytorch"
     if scenario.calibration == "none":
@@ -61,8 +76,9 @@ def calibration_command(card: Card | None = None) -> str:
 def _find_card(typed: str, measured: bool, store: Stored) -> Card:
     if spelling(typed) == HOST:
         return next((card for card in _profiles_by_card(store) if card.id == HOST and measured), None) or host()
-    if not measured and matches(typed, catalogue()):
-        return choose(typed, catalogue())
+    if not measured and (listed := matches(typed, catalogue())):
+        own = _one_of_that_name(typed, store) if len(listed) > 1 else None  # its profile tells which size is meant
+        return as_listed(own) if own else only(typed, listed)
     try:
         return _one_of_that_name(typed, store) or choose(typed, _gpus(store))
     except Error:
@@ -167,4 +183,5 @@ def _calibrated(profile: Profile, card: Card, mode: str) -> Correction:
         notes=(Note(f"Host memory was calibrated on another machine, {profile.device.uuid}.", guess=True),) * borrowed,
         torch_version=profile.software.get("torch"),
         on_host=card.id == HOST,
+        recurrent_space=profile.recurrent_spaces,
     )

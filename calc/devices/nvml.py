@@ -17,7 +17,7 @@ class Holder(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class LocalCard:
-    """A GPU in this machine at one moment. What the driver doesn't report is None."""
+    """A GPU in this machine, or a MIG slice of one, at one moment. What the driver doesn't report is None."""
 
     uuid: str
     name: str
@@ -27,16 +27,17 @@ class LocalCard:
     utilisation: int | None  # percent
     exclusive: bool  # it admits one process at a time
     holders: tuple[Holder, ...]  # the programs that compute on it, less those that also draw the desktop
+    has_desktop: bool = False
 
 
 def local_cards() -> tuple[LocalCard, ...]:
     """In NVML's order, which need not be CUDA's. A machine without a working driver has none."""
-    found = []
     with suppress(Error), session() as nvml:
-        for index in range(nvml.nvmlDeviceGetCount()):
-            with suppress(nvml.NVMLError):  # one card that is lost or forbidden doesn't hide the others
-                found.append(_read(nvml, nvml.nvmlDeviceGetHandleByIndex(index)))
-    return tuple(found)
+        cards = (_optional(nvml, nvml.nvmlDeviceGetHandleByIndex, at) for at in range(nvml.nvmlDeviceGetCount()))
+        handles = [handle for card in cards if card for handle in _slices_or_whole(nvml, card)]
+        # One card that is lost or forbidden doesn't hide the others.
+        return tuple(filter(None, (_optional(nvml, _read, nvml, handle) for handle in handles)))
+    return ()
 
 
 def read_card(uuid: str) -> LocalCard:
@@ -60,28 +61,47 @@ def session() -> Iterator[Any]:
 
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError as error:
+    except _failures(pynvml) as error:
         raise Error(
             f"No NVIDIA driver answers ({error}); install it so that `nvidia-smi` works, "
             "or measure host memory with `calibrate --gpu cpu`."
         ) from None
     try:
         yield pynvml
-    except pynvml.NVMLError as error:
+    except _failures(pynvml) as error:
         raise Error(f"The NVIDIA driver failed ({error}); check the card with `nvidia-smi`.") from None
     finally:
-        with suppress(pynvml.NVMLError):
+        with suppress(*_failures(pynvml)):
             pynvml.nvmlShutdown()
+
+
+def _failures(nvml: Any) -> tuple[type[Exception], ...]:
+    """Some releases of pynvml raise the second, which is no NVMLError, where the driver lacks a call."""
+    return nvml.NVMLError, getattr(nvml, "NVMLLibraryMismatchError", nvml.NVMLError)
+
+
+def _optional(nvml: Any, query: Callable[..., T], *arguments: object) -> T | None:
+    """Drivers refuse in many ways, such as WSL2's "Unknown Error", and each is a missing figure."""
+    with suppress(*_failures(nvml)):
+        return query(*arguments)
+    return None
+
+
+def _slices_or_whole(nvml: Any, card: object) -> list[object]:
+    """Under MIG, jobs run on the slices, and a container may read only its own."""
+    current, _pending = _optional(nvml, nvml.nvmlDeviceGetMigMode, card) or (None, None)
+    if current != nvml.NVML_DEVICE_MIG_ENABLE:
+        return [card]
+    count = _optional(nvml, nvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0
+    slices = (_optional(nvml, nvml.nvmlDeviceGetMigDeviceHandleByIndex, card, at) for at in range(count))
+    return list(filter(None, slices))
 
 
 def _read(nvml: Any, handle: object) -> LocalCard:
     def optional(query: Callable[..., T], *arguments: object) -> T | None:
-        with suppress(nvml.NVMLError_NotSupported, nvml.NVMLError_FunctionNotFound, nvml.NVMLError_NoPermission):
-            return query(handle, *arguments)
-        return None
+        return _optional(nvml, query, handle, *arguments)
 
-    memory = optional(nvml.nvmlDeviceGetMemoryInfo, nvml.nvmlMemory_v2) or optional(nvml.nvmlDeviceGetMemoryInfo)
-    total, free = (memory.total, memory.free) if memory else _unified_memory()
+    total, free, reserved = _memory(nvml, handle)
     rates = optional(nvml.nvmlDeviceGetUtilizationRates)
     computing = optional(nvml.nvmlDeviceGetComputeRunningProcesses) or ()
     drawing = {process.pid for process in optional(nvml.nvmlDeviceGetGraphicsRunningProcesses) or ()}
@@ -90,17 +110,24 @@ def _read(nvml: Any, handle: object) -> LocalCard:
         name=nvml.nvmlDeviceGetName(handle),
         total_bytes=total,
         free_bytes=free,
-        used_bytes=total - free - getattr(memory, "reserved", 0),
+        used_bytes=total - free - reserved,
         utilisation=rates.gpu if rates else None,
         exclusive=optional(nvml.nvmlDeviceGetComputeMode) == nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
         # Some drivers give a container zero bytes where they mean "unknown".
         holders=tuple(Holder(each.pid, each.usedGpuMemory or None) for each in computing if each.pid not in drawing),
+        has_desktop=bool(drawing or optional(nvml.nvmlDeviceGetDisplayActive)),
     )
 
 
-def _unified_memory() -> tuple[int, int]:
-    """Jetson and GB10 have no memory of their own."""
-    import psutil
+def _memory(nvml: Any, handle: object) -> tuple[int, int, int]:
+    """The total, what is free, and the driver's own share where that is told apart."""
+    if memory := _optional(nvml, nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2):
+        return memory.total, memory.free, memory.reserved
+    try:
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+    except nvml.NVMLError_NotSupported:  # Jetson and GB10 have no memory of their own
+        import psutil
 
-    memory = psutil.virtual_memory()
-    return memory.total, memory.available
+        shared = psutil.virtual_memory()
+        return shared.total, shared.available, 0
+    return memory.total, memory.free, 0

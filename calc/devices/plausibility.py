@@ -7,7 +7,7 @@ from calc.devices.records import Device, Terms
 from calc.devices.workspace import Rule
 from calc.units import GIB, MIB, TIB, format_bytes
 
-_EARLIEST = datetime(2023, 1, 1, tzinfo=UTC)  # calibrate needs PyTorch 2.1, of that year
+_EARLIEST = datetime(2023, 1, 1, tzinfo=UTC)  # calibrate needs PyTorch 2.0, of that year
 _CLOCK_SKEW = timedelta(days=1)
 _LEAST_USABLE = 0.75  # of the total. The catalogue's drivers keep under 5%, and a virtual GPU's more
 _FACTORS = {"gpu": (0.7, 2.5), "cpu": (0.7, 5.0)}  # an arena that doubles can take twice what was simulated

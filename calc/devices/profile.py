@@ -12,7 +12,17 @@ from typing import Annotated, Any, Self
 from pydantic import AwareDatetime, Field, ValidationError, model_validator
 
 from calc.devices.plausibility import implausibilities
-from calc.devices.records import MOST_BYTES, Device, JudgedRun, MeasuredConvolution, Name, Record, Terms
+from calc.devices.records import (
+    MOST_BYTES,
+    Device,
+    JudgedRun,
+    MeasuredConvolution,
+    MeasuredRecurrence,
+    Name,
+    Record,
+    Terms,
+)
+from calc.devices.recurrence import RecurrentSpaces
 from calc.devices.workspace import Rule, Workspaces
 from calc.errors import Error
 
@@ -41,6 +51,7 @@ class Profile(Record):
     workspace_rules: tuple[Rule, ...] = ()
     runs: Annotated[tuple[JudgedRun, ...], Field(min_length=1)]
     convolutions: tuple[MeasuredConvolution, ...] = ()
+    recurrences: tuple[MeasuredRecurrence, ...] = ()
 
     @model_validator(mode="after")
     def _has_no_absurd_terms(self) -> Self:
@@ -89,6 +100,10 @@ class Profile(Record):
     @cached_property
     def workspaces(self) -> Workspaces:
         return Workspaces(self.workspace_rules)
+
+    @cached_property
+    def recurrent_spaces(self) -> RecurrentSpaces:
+        return RecurrentSpaces(call for recurrence in self.recurrences for call in recurrence.calls())
 
     def to_text(self) -> str:
         """JSON with one measurement to a line."""

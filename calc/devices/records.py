@@ -1,4 +1,4 @@
-"""The parts of a stored profile: the device, its measured runs and convolutions, and the fitted terms."""
+"""The parts of a stored profile: the device, its measured runs and probes, and the fitted terms."""
 
 from collections.abc import Mapping
 from typing import Annotated, Literal
@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from calc.devices.card import HOST, Card
 from calc.devices.convolution import Convolution, Direction
 from calc.devices.correction import Margin
+from calc.devices.recurrence import Recurrence, Space
 
 MOST_BYTES = 2**50
 
@@ -69,11 +70,33 @@ class MeasuredConvolution(Record):
     strides: tuple[Positive, ...]
     dilations: tuple[Positive, ...]
     element_bytes: Positive
+    channels_last: bool = False
     workspace_bytes: Mapping[Direction, Bytes]
 
     def calls(self) -> list[tuple[Convolution, int]]:
         rest = self.input, self.weight, self.output, self.groups, self.strides, self.dilations, self.element_bytes
-        return [(Convolution(direction, *rest), size) for direction, size in self.workspace_bytes.items()]
+        return [
+            (Convolution(direction, *rest, self.channels_last), size)
+            for direction, size in self.workspace_bytes.items()
+        ]
+
+
+class MeasuredRecurrence(Record):
+    """One layer in one direction."""
+
+    cell: Name
+    steps: Positive
+    batch: Positive
+    inputs: Positive
+    hidden: Positive
+    element_bytes: Positive
+    space_bytes: Mapping[Space, Bytes]
+
+    def calls(self) -> list[tuple[Recurrence, int]]:
+        values = self.steps * self.batch * self.hidden
+        return [
+            (Recurrence(each, self.cell, values, self.element_bytes), size) for each, size in self.space_bytes.items()
+        ]
 
 
 class Terms(Record):

@@ -22,6 +22,8 @@ class Kind:
     strided: bool
     dilated: bool
     channels: int  # of the input
+    dimensions: int = 2
+    channels_last: bool = False
 
     @staticmethod
     def of(call: Convolution) -> "Kind":
@@ -33,6 +35,8 @@ class Kind:
             strided=prod(call.strides) > 1,
             dilated=prod(call.dilations) > 1,
             channels=call.weight[1] * call.groups,
+            dimensions=len(call.weight) - 2,
+            channels_last=call.channels_last,
         )
 
     def distance(self, other: "Kind") -> tuple[float, ...]:
@@ -41,6 +45,8 @@ class Kind:
             self.direction != other.direction,
             self.grouping != other.grouping,
             self.element_bytes != other.element_bytes,
+            self.dimensions != other.dimensions,
+            self.channels_last != other.channels_last,
             (self.kernel_area == 1) != (other.kernel_area == 1),
             self.strided != other.strided,
             _ratio(self.kernel_area, other.kernel_area),

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple, TypeAlias
 
 from calc.devices.convolution import Convolution
+from calc.devices.recurrence import Recurrence
 from calc.devices.reduction import Reduction
 
 
@@ -41,7 +42,7 @@ class Cublas(NamedTuple):
     """The workspace that a thread takes at its first matrix product."""
 
 
-Workspace: TypeAlias = Convolution | Reduction | Cublas  # a request whose size depends on the card
+Workspace: TypeAlias = Convolution | Recurrence | Reduction | Cublas  # a request whose size depends on the card
 
 
 @dataclass(slots=True, eq=False)

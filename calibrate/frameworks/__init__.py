@@ -6,7 +6,6 @@ driver's two readings tell them.
 """
 
 from dataclasses import dataclass
-from importlib import metadata
 
 
 @dataclass(frozen=True)
@@ -15,17 +14,11 @@ class Framework:
     distribution: str
     modes: tuple[str, ...]
     precisions: tuple[str, ...]
-
-    def version(self) -> str | None:
-        """Read afresh each time and without an import, so that a daemon notices an upgrade at no cost."""
-        try:
-            return metadata.version(self.distribution)
-        except metadata.PackageNotFoundError:
-            return None
+    runs_graphs: bool = False  # then `run` also takes the model's ONNX file, as bytes
 
 
 PYTORCH = Framework("pytorch", "torch", ("train", "infer"), ("fp32", "amp-fp16"))
-ONNXRUNTIME = Framework("onnxruntime", "onnxruntime-gpu", ("infer",), ("fp32",))
+ONNXRUNTIME = Framework("onnxruntime", "onnxruntime-gpu", ("infer",), ("fp32",), runs_graphs=True)
 
 FRAMEWORKS = {
     "pytorch": PYTORCH,
@@ -33,3 +26,4 @@ FRAMEWORKS = {
     "onnxruntime": ONNXRUNTIME,
     "onnxruntime-exact": ONNXRUNTIME,
 }
+ALLOCATOR_SETTINGS = {"pytorch-expandable": {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}}

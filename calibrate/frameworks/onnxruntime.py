@@ -3,13 +3,10 @@
 import ctypes
 import sys
 from collections.abc import Iterator
-from math import prod
 
 import numpy
-import onnx
 import onnxruntime
 
-from calibrate.graphs import graph_path
 from calibrate.messages import STEPS, Peaks, Workload
 from calibrate.references import REFERENCES
 
@@ -17,11 +14,11 @@ _PROVIDER = "CUDAExecutionProvider"
 _ARENAS = {"onnxruntime": "kNextPowerOfTwo", "onnxruntime-exact": "kSameAsRequested"}
 
 
-def run(workload: Workload) -> Iterator[Peaks]:
+def run(workload: Workload, graph: bytes) -> Iterator[Peaks]:
     _find_libraries()
     reference = REFERENCES[workload.model]
     provider = (_PROVIDER, {"arena_extend_strategy": _ARENAS[workload.allocator]})
-    session = onnxruntime.InferenceSession(_with_zero_weights(workload.model), providers=[provider])
+    session = onnxruntime.InferenceSession(graph, providers=[provider])
     if _PROVIDER not in session.get_providers():
         raise ImportError("ONNX Runtime could not load its CUDA provider")
     session.disable_fallback()
@@ -40,13 +37,3 @@ def _find_libraries() -> None:
     except OSError:
         if preload := getattr(onnxruntime, "preload_dlls", None):
             preload()
-
-
-def _with_zero_weights(name: str) -> bytes:
-    model = onnx.load(graph_path(name), load_external_data=False)
-    for tensor in model.graph.initializer:
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            tensor.data_location = onnx.TensorProto.DEFAULT
-            tensor.ClearField("external_data")
-            tensor.raw_data = bytes(prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
-    return model.SerializeToString()

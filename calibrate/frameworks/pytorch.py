@@ -1,20 +1,22 @@
 """What a child measures with PyTorch. It sees one card, as cuda:0."""
 
 import os
+import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor, nn
 
-from calibrate.messages import STEPS, CudaDevice, Peaks, Probe, Survey, Workload
-from calibrate.models import BUILDERS
-from calibrate.references import REFERENCES
+from calibrate.messages import STEPS, CudaDevice, Peaks, Survey, Workload
+from calibrate.models import BUILDERS, VOCABULARY
+from calibrate.references import JOBS
 
-_SETTINGS = {"pytorch-expandable": "expandable_segments:True"}
+_AUTOCAST = {"amp-fp16": torch.float16, "amp-bf16": torch.bfloat16}
+_OUT_OF_MEMORY = re.compile("out of memory|ALLOC(ATION)?_FAILED")  # from PyTorch, the driver, cuBLAS or cuDNN
 
 
 @cache
@@ -38,53 +40,68 @@ def survey() -> Iterator[Survey]:
                 getattr(card, "max_threads_per_multi_processor", None),
             )
         )
-    cudnn = torch.backends.cudnn.version() if devices else None  # type: ignore[no-untyped-call]
-    yield Survey(tuple(devices), torch.version.cuda, str(cudnn) if cudnn else None)
+    yield Survey(tuple(devices), torch.version.cuda)
+
+
+def libraries() -> Iterator[dict[str, str | None]]:
+    """Apart from the survey, since asking for cuDNN's version raises if any visible card is too old for it."""
+    torch.cuda.init()  # type: ignore[no-untyped-call]
+    cudnn = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+    yield {"cuda": torch.version.cuda, "cudnn": str(cudnn) if cudnn else None}
 
 
 def run(workload: Workload) -> Iterator[Peaks]:
-    if settings := _SETTINGS.get(workload.allocator):
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = settings
-        if apply := getattr(torch._C, "_accelerator_setAllocatorSettings", None):  # it may have read that on import
-            apply(settings)
-    _steps(workload, "cuda")
-    torch.cuda.synchronize()
-    statistics = torch.cuda.memory_stats()
-    if statistics["num_alloc_retries"]:  # it then settles for smaller workspaces, and empties its cache
+    peaks = _on_card(workload)
+    if torch.cuda.memory_stats()["num_alloc_retries"]:  # it then settles for smaller workspaces, and empties its cache
         raise MemoryError("the card was too full for the allocator to behave as usual")
-    segments = torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
-    if settings and not any(segment.get("is_expandable") for segment in segments):
-        raise NotImplementedError("this PyTorch has no expandable segments on this platform")
-    yield Peaks(statistics["allocated_bytes.all.peak"], statistics["reserved_bytes.all.peak"])
+    if workload.allocator == "pytorch-expandable":
+        segments = torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
+        if not any(segment.get("is_expandable") for segment in segments):
+            raise NotImplementedError("this PyTorch has no expandable segments on this platform")
+    yield peaks
 
 
-def run_on_host(workload: Workload) -> Iterator[int]:
-    """The process's peak resident memory."""
-    _steps(workload, "cpu")
+def attempt(workload: Workload) -> Iterator[Peaks | None]:
+    """A job that may fill the card. None where it ran out of memory."""
+    free, total = torch.cuda.mem_get_info()
+    torch.cuda.set_per_process_memory_fraction(free / total)  # or Windows would go on in the host's memory
+    try:
+        yield _on_card(workload)
+    except RuntimeError as error:
+        # On a full card the libraries also fail in other words, such as "unable to find an engine".
+        if not (_OUT_OF_MEMORY.search(str(error)) or torch.cuda.memory_stats()["num_alloc_retries"]):
+            raise
+        yield None
+
+
+def run_on_host(workload: Workload) -> Iterator[tuple[Peaks, int, int | None]]:
+    """With the process's id and its peak resident memory, which on Windows is left for the parent to read."""
+    seconds, resident = _steps(workload, "cpu"), None
     if sys.platform == "linux":  # getrusage would report the peak of the process that started this one, if higher
         status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-        yield int(status["VmHWM"].split()[0]) * 1024
-    elif sys.platform == "win32":
-        yield psutil.Process().memory_info().peak_wset
-    else:
+        resident = int(status["VmHWM"].split()[0]) * 1024
+    elif sys.platform != "win32":
         import resource
 
-        yield resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    yield Peaks(step_seconds=seconds), os.getpid(), resident
 
 
-def workspaces(probes: Sequence[Probe]) -> Iterator[list[dict[str, int]]]:
-    """For each probe, the workspace of each direction that could be measured."""
-    torch.cuda.init()  # type: ignore[no-untyped-call]
-    yield [_workspaces(probe) for probe in probes]
+def _on_card(workload: Workload) -> Peaks:
+    seconds = _steps(workload, "cuda")
+    statistics = torch.cuda.memory_stats()
+    return Peaks(statistics["allocated_bytes.all.peak"], statistics["reserved_bytes.all.peak"], seconds)
 
 
-def _steps(workload: Workload, device: str) -> None:
-    """The job that the calculator simulates. Values don't change memory, so they are zeros."""
-    reference, training = REFERENCES[workload.model], workload.mode == "train"
+def _steps(workload: Workload, device: str) -> float:
+    """Runs the job that the calculator simulates, and returns the seconds of its quickest step."""
+    reference, training = JOBS[workload.model], workload.mode == "train"
     model = BUILDERS[workload.model]().to(device).train(training)
-    dtype = torch.long if reference.sequence else torch.float32
-    batch = torch.zeros(reference.input_shape(workload.batch), dtype=dtype, device=device)
-    autocast = partial(torch.autocast, "cuda", torch.float16, enabled=workload.precision == "amp-fp16")
+    shape = reference.input_shape(workload.batch)
+    # Not zeros, which draw less power and so run at a higher clock.
+    batch = torch.randint(VOCABULARY, shape, device=device) if reference.sequence else torch.rand(shape, device=device)
+    half = _AUTOCAST.get(workload.precision)
+    autocast = partial(torch.autocast, "cuda", half, enabled=half is not None)
     optimizer = torch.optim.AdamW(model.parameters()) if training else None
 
     def forward_and_backward() -> None:
@@ -93,7 +110,8 @@ def _steps(workload: Workload, device: str) -> None:
             loss = _cross_entropy(output)
         torch.autograd.backward(loss)
 
-    for _ in range(STEPS):
+    def timed_step() -> float:
+        start = time.perf_counter()
         if optimizer:
             optimizer.zero_grad()
             forward_and_backward()
@@ -101,6 +119,11 @@ def _steps(workload: Workload, device: str) -> None:
         else:
             with torch.no_grad(), autocast():
                 model(batch)
+        if batch.is_cuda:
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    return min(timed_step() for _ in range(STEPS))
 
 
 def _cross_entropy(logits: Tensor) -> Tensor:
@@ -108,35 +131,3 @@ def _cross_entropy(logits: Tensor) -> Tensor:
         logits = logits.float().flatten(0, 1)
     target = torch.zeros(logits.shape[:1] + logits.shape[2:], dtype=torch.long, device=logits.device)
     return nn.functional.cross_entropy(logits, target)
-
-
-def _workspaces(probe: Probe) -> dict[str, int]:
-    dtype = torch.float16 if probe.element_bytes == 2 else torch.float32
-    torch.cuda.empty_cache()
-    try:
-        x, weight, gradient = (torch.zeros(shape, dtype=dtype, device="cuda") for shape in probe.shapes)
-    except torch.cuda.OutOfMemoryError:
-        return {}
-    stride, padding, dilation = [probe.stride] * 2, [probe.padding] * 2, [probe.dilation] * 2
-    geometry = stride, padding, dilation, False, [0, 0], probe.groups
-    flags = False, False, torch.backends.cudnn.allow_tf32  # no benchmark, and not deterministic
-    calls = {"forward": partial(torch.cudnn_convolution, x, weight, padding, stride, dilation, probe.groups, *flags)}
-    # PyTorch has kernels of its own for most depthwise convolutions, and only the forward call can insist on cuDNN.
-    if torch._C._select_conv_backend(x, weight, None, *geometry).name == "Cudnn":
-        backward = partial(torch.ops.aten.convolution_backward, gradient, x, weight, None, *geometry)
-        calls["input-gradient"] = partial(backward, [True, False, False])
-        calls["weight-gradient"] = partial(backward, [False, True, False])
-    return {direction: size for direction, call in calls.items() if (size := _scratch(call)) is not None}
-
-
-def _scratch(call: Callable[[], object]) -> int | None:
-    """What a call takes and gives back. None where it lacked room for the engine that cuDNN prefers."""
-    failures = torch.cuda.memory_stats()["num_ooms"]
-    torch.cuda.reset_peak_memory_stats()
-    try:
-        _result = call()  # held, so that it doesn't count as given back
-    except RuntimeError:
-        return None
-    after = torch.cuda.memory_stats()
-    size: int = after["requested_bytes.all.peak"] - after["requested_bytes.all.current"]
-    return size if after["num_ooms"] == failures else None

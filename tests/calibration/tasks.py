@@ -4,6 +4,12 @@ import os
 import signal
 import time
 
+ON_IMPORT = os.environ.get("GREETING")
+
+
+def greeting_on_import():
+    yield ON_IMPORT
+
 
 def pids():
     print("noise on standard output", flush=True)

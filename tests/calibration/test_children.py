@@ -30,6 +30,11 @@ def test_each_task_has_a_fresh_process_that_waits_at_each_yield(forking):
             assert advance() is None
 
 
+def test_a_task_has_its_environment_from_before_the_import(forking):
+    with Children(forking) as children:
+        assert [children.call(task("greeting_on_import", GREETING=each)) for each in "aab"] == list("aab")
+
+
 @pytest.mark.parametrize(
     ("name", "reason"),
     [("run_out_of_memory", r"failed \(MemoryError: CUDA out of memory\)"), ("crash", "crashed"), ("absent", "failed")],

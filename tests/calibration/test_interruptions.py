@@ -18,7 +18,7 @@ def test_a_busy_card_is_left_alone_unless_forced(tmp_path):
     with Machine(tmp_path, context_mib=777, busy_percent=80) as machine:
         status, _, errors = machine.calibrate(*QUICK)
         assert (status, machine.profiles()) == (1, {})
-        assert "80% busy" in errors
+        assert "80% busy" in errors and "--force" in errors
 
         machine.intrude()
         assert machine.calibrate(*QUICK, "--force")[0] == 0

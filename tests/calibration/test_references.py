@@ -9,7 +9,7 @@ from calc.devices import Correction
 from calibrate.children import Children
 from calibrate.graphs import graph_path, predict
 from calibrate.messages import Task, Workload
-from calibrate.references import REFERENCES
+from calibrate.references import JOBS, REFERENCES
 from calibrate.targets import find_targets
 from tests import drycuda
 
@@ -20,13 +20,13 @@ def structure(content):
 
 
 def measure_all():
-    jobs = [Workload(*each, 24, "pytorch") for each in product(REFERENCES, ("train", "infer"), ("fp32", "amp-fp16"))]
+    jobs = [Workload(*each, 24, "pytorch") for each in product(JOBS, ("train", "infer"), ("fp32", "amp-fp16"))]
     with Children() as children:
         card = find_targets(["cuda:0"], children)[0].device.card()
         return card, {job: children.call(Task("calibrate.frameworks.pytorch:run", (job,))) for job in jobs}
 
 
-@pytest.mark.parametrize("name", REFERENCES)
+@pytest.mark.parametrize("name", JOBS)
 def test_the_shipped_graph_is_that_of_the_module(name):
     from tests.tools.export_references import exported
 
@@ -36,6 +36,8 @@ def test_the_shipped_graph_is_that_of_the_module(name):
 def test_the_simulator_predicts_every_reference_job():
     card, measured = drycuda.call(measure_all, cards=["3060"])
     estimates = {job: predict(job, card, Correction("none")) for job in measured}
-    assert {job: each.reserved_bytes for job, each in estimates.items()} == pytest.approx(
-        {job: each.reserved_bytes for job, each in measured.items()}, rel=0.01
-    )
+    fitted = [job for job in measured if job.model in REFERENCES]  # the check's models show their misses instead
+    for figure, jobs in ("allocated_bytes", measured), ("reserved_bytes", fitted):
+        assert {job: getattr(estimates[job], figure) for job in jobs} == pytest.approx(
+            {job: getattr(measured[job], figure) for job in jobs}, rel=0.01
+        )

@@ -39,6 +39,13 @@ def test_a_card_in_use_is_busy(state, reason):
         Scene(**state)
 
 
+def test_a_desktop_may_take_more_than_an_unknown_program_but_not_everything():
+    Scene(has_desktop=True, used_bytes=9 * GIB, utilisation=25)
+    for state in {"used_bytes": 13 * GIB}, {"utilisation": 60}, {"holders": (Holder(7, None),)}:
+        with pytest.raises(Busy):
+            Scene(has_desktop=True, **state)
+
+
 def test_the_childs_own_figure_stands_whatever_the_desktop_does():
     scene = Scene()
     reading = scene.becomes(900, Holder(4242, 700 * MIB)).reading()

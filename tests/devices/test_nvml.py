@@ -59,6 +59,11 @@ def test_a_card_with_unified_memory_has_the_hosts(driver):
     assert local_cards()[0].total_bytes == psutil.virtual_memory().total
 
 
+def test_a_card_whose_memory_is_forbidden_is_not_given_the_hosts(driver):
+    driver.nvmlDeviceGetMemoryInfo = raising(pynvml.NVMLError_NoPermission)
+    assert local_cards() == ()
+
+
 def test_a_lost_card_does_not_hide_the_other(driver):
     driver.nvmlDeviceGetHandleByIndex = lambda index: "GPU-1" if index else raising(pynvml.NVMLError_GpuIsLost)()
     assert [card.uuid for card in local_cards()] == ["GPU-1"]

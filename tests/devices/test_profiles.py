@@ -56,8 +56,14 @@ def test_a_version_1_profile_opens_however_windows_saved_it(folder, encoding):
     assert (stored().profiles[0].error_before, stored().profiles[0].error_after) == pytest.approx((0.1, 0.01))
 
 
-def test_a_profile_is_written_as_version_1_was_and_keeps_fields_from_later_releases():
-    assert save(profile()).read_text() == VERSION_1.read_text()
+def test_a_profile_is_written_with_all_that_version_1_had_and_keeps_fields_from_later_releases():
+    def as_far_as(old, new):
+        if isinstance(old, dict):
+            return {name: as_far_as(value, new[name]) for name, value in old.items()}
+        return [as_far_as(*pair) for pair in zip(old, new, strict=True)] if isinstance(old, list) else new
+
+    old = json.loads(VERSION_1.read_text())
+    assert as_far_as(old, json.loads(save(profile()).read_text())) == old
     assert json.loads(save(profile(later={"a": 1})).read_text())["later"] == {"a": 1}
 
 
@@ -228,10 +234,11 @@ def test_a_failed_write_leaves_the_last_profile(folder, monkeypatch):
         raise OSError(28, "No space left on device")
 
     path = save(profile())
+    before = path.read_text()
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(Error, match="No space left"):
         save(profile(measured="2026-05-01T00:00:00Z"))
-    assert path.read_text() == VERSION_1.read_text()
+    assert path.read_text() == before
     assert not list(folder.glob("*.tmp"))
 
 

@@ -20,6 +20,10 @@ PLANTS = (
     "ledger",
     "hide_process_memory",
     "pid_shift",
+    "desktop",
+    "wsl",
+    "old_nvml",
+    "rnn_space",
 )
 
 

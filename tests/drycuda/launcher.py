@@ -22,6 +22,10 @@ CARDS = {
     "3060": "drycuda RTX 3060,8,6,28,12288,256",
     "4090": "drycuda RTX 4090,8,9,128,24564,480",
     "a100": "drycuda A100 80GB,8,0,108,81920,768",
+    "h100": "drycuda H100,9,0,132,81559,480",
+    "3070": "drycuda RTX 3070,8,6,46,8192,192",
+    "1080ti": "drycuda GTX 1080 Ti,6,1,28,11264,128",
+    "mig": "drycuda A100 80GB MIG 2g.20gb,8,0,28,19968,0",
     "tiny": "drycuda 2GB,8,6,16,2048,64",
 }
 HOST_DEFINES = """
@@ -50,8 +54,9 @@ def build() -> Path:
     sources = sorted(HERE.glob("*.cpp"))
     inputs = [*sources, HERE / "machine.h", RUNTIME_HEADERS / "driver_types.h", CUDNN_HEADER]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:16]
+    old_nvml = int(os.environ.get("DRYCUDA_OLD_NVML", "0"))  # only another build can lack a symbol
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "drycuda")
-    folder = cache / digest
+    folder = cache / f"{digest}-{old_nvml}"
     if folder.is_dir():
         return folder
     cache.mkdir(parents=True, exist_ok=True)
@@ -61,7 +66,7 @@ def build() -> Path:
     enums = re.findall(r"typedef enum\s*\w*\s*\{.*?\}\s*\w+", CUDNN_HEADER.read_text(), re.DOTALL)
     (work / "cudnn_enums.h").write_text(re.sub(r"CUDNN_DEPRECATED\w*", "", ";\n".join(enums)) + ";\n")
     major, minor, patch = map(int, version("nvidia-cudnn-cu13").split(".")[:3])
-    flags = [f"-DDRYCUDA_CUDNN_VERSION={major * 10000 + minor * 100 + patch}"]
+    flags = [f"-DDRYCUDA_CUDNN_VERSION={major * 10000 + minor * 100 + patch}", f"-DDRYCUDA_OLD_NVML={old_nvml}"]
     flags += ["-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", f"-I{work}", f"-I{RUNTIME_HEADERS}"]
     subprocess.run(["g++", *flags, *sources, "-o", work / "libdrycuda.so", "-ldl"], check=True)
     for name in ("libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1", "libcudnn.so.9"):

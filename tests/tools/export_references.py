@@ -4,12 +4,12 @@ import torch
 
 from calibrate.graphs import graph_path
 from calibrate.models import BUILDERS
-from calibrate.references import REFERENCES
+from calibrate.references import JOBS
 from tests.pytorch_sim.export import export, without_weights
 
 
 def exported(name):
-    reference = REFERENCES[name]
+    reference = JOBS[name]
     torch.manual_seed(0)
     example = torch.zeros(reference.input_shape(1), dtype=torch.long if reference.sequence else torch.float32)
     sizes = {2: "height", 3: "width"} if reference.image else {1: "sequence"} if reference.sequence else {}
@@ -17,5 +17,5 @@ def exported(name):
 
 
 if __name__ == "__main__":
-    for name in REFERENCES:
+    for name in JOBS:
         graph_path(name).write_bytes(exported(name))

@@ -19,6 +19,9 @@ _MASK_ALIGNMENT = _FLASH_ALIGNMENT = 8
 _HALVES = (FLOAT16, BFLOAT16)
 # The releases from which the call takes grouped keys and values, and from which the memory-efficient kernel does.
 _GROUPED_CALL, _GROUPED_EFFICIENT = (2, 5), (2, 14)
+# The releases whose usual wheel has a cuDNN above 9.15, which PyTorch then prefers, and one that takes heads up to 256.
+_PREFERS_CUDNN, _WIDE_CUDNN = (2, 11), (2, 14)
+_CUDNN_MOST_BATCH = 65_535
 
 
 @rule("Attention")
@@ -48,12 +51,27 @@ def _attend(call: Call, query: Tensor, key: Tensor, value: Tensor, mask: Tensor 
     if query.rank == 4 and all(x.strides[-1] == 1 for x in (query, key, value)):
         if not call.runtime.has("gpu"):
             return _efficient(query, key, value, None)
+        if _suits_cudnn(query, key, value, mask, drops):
+            return _cudnn(query, key, value, mask)
         if mask is None and _suits_flash(query, key, value, drops, call.attribute("is_causal")):
             return _padded_flash(query, key, value)
         if _suits_efficient(query, key, value):
             mask = mask and _aligned(mask)
             return _efficient(query, key, value, mask)
     return _math(query, key, value, mask, drops, call.attribute("is_causal"))
+
+
+def _suits_cudnn(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drops: bool) -> bool:
+    """It takes dropout only in sixteenths, which the usual 0.1 is not."""
+    runtime, widths = query.runtime, (query.shape[-1], value.shape[-1])
+    version = runtime.torch_version or _WIDE_CUDNN
+    if query.dtype not in _HALVES or drops or version < _PREFERS_CUDNN or (mask and needs_grad(mask)):
+        return False
+    if any(width % 8 for width in widths) or key.shape[2] == 1 or query.shape[0] > _CUDNN_MOST_BATCH:
+        return False
+    trains = any(map(needs_grad, (query, key, value)))
+    wide = version >= _WIDE_CUDNN and (widths == (256, 256) if trains else max(widths) <= 256)
+    return (max(widths) <= 128 or widths == (192, 128) or wide) and runtime.has("cudnn attention")
 
 
 def _suits_flash(query: Tensor, key: Tensor, value: Tensor, drops: bool, causal: bool) -> bool:
@@ -90,6 +108,25 @@ def _efficient_takes_groups(runtime: Runtime) -> bool:
     return runtime.torch_version >= _GROUPED_EFFICIENT
 
 
+def _cudnn(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """Unlike the other kernels, it takes a mask as it is, and results keep the layout of their operands."""
+    batch, heads, tokens, width = query.shape
+
+    def backward(grad: Tensor, edges: Sequence[Edge | None], *saved: Tensor) -> Gradients:
+        query, key, value, *_ = saved
+        gradients = [x.like() for x in (query, key, value)]
+        float_sums = 4 * batch * heads * tokens * (width + 1)  # the query's gradient, and a sum for each row
+        # A guess: as in FlashAttention, shared keys and values get a gradient for each head, to be summed.
+        grouped = sum(x.bytes * heads // x.shape[1] for x in (key, value) if x.shape[1] != heads)
+        grad.runtime.scratch(float_sums + grouped)
+        return [*gradients, None]
+
+    query.runtime.note("cuDNN's attention kernel runs on this card, and what its engine needs of its own is a guess.")
+    output = query.like() if value.shape[-1] == width else _tokens_first(query, (*query.shape[:3], value.shape[-1]))
+    sums = query.new((batch, heads, tokens * any(map(needs_grad, (query, key, value)))), FLOAT32)
+    return record(output, [query, key, value, mask], backward, saved=[query, key, value, mask, output, sums])
+
+
 def _padded_flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """A head size that 8 doesn't divide is padded in copies, and the result is a slice."""
 
@@ -112,7 +149,7 @@ def _flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         gradients = [x.like() for x in (query, key, value)]
         rows = batch * heads * round_up(tokens, 128)
         grouped = [grad.dtype.bytes_for(batch * heads * key.shape[2] * width)] * 2 * (key.shape[1] != heads)
-        grad.runtime.scratch(4 * rows, 4 * rows * round_up(width, 32), *grouped)
+        grad.runtime.scratch(4 * rows, 4 * rows * round_up(width, 32 if width <= 128 else 64), *grouped)
         del packed
         return [gradient.view(gradient.shape, gradient.strides) for gradient in gradients]
 

@@ -27,7 +27,7 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
     groups, ones = call.attribute("group", 1), (1,) * (x.rank - 2)
     steps = tuple(call.attribute("strides") or ones), tuple(call.attribute("dilations") or ones)
     ends = (shape, x.shape) if transposed else (x.shape, shape)
-    geometry = ends[0], weight.shape, ends[1], groups, *steps, x.dtype.bits // 8
+    geometry = ends[0], weight.shape, ends[1], groups, *steps, x.dtype.bits // 8, last
     native = groups == x.shape[1] > 1 and not transposed and not last and not _suits_cudnn(x, weight, steps[0])
 
     def launch(direction: Direction) -> None:

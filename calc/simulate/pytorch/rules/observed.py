@@ -11,7 +11,7 @@ An observed layer's attributes refer to its operands by position: first its inpu
 from collections.abc import Sequence
 from math import prod
 
-from calc.dtypes import FLOAT32, UINT8, DType, Shape
+from calc.dtypes import FLOAT32, DType, Shape
 from calc.network.layers import NO_GRADIENT, PASSED_ON, SCALAR
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch import strides as layout
@@ -19,7 +19,6 @@ from calc.simulate.pytorch.autograd import needs_grad, record, record_several
 from calc.simulate.pytorch.rules.dispatch import from_any_gradient
 from calc.simulate.pytorch.rules.elementwise import dropout
 from calc.simulate.pytorch.rules.linear import linear, product
-from calc.simulate.pytorch.rules.recurrent import GATES, STATES
 from calc.simulate.pytorch.rules.registry import Call, rule
 from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, pointwise, reduce
 
@@ -167,27 +166,6 @@ def fused_cell(
     outputs = [state.new(shape) for shape in call.shapes]  # the last is a workspace
     saved = [gates, hidden_gates, state, *outputs[1:]]
     return record_several(outputs, [gates, hidden_gates, state, *biases], backward, saved)
-
-
-@rule("Recurrent")
-def recurrent(call: Call, x: Tensor, *others: Tensor) -> Sequence[Tensor]:
-    """All the layers of an nn.LSTM, nn.GRU or nn.RNN, which cuDNN runs in one call."""
-    cell, layers = call.attribute("cell"), call.attribute("layers")
-    call.runtime.note(f"{cell} layers are approximate: cuDNN's workspace and reserve are worked out, not measured.")
-    operands = [aten.to_half(each) for each in (x, *others)]
-    packed = operands[0].like() if call.attribute("batch_first") else operands[0].contiguous()
-    outputs = [packed.new(shape) for shape in call.shapes]
-    workspace = outputs[0].bytes * GATES[cell]
-
-    def backward(grads: Gradients, edges: Sequence[Edge | None], *saved: Tensor) -> Gradients:
-        gradients = from_any_gradient(grads, edges)
-        saved[0].runtime.scratch(workspace)
-        return gradients
-
-    trains = any(map(needs_grad, operands))
-    reserve = x.new((outputs[0].bytes * layers * (GATES[cell] + STATES[cell]) * trains,), UINT8)
-    call.runtime.scratch(workspace)
-    return record_several(outputs, operands, backward, saved=[*operands, outputs[0], reserve])
 
 
 @rule("FusedRMSNorm")

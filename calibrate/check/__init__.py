@@ -1,0 +1,1 @@
+"""`calibrate check`: jobs that no fit has seen, predicted and then run."""
