@@ -99,6 +99,7 @@ def _estimate(jobs: Sequence[Settled], card: Card | None, correction: Correction
     traces = [_trace(job, card, correction) for job in jobs]
     result = evaluate(_in_one_process(jobs, traces, card, correction), card, correction, jobs[0].scenario)
     notes = [*(note for job in jobs for note in job.notes), *result.notes]
+    notes += [note for job, each in zip(jobs, traces, strict=True) for note in job.model.remedies_for(each.notes)]
     notes += (note for job in jobs for note in _scenario_notes(job, card))
     if correction.has_range and (when == "always" or (when == "if it fits" and result.verdict == "fits")):
         more = sum(_doubt_bytes(job, each, card, correction) for job, each in zip(jobs, traces, strict=True))

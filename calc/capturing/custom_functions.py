@@ -27,6 +27,8 @@ class _Context(torch.autograd.function.FunctionCtx):
 
 def call(observer: Observer, function: Any, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """In place of the Function's `forward`."""
+    if observer.autograd_is_on:  # torch.library gives an operator its derivative through a Function
+        return forward(*arguments, **keywords)
     grad_enabled = observer.grad_enabled
     if function is torch.utils.checkpoint.CheckpointFunction:
         observer.guesses["A reentrant checkpoint is counted as one with use_reentrant=False."] = None

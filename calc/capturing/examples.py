@@ -1,7 +1,7 @@
 """The example inputs: their names, which of their axes may be free, and the same inputs at other sizes."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,7 +17,9 @@ Sizes = Mapping[str, int]
 
 
 class Examples:
-    def __init__(self, module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def __init__(
+        self, module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], sequence_first: bool = False
+    ) -> None:
         self._positional = _parameter_names(module, len(arguments))
         self._given = dict(zip(self._positional, arguments, strict=True)) | keywords
         self.extents: dict[str, int] = {}  # of each axis that may be free
@@ -25,10 +27,16 @@ class Examples:
         self.axes: dict[Path, tuple[Extent, ...]] = {}
         tensors = dict(leaves(self._given))
         batch, self._per_sample = _batch(self._given, tensors)
+        if sequence_first:
+            batch, self._per_sample = next(iter(tensors.values())).shape[1], []
         if batch:
             self._add({"batch": batch})
         for path, tensor in sorted(tensors.items(), key=lambda item: -item[1].ndim):
-            self.axes[path] = self._axes_of(path, tensor)
+            if sequence_first and tensor.shape[1:2] == (batch,):
+                first, second, *rest = self._axes_of(path, tensor.transpose(0, 1))
+                self.axes[path] = (second, first, *rest)
+            else:
+                self.axes[path] = self._axes_of(path, tensor)
 
     def at(
         self, sizes: Sizes, stand_in_for: Callable[[str, Tensor, Shape], Tensor]
@@ -51,6 +59,12 @@ class Examples:
         if path[0] in self._per_sample:
             path = (path[0], int(path[1]) % self.extents["batch"], *path[2:])
         return self.axes[path]
+
+    def by_sample(self, names: Sequence[str], sizes: Sizes) -> tuple[tuple[str, ...], ...]:
+        """Those of a pass's inputs that are in lists with an item for each sample."""
+        count = sizes["batch"] if self._per_sample else 0
+        items = (tuple(f"{name}.{index}." for name in self._per_sample) for index in range(count))
+        return tuple(tuple(name for name in names if f"{name}.".startswith(each)) for each in items)
 
     def _add(self, extents: Sizes) -> tuple[str, ...]:
         self.extents.update(extents)

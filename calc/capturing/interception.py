@@ -1,5 +1,6 @@
 """What never reaches the dispatcher: modules' calls, autocast regions, checkpoints, custom Functions, attributes."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -57,6 +58,8 @@ def intercepted(observer: Observer, paths: Mapping[int, str]) -> Iterator[None]:
         *((torch.utils.checkpoint, name, checkpoint) for name in _CHECKPOINTS if hasattr(torch.utils.checkpoint, name)),
     ]
     with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:  # else nothing is compiled, and importing it takes seconds
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         for owner, name, replacement in replacements:
             stack.enter_context(patch.object(owner, name, _on_this_thread(replacement, getattr(owner, name))))
 

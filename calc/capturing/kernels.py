@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calc.capturing.tensors import CARD, stand_in, with_operands
+from calc.capturing.tensors import CARD, operands, stand_in, with_operands
 from calc.network.registry import Registry
 
 aten = torch.ops.aten
@@ -39,6 +39,21 @@ def _one_hot(func: Any, x: Tensor, classes: int) -> Tensor:
     return x.new_zeros((*x.shape, classes)).scatter_(-1, x.unsqueeze(-1), 1)
 
 
+@LOWERINGS.register("_pack_padded_sequence")
+def _pack(func: Any, x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """It reads the lengths on the host, and returns there how many sequences each step has."""
+    x, lengths = x.transpose(0, 1) if batch_first else x, lengths.cpu()
+    counts = (lengths > torch.arange(min(int(lengths.max()), len(x)))[:, None]).sum(1)
+    return x.flatten(0, 1)[: int(counts.sum())].clone(), counts
+
+
+@LOWERINGS.register("_pad_packed_sequence")
+def _pad(func: Any, x: Tensor, counts: Tensor, batch_first: bool, value: float, steps: int) -> tuple[Tensor, Tensor]:
+    padded = x.new_full((max(steps, len(counts)), int(counts[0]), *x.shape[1:]), value)
+    padded.flatten(0, 1)[: len(x)] = x
+    return padded.transpose(0, 1) if batch_first else padded, (counts > torch.arange(int(counts[0]))[:, None]).sum(1)
+
+
 def results_on_meta(name: str, operator: Callable[[list[Any]], Any], values: list[Any]) -> Any:
     """Only their shapes, strides and types count."""
     x = values[0] if values else None
@@ -52,6 +67,10 @@ def results_on_meta(name: str, operator: Callable[[list[Any]], Any], values: lis
             if any(each is not None and each.shape != x.shape[1:2] for each in values[1:5]):
                 raise RuntimeError(f"the norm's weights don't suit an input of {x.shape[1]} channels")
             return torch.empty_like(x)
+        if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):  # their meta kernels loop over the steps
+            packed = isinstance(values[3], list)
+            hidden, bidirectional = operands(values[1 + packed]), values[7 + packed]
+            return x.new_empty(*x.shape[:-1], hidden[0].shape[-1] * (1 + bidirectional)), *map(stand_in, hidden)
         if name.startswith("_thnn_fused"):
             state, (states, kept) = values[2], (2, 4) if "lstm" in name else (1, 5)
             return *(stand_in(state) for _ in range(states)), state.new_empty(len(state), kept * state.shape[1])

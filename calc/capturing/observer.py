@@ -29,6 +29,7 @@ _READ_BACK = frozenset({"item", "_local_scalar_dense", "is_nonzero", "equal", "a
 _SIZED_BY_VALUES = frozenset(
     {"nonzero", "masked_select", "_unique", "_unique2", "unique_dim", "unique_consecutive", "bincount", "nms"}
 )
+_READ_ON_HOST = ("lengths", "batch_sizes")  # of packed sequences
 _CUBLAS = frozenset({"mv", "addmv", "dot", "addbmm", "_grouped_mm"})
 
 
@@ -86,6 +87,7 @@ class Observer(derivatives.QuietMode):
         self.is_example = False  # the pass that notes the answers
         self.computes_all = False
         self.differentiates = False  # a pass that only shows sizes need not
+        self.autograd_is_on = False  # only while one operator's derivative is watched
         self.depends_on_types = False
         self.guesses: dict[str, None] = {}
 
@@ -111,8 +113,13 @@ class Observer(derivatives.QuietMode):
         if op.written is not None and not all(each.is_meta for each in operands(values[op.written])):
             raise Error("it writes to a tensor on the host, which fails on a GPU. Make that with device=x.device")
         if not (op.composite and op.name in ("to", "type_as")) and op.name != "copy_":
-            values = with_operands(values, self._adopted)
-            arguments = dict(zip(op.parameters, values, strict=True))
+            on_card = {name: each for name, each in arguments.items() if name not in _READ_ON_HOST}
+            arguments |= {name: with_operands(each, self._adopted) for name, each in on_card.items()}
+            values = [*arguments.values()]
+        if op.name == "_pack_padded_sequence":
+            self.guesses["Packed sequences keep the example's lengths, whatever the sequence is set to."] = None
+        if op.name.startswith("embedding") and arguments.get("sparse"):
+            self.guesses["An embedding's sparse gradient is counted as a dense one, which is larger."] = None
         if op.name in _SIZED_BY_VALUES or (op.name == "repeat_interleave" and "self" not in arguments):
             return self._sized_by_values(op, values)
         if layer := translate(op.name, arguments):
@@ -146,8 +153,12 @@ class Observer(derivatives.QuietMode):
 
     @contextmanager
     def with_autograd(self) -> Iterator[None]:
-        with torch._C._ForceDispatchKeyGuard(*self.shared.keys), torch.enable_grad():
-            yield
+        self.autograd_is_on = True
+        try:
+            with torch._C._ForceDispatchKeyGuard(*self.shared.keys), torch.enable_grad():
+                yield
+        finally:
+            self.autograd_is_on = False
 
     def _as_autocast_passes(
         self, op: Operator, values: list[Any], cast: Callable[[Tensor, torch.dtype], Tensor]
@@ -253,7 +264,7 @@ class Observer(derivatives.QuietMode):
         learns = tuple(bool(each and each.learns) for each in call.inputs)
         if self.differentiates and (key, learns) not in self.shared.derivatives:
             found: dict[str, Attribute] = {"keeps": tuple(range(len(learns) + len(call.outputs)))}
-            with suppress(RuntimeError), self.with_autograd():
+            with suppress(Exception), self.with_autograd():  # a library may have written the derivative
                 found = derivatives.of_operator(op, values, learns, call.in_place and op.written == 0)
             self.shared.derivatives[key, learns] = self.shared.derivatives[op.func] = found
         # At another size, only whether there is a derivative matters.
@@ -298,7 +309,7 @@ class Observer(derivatives.QuietMode):
 
     def _sized_by_values(self, op: Operator, values: list[Any]) -> Any:
         """The first result keeps the share of the first operand that it had in the example."""
-        place, source = self.tape.place(op.name), operands(values)[0]
+        place, source = self.tape.place(f"size of {op.name}"), operands(values)[0]  # the call has a place too
         real = self._computed(op, values)
         if self.is_example and real is not None:
             self.answers.note(place, (tuple(source.shape), with_operands(real, stand_in)))

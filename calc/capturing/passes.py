@@ -99,8 +99,7 @@ class Runner:
         with self.state.lent(weight), warnings.catch_warnings(action="ignore"), torch.enable_grad():
             arguments, keywords = self.examples.at(sizes, given)
             try:
-                if settings.mode == "infer" or not self._module.training:  # else some parts may be in eval on purpose
-                    self._module.train(settings.mode == "train")
+                self._module.train(settings.mode == "train")
                 self._note_frozen(tape, settings.mode)
                 with intercepted(observer, self._paths):
                     output = self._module(*arguments, **keywords)

@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,17 +20,20 @@ from calc.graph.captured.model import MODES, CapturedModel
 from calc.graph.captured.recording import AUTOCAST, FULL, HALF, Program, Recording, Repetition, Weight
 from calc.network.model import Model
 
+_READS_VALUES = "The module's code reads values. It is taken to go the way that it did on the example."
 _ONE_AT_A_TIME = threading.Lock()  # parts of torch are replaced during a pass
 
 
 def capture(module: nn.Module, /, *arguments: Any, **keywords: Any) -> Model:
     """Observe a module on example inputs, given as it takes them. It needs no GPU, and is left as it was.
 
-    The first axis of the first input is taken for the batch. docs/capture.md says what is observed, and the limits.
+    The batch is the first axis of the first input, as a rule. docs/capture.md says what is observed, and the limits.
     """
     _check(module)
     with _ONE_AT_A_TIME, torch.inference_mode(False):
         runner = Runner(module, Examples(module, arguments, keywords))
+        if _takes_sequence_first(module, runner):
+            runner = Runner(module, Examples(module, arguments, keywords, sequence_first=True))
         by_mode: dict[str, dict[str, Program]] = {}
         failures: dict[str, Failed] = {}
         for mode in MODES:
@@ -38,7 +42,8 @@ def capture(module: nn.Module, /, *arguments: Any, **keywords: Any) -> Model:
             except Failed as failure:
                 failures[mode] = failure
     if not by_mode:
-        raise Error(f"{type(module).__name__} can't be captured {failures['infer']}.") from failures["infer"].__cause__
+        cause = failures["train" if module.training else "infer"]
+        raise Error(f"{type(module).__name__} can't be captured {cause}.") from cause.__cause__
     for mode, cause in failures.items():
         warnings.warn(f"The capture lacks {MODES[mode]} mode. The module failed {cause}.", stacklevel=2)
     programs = list({id(each): each for variants in by_mode.values() for each in variants.values()}.values())
@@ -65,6 +70,19 @@ def _check(module: object) -> None:
         raise Error("A TorchScript module hides its layers. Capture the module that it was made from.")
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise Error("The module has lazy layers without weights yet. Call it once, and then capture it.")
+
+
+def _takes_sequence_first(module: nn.Module, runner: Runner) -> bool:
+    """Whether the first input's leading axes reach a layer with `batch_first=False` in the order that they have."""
+    layers = {name for name, each in module.named_modules() if getattr(each, "batch_first", None) is False}
+    for mode in MODES if layers else ():
+        with suppress(Failed):
+            example = _with_values(runner, mode, runner.examples.extents)[1]
+            calls = (call for call in example.calls if "".join(call.scope[-1:]) in layers)
+            read = (each.shape[:2] for call in calls for each in call.inputs[:1] if each and len(each.shape) == 3)
+            given = example.inputs[0].shape[:2] if example.inputs else ()
+            return len({*given}) == 2 and next(read, None) == given
+    return False
 
 
 class _Freedom(NamedTuple):
@@ -94,6 +112,7 @@ def _programs(runner: Runner, mode: str) -> dict[str, Program]:
             with suppress(Failed):  # the model says so when that precision is asked for
                 cast = settings._replace(precision=precision)
                 first = runner.run(cast, example.sizes, differentiates=True)
+                first.guesses += [each for each in example.guesses if each == _READS_VALUES]
                 alone = [found for each in freedoms if (found := _alone(runner, cast, first, each))]
                 if len(alone) == len(freedoms):
                     programs[precision] = _program(runner, cast, first, freedoms, alone)
@@ -118,7 +137,7 @@ def _with_values(runner: Runner, mode: str, sizes: Sizes) -> tuple[Settings, Pas
             raise
         settings = settings._replace(answers=Answers())
         example = runner.run(settings._replace(is_example=True, computes_all=True), sizes, differentiates=True)
-        example.guesses.append("The module's code reads values. It is taken to go the way that it did on the example.")
+        example.guesses.append(_READS_VALUES)
     if not example.calls or not (example.answers or example.held):
         raise Failed("its own forward", Error("it returns no tensor that it computed. Return the output, or the loss"))
     return settings, example
@@ -156,4 +175,5 @@ def _program(
     axes = {name_of(path): each for path, each in runner.examples.axes.items()}
     axes |= {value.name: value.shape for value in example.inputs if value.name not in axes}
     free = {axis: each.step for each in freedoms for axis in each.axes}
-    return program_of(passes, axes, free, [loop for _, loops in alone for loop in loops])
+    program = program_of(passes, axes, free, [loop for _, loops in alone for loop in loops])
+    return replace(program, samples=runner.examples.by_sample([each.name for each in example.inputs], example.sizes))

@@ -1,5 +1,6 @@
 """A model that was read from an ONNX file."""
 
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from onnx import ModelProto
@@ -15,7 +16,11 @@ from calc.graph.sizing import Sizer
 from calc.network.draft import Draft
 from calc.network.model import Model
 from calc.network.shapes import Shapes, Sizes
+from calc.notes import Note
 from calc.scenario import Scenario
+
+_OBSERVABLE = ("attention", "batchnorm", "dropout", "freeze", "loss", "shapes", "tied_embeddings")
+_CAPTURE = Note("An export hides what was guessed. calc.capture or vramplan capture observes it in the PyTorch module.")
 
 
 class OnnxModel(Model):
@@ -39,6 +44,10 @@ class OnnxModel(Model):
             if (default := self.shapes(Scenario())).branches == shapes.branches:
                 graph = default
         return recover(graph, scenario, worst_case)
+
+    def remedies_for(self, notes: Sequence[Note]) -> Iterable[Note]:
+        from_pytorch = self.torch_version is not None
+        return [_CAPTURE] if from_pytorch and any(note.guess and note.setting in _OBSERVABLE for note in notes) else []
 
     def trim(self, draft: Draft, scenario: Scenario, shapes_given: bool) -> None:
         assert isinstance(draft, Export)

@@ -27,6 +27,7 @@ class Architecture:
     notes: tuple[Note, ...]
     doubts: tuple[str, ...]  # the costlier readings that its source can't rule out
     held: frozenset[str] = frozenset()  # outputs that no loss reads
+    knows_lifetimes: bool = False  # no variable can hold a tensor for longer than `releases` says
     checkpoints_itself: bool = False  # its own code checkpoints the blocks
 
     @cached_property

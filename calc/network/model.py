@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from calc.errors import Error
@@ -46,6 +46,10 @@ class Model(ABC):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a captured model to an .onnx file without weights, which `calc.load` reads."""
         raise Error(f"Only a model from calc.capture can be saved. Load {self.name} again from where it came.")
+
+    def remedies_for(self, notes: Sequence[Note]) -> Iterable[Note]:
+        """How to give this model so that less of it has to be guessed."""
+        return ()
 
     def trim(self, draft: Draft, scenario: Scenario, shapes_given: bool) -> None:  # noqa: B027 (most have none)
         """Drop the last layers, if the job doesn't run them."""

@@ -44,6 +44,7 @@ def finish(draft: Draft) -> tuple[Architecture, Abridged | None]:
         notes=tuple(draft.notes),
         doubts=tuple(draft.doubts.readings),
         held=frozenset(name for name in draft.outputs if draft.original(name) in draft.held),
+        knows_lifetimes=draft.knows_lifetimes,
         checkpoints_itself=bool(checkpointed),
     )
     return architecture, abridge(architecture, draft.shapes)

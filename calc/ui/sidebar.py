@@ -25,6 +25,13 @@ from calc.ui.query import (
 from calc.units import GIB, format_shape
 
 _MOST_INPUTS = 6
+_CAPTURES = {
+    "python": """\
+import calc
+model = calc.capture(module, images, targets)
+model.save("mine.onnx")""",
+    "sh": "vramplan capture my_project.models:build \\\n    --shape 2x3x224x224 -o mine.onnx",
+}
 _EXPORTS = {
     "PyTorch": """\
 torch.onnx.export(
@@ -139,9 +146,10 @@ def _widths() -> None:
 
 
 def _export_help() -> None:
-    st.markdown(
-        "Export your model, and upload the `.onnx` file. Its weights aren't read, so leave out any `.data` file."
-    )
+    st.markdown("**Capture** a PyTorch module where its code runs, and upload that file. Either way needs no GPU.")
+    for language, code in _CAPTURES.items():
+        st.code(code, language)
+    st.markdown("Or **export** it, which leaves more to guess. Weights aren't read, so leave out any `.data` file.")
     for framework, code in _EXPORTS.items():
         st.caption(framework)
         st.code(code)

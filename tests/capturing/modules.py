@@ -177,6 +177,17 @@ class PerSample(nn.Module):
         return sum(losses)
 
 
+class Listed(nn.Module):
+    """It takes its images as a list, as torchvision's detectors do."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Conv2d(3, 8, 3, padding=1)
+
+    def forward(self, images):
+        return self.head(torch.stack([(each - 0.5) / 0.2 for each in images])).square().mean()
+
+
 class Selecting(nn.Module):
     def __init__(self):
         super().__init__()
@@ -199,6 +210,10 @@ def targets(batch, device):
     return [{"weights": torch.zeros(80, device=device)} for _ in range(batch)]
 
 
+def image_list(batch, device):
+    return [torch.zeros(3, 128, 128, device=device) for _ in range(batch)]
+
+
 # name: the module, what makes each input, and the batch that is estimated
 CASES = {
     "features": (Features, [floats(3, 64, 64)], 48),
@@ -214,4 +229,5 @@ CASES = {
     "distilled": (Distilled, [floats(256)], 4096),
     "checkpointed": (Checkpointed, [floats(256)], 4096),
     "per-sample": (PerSample, [floats(3, 64, 64), targets], 24),
+    "listed": (Listed, [image_list], 48),
 }

@@ -15,8 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 import calc
 from calc.cli import main
+from calc.graph import example
 from calc.graph import mlp as perceptron
-from tests.capturing.modules import Features, FrozenTable, Selecting, Swish, Tied, UnusedHeads, mlp
+from tests.capturing.modules import CASES, Features, FrozenTable, Selecting, Swish, Tied, UnusedHeads, mlp
 
 TRAIN = calc.Scenario(mode="train", batch=64, gpu="a100-80gb", calibration="none")
 VERSION_1 = Path(__file__).with_name("capture-v1.onnx")
@@ -71,6 +72,13 @@ def test_the_module_is_left_as_it_was():
     assert weight.grad is not None
 
 
+def test_a_part_that_was_loaded_in_evaluation_mode_trains():
+    module, x = nn.Sequential(nn.Linear(8, 4096), nn.Dropout(), nn.Linear(4096, 2)), torch.rand(2, 8)
+    whole = peak(calc.capture(module, x))
+    module[1].eval()  # as from_pretrained leaves it
+    assert peak(calc.capture(module, x)) == whole
+
+
 def test_the_meta_device_gives_the_same(features):
     with torch.device("meta"):
         assert peak(calc.capture(Features(), torch.empty(2, 3, 32, 32))) == peak(features)
@@ -118,12 +126,69 @@ def test_the_loss_is_the_modules_own_or_else_the_default(features):
     assert "cross-entropy" in notes(features, guess=True)
 
 
+def test_an_exports_guesses_name_the_remedy(features):
+    assert "calc.capture" in notes(example("resnet18"), guess=False)
+    assert "calc.capture" not in notes(example("resnet18"), guess=False, mode="infer")
+    assert "calc.capture" not in notes(features, guess=False)
+
+
 def test_sizes_that_depend_on_values_scale_with_the_batch_as_a_guess():
     module, points = Selecting(), torch.randn(2, 500, 16)
     model, chosen = calc.capture(module, points), int((module.score(points) > 0).sum())
     selected = calc.tensors(model, calc.Scenario(batch=64))["/index"]
     assert selected.shape == (32 * chosen, 16) and not selected.exact
     assert "depend on values" in notes(model, guess=True)
+
+
+def test_each_sample_keeps_its_own_share_of_a_mask():
+    def forward(self, x):
+        return sum(self.layer(each[each[:, 0] > 0]).sum() for each in x)
+
+    x = torch.zeros(3, 10, 4)
+    x[0, :1] = x[1, :2] = x[2, :7] = 1
+    found = calc.tensors(calc.capture(Calling(forward, layer=nn.Linear(4, 4)), x))
+    assert [found[name].shape[0] for name in ("/index", "/index.1", "/index.2")] == [1, 2, 7]
+
+
+@pytest.mark.parametrize("name", ["per-sample", "listed"])
+def test_the_examples_batch_does_not_matter_to_a_loop_over_samples(name):
+    build, makers, _ = CASES[name]
+    small, large = (calc.capture(build(), *(make(batch, "cpu") for make in makers)) for batch in (2, 6))
+    for batch in (2, 3, 9):
+        assert peak(large, batch=batch) == pytest.approx(peak(small, batch=batch), rel=0.002)
+
+
+def test_the_batch_of_a_sequence_first_model_is_its_second_axis():
+    def model(batch_first):
+        return nn.TransformerEncoderLayer(64, 4, batch_first=batch_first)
+
+    first, second = calc.capture(model(True), torch.rand(2, 20, 64)), calc.capture(model(False), torch.rand(20, 2, 64))
+    assert calc.sizes(second) == calc.sizes(first)
+    assert peak(second, sequence=300) == pytest.approx(peak(first, sequence=300), rel=0.05)
+    turned = Calling(lambda self, x: self.layer(x.transpose(0, 1)), layer=model(False))
+    assert calc.sizes(calc.capture(turned, torch.rand(2, 20, 64))) == calc.sizes(first)
+
+
+def test_packed_sequences_follow_the_batch():
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
+        return nn.utils.rnn.pad_packed_sequence(self.rnn(packed)[0], batch_first=True)[0]
+
+    module = Calling(forward, rnn=nn.LSTM(8, 16, bidirectional=True))
+    model = calc.capture(module, torch.rand(2, 10, 8), torch.tensor([7, 10]))
+    assert calc.tensors(model, calc.Scenario(batch=64))["rnn/lstm"].shape == (32 * 17, 32)
+    assert "Packed sequences" in notes(model, guess=True)
+
+
+def test_an_input_that_does_not_follow_the_batch_is_a_guess():
+    module = Calling(lambda self, x, edges: self.layer(x)[edges[0]], layer=nn.Linear(8, 8))
+    model = calc.capture(module, torch.rand(5, 8), torch.zeros(2, 30, dtype=torch.long))
+    assert "input_1 is taken" in notes(model, guess=True)
+    assert "input_1" not in notes(model, guess=True, batch=5)
+
+
+def test_a_compiled_module_is_captured_as_it_was_written(features):
+    assert peak(calc.capture(torch.compile(Features()), torch.rand(2, 3, 32, 32))) == peak(features)
 
 
 def test_the_what_ifs_apply():

@@ -45,7 +45,9 @@ def test_2_the_network_is_tiny_and_the_data_set_fills_the_host():
     page = recipe(2)
     assert need(page) < GIB / 2
     assert parse_bytes(page.figures["The data set, on the host"]) == pytest.approx(3e6 * 6400 * 4, rel=0.01)
-    assert all(words in page.text for words in ("uses no GPU memory", "torch.onnx.export", 'format="onnx"'))
+    assert all(
+        words in page.text for words in ("uses no GPU memory", "calc.capture", "torch.onnx.export", 'format="onnx"')
+    )
 
 
 def test_3_4k_is_sixteen_times_the_pixels():

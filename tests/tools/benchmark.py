@@ -69,6 +69,14 @@ def against_mem_tracker():
         )
 
 
+def capturing():
+    """Each is timed after a first run, which imports much of torch."""
+    module, images = ZOO["resnet50"].build(), ZOO["resnet50"].examples()
+    ours = seconds(lambda: calc.capture(module, *images), 3)
+    theirs = min(mem_tracker_seconds("resnet50", **JOBS["resnet50"]) for _ in range(3))
+    print(f"Capturing resnet50: {ours:.2f} s, MemTracker {theirs:.2f} s: {ours / theirs:.2f} of its time")
+
+
 def opened_and_estimated(content):
     return len(calc.estimate(calc.load(content), training(batch=2, loss="none")).activations)
 
@@ -87,4 +95,5 @@ def scaling():
 
 if __name__ == "__main__":
     against_mem_tracker()
+    capturing()
     scaling()

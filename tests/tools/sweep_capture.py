@@ -8,6 +8,7 @@ Each is captured at batch 2, and scored at other batches and sizes. Captures and
 import argparse
 import json
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -25,8 +26,9 @@ def measure_all(names, folder):
     for name in names:
         model, rows = ZOO[name].build(), []
         for job in (job for index, job in enumerate(jobs(ZOO[name])) if index in SCORED):
-            if peaks := in_fresh_process(measure, name, model, job):
-                rows.append({"job": job, "allocated": peaks.allocated_bytes})
+            with suppress(RuntimeError, ValueError):  # some models refuse the second size
+                if peaks := in_fresh_process(measure, name, model, job):
+                    rows.append({"job": job, "allocated": peaks.allocated_bytes})
         (folder / f"{name}.json").write_text(json.dumps(rows))
 
 

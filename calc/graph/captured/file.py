@@ -80,7 +80,8 @@ def _refers_back(program: Program, recording: Recording) -> bool:
         tensors.update(each.name for each in step.outputs)
     results = [*chain(program.inputs, *(step.outputs for step in program.steps))]
     return (
-        tensors.issuperset(program.answers + program.held)
+        tensors.issuperset(program.answers + program.held + tuple(chain(*program.samples)))
+        and ("batch" in recording.example or not program.samples)
         and all(axis in recording.example and step > 0 for axis, step in program.free.items())
         and all(axis in program.free and 0 <= a < b <= len(program.steps) for axis, a, b in program.repetitions)
         and all(0 <= (each.dropped_after or 0) < len(program.steps) for each in results)

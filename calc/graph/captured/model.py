@@ -76,7 +76,8 @@ class CapturedModel(Model):
         observed_half = self._recording.float_type if self._recording.float_type.bits == 16 else BFLOAT16
         tensors = _tensors(program, extents, {observed_half: half} if half and observed != observed_half else {})
         tensors |= {name: TensorInfo(each.shape, each.dtype) for name, each in self._recording.weights.items()}
-        inputs, none = tuple(each.name for each in program.inputs), frozenset[str]()
+        given, none = _inputs(program, tensors, extents.get("batch", 1)), frozenset[str]()
+        tensors, inputs = tensors | given, tuple(given)
         branches, sizes = (index, observed, trips), self._sizes(extents)
         return Shapes(inputs, program.answers + program.held, tensors, none, none, {}, branches, sizes, tuple(notes))
 
@@ -140,13 +141,27 @@ class CapturedModel(Model):
             if (extent - example[axis]) % (step := program.free.get(axis, 1)):
                 text = f"The module was seen to run only where {axis} changes in steps of {step} from {example[axis]}."
                 yield Note(f"{text} It may refuse {extent}.", guess=True)
-            if extent < _observed(program, axis, example) and any(each.axis == axis for each in program.repetitions):
-                yield Note(f"Loops over {axis} are counted with the example's trips, which are more.", guess=True)
+        if asked.get("batch", example.get("batch")) != example.get("batch"):
+            for name, shape, *_ in program.inputs:
+                if shape and "batch" not in shape and name not in chain(*program.samples):
+                    yield Note(f"The input {name} is taken to be as large as the example at any batch.", guess=True)
 
 
 def _observed(program: Program, axis: str, example: Mapping[str, int]) -> int:
     """A batch of one is observed as two, since it can't be told from an axis that is broadcast."""
     return max(example[axis], 2) if axis == "batch" and axis in program.free else example[axis]
+
+
+def _inputs(program: Program, tensors: Mapping[str, TensorInfo], batch: int) -> dict[str, TensorInfo]:
+    """A list with an item for each sample is cut short, or gets more items like its last."""
+    inputs = {each.name: tensors[each.name] for each in program.inputs}
+    if surplus := {*chain(*program.samples[batch:])}:
+        for name in surplus.difference(*(step.inputs for step in program.steps)):
+            del inputs[name]
+    elif program.samples:
+        further = range(1, batch - len(program.samples) + 1)
+        inputs |= {f"{name} (batch +{count})": inputs[name] for count in further for name in program.samples[-1]}
+    return inputs
 
 
 def _tensors(program: Program, axes: Mapping[str, int], retyped: Mapping[DType, DType]) -> dict[str, TensorInfo]:

@@ -75,6 +75,7 @@ class Program:
     free: Mapping[str, int]  # the axes that may change, each with the step in which it was seen to
     repetitions: tuple[Repetition, ...] = ()
     guesses: tuple[str, ...] = ()
+    samples: tuple[tuple[str, ...], ...] = ()  # the inputs of each, where they come in lists with an item a sample
 
 
 @dataclass(frozen=True)

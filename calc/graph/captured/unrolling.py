@@ -1,6 +1,6 @@
-"""Give a Python loop over samples or time steps more trips than were observed, by repeating its last one."""
+"""Give a Python loop over samples or time steps other trips than were observed: repeat its last one, or drop it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from calc.errors import Error
@@ -13,7 +13,50 @@ def unrolled(program: Program, more_trips: Mapping[str, int]) -> Program:
     for axis, count in more_trips.items():
         if count > 0:
             program = _Unroller(program, axis, count).program()
+        for _ in range(-count):
+            program = _without_last_trip(program, axis)
     return program
+
+
+def _without_last_trip(program: Program, axis: str) -> Program:
+    """The trip before takes its place. A loop stays as it is where that one ran other code, as a first trip may."""
+    steps = program.steps
+    loops = [
+        (start, stop)
+        for each, start, stop in program.repetitions
+        if each == axis
+        and 2 * start >= stop
+        and _outline(steps[2 * start - stop : start]) == _outline(steps[start:stop])
+    ]
+    earlier = {index: index - (stop - start) for start, stop in loops for index in range(start, stop)}
+    pairs = [pair for a, b in earlier.items() for pair in zip(steps[a].outputs, steps[b].outputs, strict=True)]
+    twins, last = {own.name: twin.name for own, twin in pairs}, {twin.name: own for own, twin in pairs}
+    kept = [index for index in range(len(steps)) if index not in earlier]
+    position = {index: at for at, index in enumerate(kept)}
+    for index in sorted(earlier):
+        position[index] = position[earlier[index]]
+
+    def read(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(twins.get(name, name) for name in names if twins.get(name) not in names)
+
+    def result(old: Result) -> Result:
+        at = last.get(old.name, old).dropped_after
+        return old._replace(dropped_after=None if at is None else position[at])
+
+    return replace(
+        program,
+        steps=tuple(
+            each._replace(inputs=read(each.inputs), outputs=tuple(map(result, each.outputs)))
+            for each in map(steps.__getitem__, kept)
+        ),
+        answers=read(program.answers),
+        held=read(program.held),
+        repetitions=tuple(Repetition(a, position[b], position[c - 1] + 1) for a, b, c in program.repetitions),
+    )
+
+
+def _outline(steps: Sequence[Step]) -> list[tuple[int, int]]:
+    return [(each.site, len(each.outputs)) for each in steps]
 
 
 class _Unroller:
@@ -29,9 +72,9 @@ class _Unroller:
         self._successor: dict[str, tuple[str, Repetition]] = {}
         for index, loop in self._loop_of.items():
             step, before = program.steps[index], program.steps[max(index - (loop.stop - loop.start), 0)]
-            for own, twin in zip(step.outputs, before.outputs, strict=False):
-                self._twin[own.name] = twin if before.site == step.site else own
-                self._successor[self._twin[own.name].name] = own.name, loop
+            twins = before.outputs if _outline([before]) == _outline([step]) else step.outputs
+            for own, twin in zip(step.outputs, twins, strict=True):
+                self._twin[own.name], self._successor[twin.name] = twin, (own.name, loop)
         self._order: list[tuple[int, int]] = []  # each new step, as an old one and a trip
         for index in range(len(program.steps)):
             self._order.append((index, 0))

@@ -38,7 +38,8 @@ def _trace(network: Network, scenario: Scenario, hardware: Hardware) -> Trace:
         devices += loop.runtime.devices(loop.steps, network.abridged.repeats if network.abridged else ())
     architecture, tables = network.architecture, modules[0].tables()
     # A local variable can keep an activation alive. Training keeps most of them anyway.
-    unseen = 0 if scenario.training else max((size for _, _, size in [*tables.results.values()][:-1]), default=0)
+    certain = scenario.training or architecture.knows_lifetimes
+    unseen = 0 if certain else max((size for _, _, size in [*tables.results.values()][:-1]), default=0)
     return Trace(
         devices=tuple(devices),
         layer_names=architecture.layer_names,
