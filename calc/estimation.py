@@ -11,11 +11,13 @@ from calc.dtypes import BFLOAT16
 from calc.errors import Error
 from calc.evaluation import Probe, evaluate, probe, widened, workspace_sizes
 from calc.gc_pause import gc_paused
+from calc.graph.configs.model import LanguageModel
 from calc.network.model import Model, at_sizes
 from calc.network.shapes import Shapes
 from calc.notes import Note
 from calc.result import Estimate
-from calc.scenario import DEFAULT_OPTIMIZER, Scenario
+from calc.scenario import Scenario
+from calc.serving import Deployment
 from calc.simulate import onnxruntime
 from calc.simulate.tracing import trace_of
 from calc.text import in_a_row
@@ -56,6 +58,8 @@ def estimate_together(jobs: Sequence[tuple[Model, Scenario]], *, doubts: WhenToD
 @gc_paused()
 def probe_together(jobs: Sequence[tuple[Model, Scenario]]) -> Probe:
     settled, card, correction = _placed(jobs)
+    if server := _deployment(settled, card, correction):
+        return server.probe()
     traces = [_trace(job, card, correction) for job in settled]
     return probe(_in_one_process(settled, traces, card, correction), card, correction, settled[0].scenario)
 
@@ -90,12 +94,15 @@ def _settled(model: Model, scenario: Scenario) -> Settled:
     if not scenario.allocator and not scenario.needs_pytorch and onnxruntime.only_runs_here(shapes):
         allocator = "onnxruntime"
     notes = (*shapes.notes, _IDLE_OPTIMIZER) if scenario.optimizer and not scenario.training else shapes.notes
-    optimizer = (scenario.optimizer or DEFAULT_OPTIMIZER) if scenario.training else None
+    optimizer = scenario.optimizer_used if scenario.training else None
     filled_in = replace(with_sizes_used(shapes, scenario), optimizer=optimizer, allocator=allocator)
     return Settled(model, filled_in, shapes, notes)
 
 
 def _estimate(jobs: Sequence[Settled], card: Card | None, correction: Correction, when: WhenToDoubt) -> Estimate:
+    if server := _deployment(jobs, card, correction):
+        served = server.estimate()
+        return replace(served, notes=(*jobs[0].notes, *served.notes, *_card_notes(jobs[0].scenario, card)))
     traces = [_trace(job, card, correction) for job in jobs]
     result = evaluate(_in_one_process(jobs, traces, card, correction), card, correction, jobs[0].scenario)
     notes = [*(note for job in jobs for note in job.notes), *result.notes]
@@ -107,6 +114,15 @@ def _estimate(jobs: Sequence[Settled], card: Card | None, correction: Correction
         if doubts := list(dict.fromkeys(doubt for each in traces for doubt in each.doubts)):
             notes.append(Note(f"The upper end of the range allows for {in_a_row(doubts)}."))
     return replace(result, notes=tuple(dict.fromkeys(notes)))
+
+
+def _deployment(jobs: Sequence[Settled], card: Card | None, correction: Correction) -> Deployment | None:
+    if not any(job.scenario.serving for job in jobs):
+        return None
+    (model, scenario, *_), *others = jobs
+    if others or not isinstance(model, LanguageModel):
+        raise Error("A vLLM server holds one model. Estimate the others alone, and give what they need as occupied.")
+    return Deployment(model, scenario, card, correction)
 
 
 def _trace(job: Settled, card: Card | None, correction: Correction, worst_case: bool = False) -> Trace:
@@ -128,8 +144,7 @@ def _doubt_bytes(job: Settled, trace: Trace, card: Card | None, correction: Corr
     return max(worst - likely, 0) + trace.unseen_bytes
 
 
-def _scenario_notes(job: Settled, card: Card | None) -> Iterator[Note]:
-    scenario = job.scenario
+def _card_notes(scenario: Scenario, card: Card | None) -> Iterator[Note]:
     if card and scenario.budget and scenario.budget > card.usable_bytes:
         usable = format_bytes(card.usable_bytes)
         if card.id == HOST:
@@ -137,14 +152,19 @@ def _scenario_notes(job: Settled, card: Card | None) -> Iterator[Note]:
         else:
             text = f"The budget is more than the {card.name}'s usable {usable}, so the verdict is for the card."
             yield Note(f"{text} To plan for the budget alone, name no card.", setting="budget")
+    if card and (0, 0) < card.compute_capability < (8, 0) and scenario.float_type == BFLOAT16:
+        yield Note(f"The {card.name} has no native bfloat16: it is slow or refused there. Use fp16.")
+
+
+def _scenario_notes(job: Settled, card: Card | None) -> Iterator[Note]:
+    scenario = job.scenario
+    yield from _card_notes(scenario, card)
     if scenario.framework != "pytorch":
         return
     if onnxruntime.only_runs_here(job.shapes):
         text = "Only ONNX Runtime can run this graph. These figures put its operators through PyTorch's allocator."
         advice = " Quantised weights don't train: for training, export the model before it is optimised."
         yield Note(text + advice * scenario.training, guess=True, setting="allocator")
-    if card and (0, 0) < card.compute_capability < (8, 0) and scenario.float_type == BFLOAT16:
-        yield Note(f"The {card.name} has no native bfloat16: it is slow or refused there. Use fp16.")
     yield _NOT_MODELLED
 
 

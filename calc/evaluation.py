@@ -14,7 +14,7 @@ from calc.errors import Error
 from calc.notes import Note
 from calc.result import Estimate
 from calc.scenario import Scenario
-from calc.traces.events import Workspace
+from calc.traces.events import PerMultiprocessor, Workspace
 from calc.traces.requests import Requests
 from calc.traces.trace import Trace
 from calc.units import MIB, format_bytes
@@ -117,6 +117,8 @@ def _workspace_bytes(hardware: Hardware, correction: Correction, workspace: Work
         return correction.workspace(workspace)
     if isinstance(workspace, Recurrence):
         return correction.recurrent_space(workspace)
+    if isinstance(workspace, PerMultiprocessor):
+        return workspace.size * hardware.multiprocessors
     return workspace.bytes_on(hardware) if isinstance(workspace, Reduction) else hardware.cublas_workspace
 
 

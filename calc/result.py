@@ -21,6 +21,18 @@ class ActivationRow(LayerRun):
 
 
 @dataclass(frozen=True)
+class Server:
+    """What vLLM makes of a card."""
+
+    cache_tokens: int  # as it logs them
+    low_cache_tokens: int
+    high_cache_tokens: int
+    starts: bool
+    requests: int  # as long as `context`, at once
+    longest_context: int  # with which it would start
+
+
+@dataclass(frozen=True)
 class Estimate:
     """With several GPUs the figures are the fullest one's, and `gpu_bytes` has each."""
 
@@ -41,6 +53,11 @@ class Estimate:
     notes: tuple[Note, ...]
     _trace: Trace = field(repr=False, compare=False)
     _histories: Sequence[History] = field(repr=False, compare=False)  # the fullest GPU's first
+    server: Server | None = None  # under vLLM, on a card or a budget
+
+    @property
+    def cache_tokens(self) -> int | None:
+        return self.server.cache_tokens if self.server else None
 
     @cached_property
     def weights(self) -> Sequence[WeightRow]:
@@ -84,6 +101,8 @@ class Estimate:
             "parts": dict(self.parts),
             "peak": {"step": self.peak.step, "phase": str(self.peak.phase), "layer": self.peak.layer},
             "gpu_bytes": list(self.gpu_bytes),
+            "cache_tokens": self.cache_tokens,
+            "server": self.server and asdict(self.server),
             "scenario": {"mode": self.scenario.mode, **self.scenario.settings()},
             "notes": [asdict(note) for note in self.notes],
         }

@@ -37,6 +37,9 @@ class Allocator(ABC, Generic[Handle]):
     @abstractmethod
     def free(self, block: Handle) -> None: ...
 
+    def release(self) -> None:
+        """Give what is unused back to the device."""
+
     def run(self, events: Sequence[int], ledger: Ledger) -> bool:
         """False where it runs out of memory."""
         live, changes = ledger.live, ledger.changes

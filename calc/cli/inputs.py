@@ -14,6 +14,7 @@ from calc.advice.diagnosis.pasted import LONGEST
 from calc.advice.searches.sweeps import MOST_POINTS
 from calc.cli.flags import Settings
 from calc.errors import Error, did_you_mean
+from calc.graph.configs.hub import is_hub_id
 from calc.network.model import Model
 from calc.scenario import SETTINGS, Scenario
 from calc.scenario.kinds import CardName, Count, ImageSize, LayerName, Memory, Text
@@ -44,9 +45,11 @@ def request_from(names: Sequence[str], settings: Settings) -> Request:
 
 
 def model_from(typed: str) -> Model:
-    """A file, or else layer widths or a name from the gallery."""
-    if os.path.lexists(typed) or Path(typed).suffix.lower() == ".onnx":
+    """A file or a folder, or else a Hub id, layer widths or a name from the gallery."""
+    if os.path.lexists(typed) or Path(typed).suffix.lower() in (".onnx", ".json"):
         return graph.load(typed)
+    if is_hub_id(typed) and typed not in graph.gallery():  # a title can hold a slash
+        return graph.from_hub(typed)
     if re.fullmatch(r"[\d\s,x×>-]+", typed):
         return graph.mlp(typed)
     try:

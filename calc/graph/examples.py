@@ -7,6 +7,7 @@ from pathlib import Path
 
 from calc.bundled import DATA
 from calc.errors import Error, did_you_mean
+from calc.graph.configs.hub import NotFetched, fetch_config, looks_like_id
 from calc.graph.loading import load
 from calc.network.model import Model
 
@@ -19,8 +20,9 @@ def _titles() -> Mapping[str, str]:
 
 
 def gallery() -> dict[str, Path]:
-    """The bundled graphs without weights, by title. The first is the opening example."""
-    return {title: DATA / "gallery" / f"{name}.onnx" for name, title in _titles().items()}
+    """The bundled graphs without weights, and the language models' configs, by title. The first is the opening one."""
+    files = {path.stem: path for path in (DATA / "gallery").iterdir()}
+    return {title: files[name] for name, title in _titles().items()}
 
 
 def gallery_names() -> tuple[str, ...]:
@@ -40,6 +42,22 @@ def example(name: str) -> Model:
         raise Error(f"The gallery has no {name!r}.{did_you_mean(name, spellings)} Choose from {', '.join(spellings)}.")
     title = _titles()[matches[0]]
     return load(gallery()[title], title)
+
+
+def from_hub(model_id: str) -> Model:
+    """Never from a local path. Where the Hub refuses and the gallery has the model, the error says so."""
+    if not looks_like_id(model_id):
+        raise Error(f"{model_id!r} is not a Hub id. Write it as owner/name, like Qwen/Qwen3-8B.")
+    try:
+        return load(fetch_config(model_id), model_id)
+    except NotFetched as error:
+        typed = _plain(model_id.partition("/")[2])
+        known = (
+            f" The gallery's {title} needs no Hub: choose {name}."
+            for name, title in _titles().items()
+            if typed.startswith(_plain(title))
+        )
+        raise NotFetched(f"{error}{next(known, '')}") from None
 
 
 def _plain(name: str) -> str:

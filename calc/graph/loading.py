@@ -1,6 +1,7 @@
-"""Open an ONNX file."""
+"""Open an ONNX file, or a language model's config."""
 
 import os
+import re
 import stat
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from calc.errors import Error, did_you_mean
 from calc.gc_pause import gc_paused
 from calc.graph.captured.file import from_onnx
 from calc.graph.captured.model import CapturedModel
+from calc.graph.configs.config import LARGEST_FILE, Config
+from calc.graph.configs.hub import fetch_config, is_hub_id
+from calc.graph.configs.model import LanguageModel
 from calc.graph.onnx_model import OnnxModel
 from calc.graph.reading import file_types
 from calc.graph.reading.builder import build, opset_versions
@@ -21,10 +25,17 @@ from calc.network.model import Model
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 _IR_VERSION_TAG = b"\x08"  # every exporter writes this field first
+_JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,64}\{[\s\0]*[\"}]")  # in any Unicode encoding
+_CONFIG = "config.json"
 
 
 def load(source: Source, name: str | None = None) -> Model:
-    """Read a model from a path or from a file's bytes, without its weights. Any bad input raises `calc.Error`."""
+    """Read a model without its weights. Any bad input raises `calc.Error`.
+
+    It takes an ONNX file or a config.json, by path or as bytes; a folder with a config.json; or a Hub id.
+    """
+    if isinstance(source, str) and is_hub_id(source):
+        return load(fetch_config(source), name or source)
     if isinstance(source, bytes | bytearray | memoryview):
         with memoryview(source) as view, view.cast("B") as content:
             return _read(content, name or "model.onnx", name or "The file", folder=None)
@@ -32,7 +43,7 @@ def load(source: Source, name: str | None = None) -> Model:
         raise Error(f"A model is loaded from a path or from bytes, not from {type(source).__name__}.")
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path's own raises where the user is unknown
     try:
-        return _read_file(path, name or path.name)
+        return _read_file(path, name or _title(path))
     except FileNotFoundError:
         raise Error(f"There is no file {path}.{_suggestion(path) or ' Check the path.'}") from None
     except (OSError, ValueError) as error:
@@ -40,11 +51,23 @@ def load(source: Source, name: str | None = None) -> Model:
         raise Error(f"{path} can't be read: {reason}. Check the path and its permissions.") from None
 
 
+def _title(path: Path) -> str:
+    """Every config has the same name, so it goes by its folder's."""
+    place = Path(os.path.abspath(path))  # noqa: PTH100 - resolve would follow the Hub cache's links
+    return place.parent.name or place.name if place.name == _CONFIG else place.name
+
+
 def _read_file(path: Path, name: str) -> Model:
     status = path.stat()
     if stat.S_ISDIR(status.st_mode):
+        if config := next((path / each for each in (_CONFIG, "adapter_config.json") if (path / each).is_file()), None):
+            return _read_file(config, name)
         models = _models_in(path) or [f"onnx/{each}" for each in _models_in(path / "onnx")]
-        remedy = f"Give one of the files in it: {', '.join(models[:5])}." if models else "Give an .onnx file."
+        remedy = (
+            f"Give one of the files in it: {', '.join(models[:5])}."
+            if models
+            else "Give an .onnx file or a config.json."
+        )
         raise Error(f"{path} is a folder, not an ONNX model. {remedy}")
     if not stat.S_ISREG(status.st_mode):
         raise Error(f"{path} is a device or a pipe, not an ordinary file. Save the model to a file, and give that.")
@@ -56,6 +79,10 @@ def _read(content: Buffer, name: str, subject: str, folder: Path | None) -> Mode
     if not len(content):
         raise Error(f"{subject} is empty. Export or download the model again.")
     head = bytes(content[: file_types.HEAD_BYTES])
+    if _JSON.match(head) or (subject.lower().endswith(".json") and not file_types.by_content(subject, head)):
+        if len(content) > LARGEST_FILE:
+            raise Error(f"{subject} is too large to be a model's config. Give the config.json beside it.")
+        return LanguageModel(name, Config.parse(bytes(content[: len(content)]), subject))
     starts_like_onnx = head.startswith(_IR_VERSION_TAG)
     try:
         if not starts_like_onnx and (mistake := file_types.by_content(subject, head)):

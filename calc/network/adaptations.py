@@ -1,15 +1,15 @@
-"""The user's changes to the model: cut it, freeze it, add LoRA, quantise it, keep a KV cache."""
+"""The user's changes to the model: cut it, freeze it, quantise it, keep a KV cache or only the last logits."""
 
 from dataclasses import replace
 
-from calc.dtypes import FLOAT32
 from calc.errors import Error
 from calc.network.attention import before_repetition, spelt_out_attentions
 from calc.network.draft import Draft
-from calc.network.layers import NUMBER, Layer
+from calc.network.layers import Layer
 from calc.network.naming import last_named
 from calc.notes import Note
-from calc.text import counted
+
+_AFTER_LOGITS = frozenset({"Div", "Tanh", "Mul", "Add", "Cast", "Upcast"})  # soft-capping, a bias, a cast
 
 
 def cut_after(network: Draft, name: str) -> None:
@@ -22,35 +22,32 @@ def freeze_through(network: Draft, name: str) -> None:
     network.freeze(tensor for layer in layers for tensor in layer.inputs)
 
 
-def add_lora(network: Draft, rank: int) -> None:
-    """As PEFT does for "all-linear": in float32, beside every nn.Linear but the output layer. All else is frozen."""
-    targets = [layer for layer in _inner_linears(network, "LoRA adapts") if network.stored[layer.inputs[1]].trainable]
-    network.freeze(network.stored)
-    adapters: dict[str, tuple[str, str]] = {}
-    additions = {}
-    for layer in targets:
-        weight, axis = network.stored[layer.inputs[1]], layer.attributes["outputs_axis"]
-        if weight.name not in adapters:
-            shapes = {"lora_A": (rank, weight.shape[1 - axis]), "lora_B": (weight.shape[axis], rank)}
-            down, up = (
-                network.store(f"{layer.module or layer.name}.{part}.weight", shape, FLOAT32)
-                for part, shape in shapes.items()
-            )
-            network.stored |= {name: replace(network.stored[name], keeps_type=True) for name in (down, up)}
-            adapters[weight.name] = down, up
-        additions[layer] = _adapter(network, layer, *adapters[weight.name])
-    network.append(additions)
+def quantise(network: Draft, width: str) -> None:
+    """As bitsandbytes does: every Linear but the output layer."""
+    if network.prequantised:
+        network.notes.append(
+            Note("The checkpoint is quantised already, so quantize changes nothing.", setting="quantize")
+        )
+        return
+    for name in (*(layer.inputs[1] for layer in inner_linears(network, "Quantisation shrinks")), *network.idle_linears):
+        network.stored[name] = replace(network.stored[name], frozen=True, quantised=width)
+    text = f"Linear weights but the last are {width}, laid out as bitsandbytes does."
     network.notes.append(
-        Note(f"LoRA of rank {rank} trains beside {counted(len(adapters), 'Linear layer')}. All else is frozen.")
+        Note(text + " Its experts are no Linear layers, and stay as they are." * network.has_all(["Experts"]))
     )
 
 
-def quantise(network: Draft, width: str) -> None:
-    """As bitsandbytes does: every Linear but the output layer."""
-    for layer in _inner_linears(network, "Quantisation shrinks"):
-        network.stored[layer.inputs[1]] = replace(network.stored[layer.inputs[1]], frozen=True, quantised=width)
-    text = f"Linear weights but the last are {width}, laid out as bitsandbytes does. No measurement backs this."
-    network.notes.append(Note(text, guess=True))
+def keep_last_logits(network: Draft) -> None:
+    """The output layer runs on the last position alone, as with transformers' `logits_to_keep=1`."""
+    linears = network.of_kind("Linear")
+    reached = network.downstream(linears[-1].output.__eq__) if linears else set()
+    kinds = {layer.kind for layer in network.layers if not reached.isdisjoint(layer.inputs)}
+    if not linears or len(network.shape(linears[-1].output)) != 3 or not kinds <= _AFTER_LOGITS:
+        raise Error("This model does not end in a Linear layer with logits for each token. Leave last_logits out.")
+    head = linears[-1]
+    last = network.variant(head.inputs[0], "last position")
+    select = Layer(f"{head.name}/LastPosition", "LastPosition", head.inputs[:1], (last,), head.scope)
+    network.rewrite({head: [select, replace(head, inputs=(last, *head.inputs[1:]))]})
 
 
 def keep_cache(network: Draft, asked: bool | None) -> None:
@@ -85,7 +82,7 @@ def _position(network: Draft, name: str, setting: str) -> int:
     return last_named([(layer.name, layer.scope, layer.outputs) for layer in network.layers], name, setting)
 
 
-def _inner_linears(network: Draft, what: str) -> list[Layer]:
+def inner_linears(network: Draft, what: str) -> list[Layer]:
     """Libraries replace nn.Linear modules. nn.MultiheadAttention calls none: it multiplies by its weights itself."""
     attending = {layer.module for layer in network.of_kind("Attention", "Softmax") if layer.scope}
     linears = [layer for layer in network.of_kind("Linear")[:-1] if layer.module not in attending]
@@ -94,18 +91,3 @@ def _inner_linears(network: Draft, what: str) -> list[Layer]:
             f"{what} the Linear layers before the output layer, and this model has no unquantised ones. Leave it out."
         )
     return linears
-
-
-def _adapter(network: Draft, base: Layer, down: str, up: str) -> list[Layer]:
-    """(result + B(A(x.float())) * scale).to(result.dtype)"""
-    parts = ("A's input", "A", "B", "scaled", "summed", "adapted")
-    wide, low, high, scaled, total, adapted = (network.variant(base.output, part) for part in parts)
-    linear = {"outputs_axis": 0}
-    return [
-        Layer(f"{base.name}/lora_upcast", "Upcast", base.inputs[:1], (wide,), base.scope),
-        Layer(f"{base.name}/lora_A", "Linear", (wide, down), (low,), base.scope, linear),
-        Layer(f"{base.name}/lora_B", "Linear", (low, up), (high,), base.scope, linear),
-        Layer(f"{base.name}/lora_scale", "Mul", (high, NUMBER), (scaled,), base.scope),
-        Layer(f"{base.name}/lora_add", "Add", (base.output, scaled), (total,), base.scope),
-        Layer(f"{base.name}/lora_downcast", "ToLinearType", (total,), (adapted,), base.scope),
-    ]

@@ -29,6 +29,8 @@ class Architecture:
     held: frozenset[str] = frozenset()  # outputs that no loss reads
     knows_lifetimes: bool = False  # no variable can hold a tensor for longer than `releases` says
     checkpoints_itself: bool = False  # its own code checkpoints the blocks
+    pretrained: bool = False  # a language model that transformers loads from a checkpoint
+    prequantised: bool = False  # whose weights are quantised already
 
     @cached_property
     def readers(self) -> Mapping[str, Sequence[int]]:

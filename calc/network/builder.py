@@ -6,7 +6,7 @@ net.outputs = (net.linear("fc", x, 10),)
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import asdict, dataclass, replace
@@ -25,10 +25,11 @@ from calc.scenario import Scenario
 from calc.units import format_shape
 
 Extent = int | str | Callable[[Sizes], int]  # a number, a field of Sizes, or a formula over them
+Extents = tuple[Extent, ...]
 
 
 class Symbolic(NamedTuple):
-    shape: tuple[Extent, ...]
+    shape: Extents
     dtype: DType
 
 
@@ -40,6 +41,7 @@ class Builder:
         self.tensors: dict[str, Symbolic] = {}
         self.inputs: list[str] = []
         self.outputs: tuple[str, ...] = ()
+        self.carried: dict[str, str] = {}  # the cache input that each of these results is in the next pass
         self.locals: list[tuple[str, tuple[str, ...]]] = []  # tensors that a module holds until it returns
         self._scope: tuple[str, ...] = ()
         self._calls: Counter[str] = Counter()
@@ -58,14 +60,17 @@ class Builder:
         assert isinstance(extent, int)
         return extent
 
-    def input(self, name: str, shape: tuple[Extent, ...], dtype: DType) -> str:
+    def input(self, name: str, shape: Extents, dtype: DType) -> str:
         self.inputs.append(name)
         self.tensors[name] = Symbolic(shape, dtype)
         return name
 
-    def parameter(self, name: str, shape: Shape, dtype: DType | None = None, *, buffer: bool = False) -> str:
+    def parameter(
+        self, name: str, shape: Shape, dtype: DType | None = None, *, buffer: bool = False, **more: Any
+    ) -> str:
+        """`more` are further fields of `Stored`."""
         path = self.path(name)
-        self.stored[path] = Stored(path, shape, dtype or self.dtype, parameter=not buffer)
+        self.stored[path] = Stored(path, shape, dtype or self.dtype, parameter=not buffer, **more)
         self.tensors[path] = Symbolic(shape, dtype or self.dtype)
         return path
 
@@ -73,19 +78,35 @@ class Builder:
         self,
         kind: str,
         *inputs: str,
-        shape: tuple[Extent, ...] | None = None,
+        shape: Extents | None = None,
         dtype: DType | None = None,
         named: str = "",
         in_place: bool = False,
         **attributes: Any,
     ) -> str:
         """One layer. Its result is like its first input, unless `shape` or `dtype` says otherwise."""
-        name = self._unique(f"{self._scope[-1]}/{kind}" if self._scope else kind)
+        name = self._unique(kind)
         first = next((self.tensors[each] for each in inputs if each), Symbolic((), self.dtype))
         output = named or name
         self.tensors[output] = Symbolic(first.shape if shape is None else shape, dtype or first.dtype)
         self.layers.append(Layer(name, kind, inputs, (output,), self._scope, attributes, in_place=in_place))
         return output
+
+    def several(self, kind: str, *inputs: str, shapes: Sequence[Extents], **attributes: Any) -> tuple[str, ...]:
+        """One layer with a result of each of these shapes."""
+        name = self._unique(kind)
+        outputs = tuple(f"{name}:{index}" for index in range(len(shapes)))
+        self.tensors.update(zip(outputs, (Symbolic(shape, self.dtype) for shape in shapes), strict=True))
+        self.layers.append(Layer(name, kind, inputs, outputs, self._scope, attributes))
+        return outputs
+
+    def cache(self, name: str, shape: Extents, dtype: DType | None = None) -> str:
+        """An input that the last pass left. `carried` says which result it was there."""
+        self.tensors[self.path(name)] = Symbolic(shape, dtype or self.dtype)
+        return self.path(name)
+
+    def shape(self, tensor: str) -> Extents:
+        return self.tensors[tensor].shape
 
     def linear(self, name: str, x: str, width: int, *, bias: bool = False, named: str = "") -> str:
         with self.module(name):
@@ -98,7 +119,8 @@ class Builder:
         """They are variables of the module that is running, and live until it returns."""
         self.locals += [(tensor, self._scope) for tensor in tensors]
 
-    def _unique(self, name: str) -> str:
+    def _unique(self, kind: str) -> str:
+        name = f"{self._scope[-1]}/{kind}" if self._scope else kind
         self._calls[name] += 1
         return name if self._calls[name] == 1 else f"{name}_{self._calls[name] - 1}"
 
@@ -138,10 +160,8 @@ class _Evaluated(Mapping[str, TensorInfo]):
 
 
 def shapes_of(net: Builder, sizes: Sizes, notes: tuple[Note, ...] = (), branches: object = ()) -> Shapes:
-    none: frozenset[str] = frozenset()
-    return Shapes(
-        tuple(net.inputs), net.outputs, _Evaluated(net.tensors, sizes), none, none, {}, branches, sizes, notes
-    )
+    tensors, caches = _Evaluated(net.tensors, sizes), (frozenset(net.carried.values()), frozenset(net.carried))
+    return Shapes(tuple(net.inputs), net.outputs, tensors, *caches, {}, branches, sizes, notes, carried=net.carried)
 
 
 def draft_of(net: Builder, shapes: Shapes, worst_case: bool) -> Draft:

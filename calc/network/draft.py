@@ -27,6 +27,9 @@ class Draft:
     scores: tuple[str, ...] = ()  # a detector's outputs that hold a logit for each box and class
     loss: str | None = None  # the one that this kind of network usually trains with
     is_decoder: bool = False  # whether transformers would keep a KV cache for it
+    pretrained: bool = False  # a language model that transformers loads from a checkpoint
+    prequantised: bool = False  # whose weights are quantised already
+    idle_linears: tuple[str, ...] = ()  # the weights of Linear layers that never run, as in a vision tower
     held: frozenset[str] = frozenset()  # outputs that the caller holds, and that no loss reads
     knows_lifetimes: bool = False  # whether `variables` has all that Python holds, arguments too
     stand_ins: dict[str, str] = field(default_factory=dict)  # for each tensor that a pass made, one of its shape
@@ -103,7 +106,8 @@ class Draft:
     def stored_in_use(self) -> list[str]:
         """In the order of first use, which is nearly always the order in which a model declares them."""
         used = (*(tensor for layer in self.layers for tensor in layer.inputs), *self.outputs)
-        return [tensor for tensor in dict.fromkeys(used) if tensor in self.stored]
+        idle = (name for name, each in self.stored.items() if each.idle)
+        return [tensor for tensor in dict.fromkeys((*used, *idle)) if tensor in self.stored]
 
     def shape(self, tensor: str) -> Shape:
         stored = self.stored.get(tensor)

@@ -80,9 +80,11 @@ class Stored:
     dtype: DType
     parameter: bool
     frozen: bool = False
-    quantised: str | None = None  # one of Scenario's `quantize`
+    quantised: str | None = None  # one of Scenario's `quantize`, or mxfp4
+    block: int = 0  # quantised weights for each scale, where that is not the format's usual number
     idle: bool = False  # it asks for a gradient, but the loss does not depend on it
     keeps_type: bool = False  # it is not cast with the model
+    merged_from: int = 0  # how many tensors the checkpoint has in its place, for each expert
 
     @property
     def trainable(self) -> bool:

@@ -3,24 +3,27 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from calc.errors import Error
 from calc.memo import Memo
-from calc.network.adaptations import add_lora, cut_after, freeze_through, keep_cache, quantise
+from calc.network.adaptations import cut_after, freeze_through, keep_cache, keep_last_logits, quantise
 from calc.network.architecture import Architecture
 from calc.network.draft import Draft
+from calc.network.lora import add_lora
 from calc.network.network import Network, finish
 from calc.network.repeats import Abridged
 from calc.network.shapes import Input, Shapes, Sizes, TensorInfo
 from calc.notes import Note
 from calc.scenario import NOTHING_FROZEN, Scenario
 
-_OVERRULED = ("batchnorm", "attention", "tied_embeddings", "dropout")  # what a source may hide
+_OVERRULED = ("batchnorm", "attention", "tied_embeddings", "dropout", "padding")  # what a source may hide
 
 
 class Model(ABC):
     """A loaded model. Pass it to `calc.estimate`; its attributes other than `name` and `save` are not public."""
+
+    from_config: ClassVar[bool] = False  # a language model, which can generate and be served
 
     def __init__(self, name: str, inputs: tuple[Input, ...], torch_version: str | None = None) -> None:
         self.name, self.inputs, self.torch_version = name, inputs, torch_version
@@ -74,11 +77,14 @@ class Model(ABC):
             cut_after(draft, scenario.cut)
         else:
             self.trim(draft, scenario, shapes_given)
-        if scenario.lora:
-            add_lora(draft, scenario.lora)
+        frozen = [name for name, each in draft.stored.items() if not (each.trainable or each.quantised)]
         if scenario.quantize:
             quantise(draft, scenario.quantize)
-        if not scenario.training:
+        if scenario.lora:
+            add_lora(draft, scenario.lora, scenario.lora_targets, frozen)
+        if scenario.last_logits or scenario.generate:
+            keep_last_logits(draft)
+        if not (scenario.training or draft.pretrained):
             keep_cache(draft, scenario.kv_cache)
         return draft
 
@@ -94,6 +100,9 @@ def at_sizes(model: Model, scenario: Scenario) -> Shapes:
     """`Model.shapes`, for arguments that come from a user."""
     if not isinstance(scenario, Scenario):
         raise Error(f"Expected a calc.Scenario, not {type(scenario).__name__}. Build one: calc.Scenario(batch=8).")
+    if (scenario.generate or scenario.serving) and not _checked(model).from_config:
+        what = "generate" if scenario.generate else "vLLM"
+        raise Error(f"{what} needs a language model by its config.json or its Hub id, and {model.name} is a graph.")
     return _checked(model).shapes(scenario)
 
 

@@ -46,6 +46,8 @@ def finish(draft: Draft) -> tuple[Architecture, Abridged | None]:
         held=frozenset(name for name in draft.outputs if draft.original(name) in draft.held),
         knows_lifetimes=draft.knows_lifetimes,
         checkpoints_itself=bool(checkpointed),
+        pretrained=draft.pretrained,
+        prequantised=draft.prequantised,
     )
     return architecture, abridge(architecture, draft.shapes)
 

@@ -62,6 +62,7 @@ class Shapes:
     branches: Hashable  # equal wherever the same layers run
     sizes: Sizes
     notes: tuple[Note, ...]
+    carried: Mapping[str, str] = field(default_factory=dict, kw_only=True)  # the input that a cache output becomes
 
 
 class CannotRun(Error):

@@ -8,14 +8,30 @@ from typing import Any
 
 from calc.dtypes import FLOAT_TYPES, DType, Shape
 from calc.errors import Error
-from calc.scenario.kinds import CardName, Choice, Count, ImageSize, LayerName, Memory, Shapes, Switch, TorchVersion
+from calc.scenario.kinds import (
+    CardName,
+    Choice,
+    Condition,
+    Count,
+    Fraction,
+    ImageSize,
+    LayerName,
+    Memory,
+    Shapes,
+    Switch,
+    Text,
+    TorchVersion,
+)
 from calc.scenario.setting import OFF, STAGES, Group, Setting, Stage, setting
 
-DEFAULT_OPTIMIZER = "adamw"
+ALL_LINEAR = "all-linear"
+VLLM_FRACTION = 0.9  # its default gpu_memory_utilization
 NOTHING_FROZEN = "none"  # as `freeze`, it overrules the guess that part of a detector is frozen
 
-_MOST_GPUS = 65536
+_MOST_GPUS, _HIGHEST_RANK = 65536, 4096
 _TRAINING, _INFERENCE = {"mode": ("train",)}, {"mode": ("infer",)}
+_VLLM: Condition = {"loop": ("vllm",)}
+_NOT_VLLM: Condition = {"loop": (None, "trainer")}
 _WAYS_TO_TRAIN = ("ddp", "fsdp", "zero1", "zero2")
 _AUTOMATIC = "automatic"
 
@@ -29,16 +45,27 @@ class Scenario:
         Choice({"infer": "Inference", "train": "Training"},
                synonyms={"inference": "infer", "eval": "infer", "training": "train"}),
         "Mode", "Whether the model is run or trained.", Group.JOB, "network", default="infer")
+    loop: str | None = setting(
+        Choice({"trainer": "transformers' Trainer", "vllm": "A vLLM server"}, synonyms={"plain": None},
+               when={"trainer": _TRAINING, "vllm": _INFERENCE}),
+        "Loop", "What runs the model: a loop written by hand, transformers' Trainer, or a vLLM server.",
+        Group.JOB, "network", unset="a plain loop", models=["config"], pytorch_only=True)
 
     # Sizes, per GPU and per micro-step. What is left out comes from the file, or is chosen and reported.
     batch: int | None = setting(
-        Count(), "Batch", "Samples for each GPU in each step.", Group.JOB, "sizes", models=["batch"])
+        Count(), "Batch", "Samples for each GPU in each step. Under vLLM, requests at once.", Group.JOB, "sizes", models=["batch"])
     image: tuple[int, int] | None = setting(
         ImageSize(), "Image", "Height by width in pixels, like 540x960.", Group.JOB, "sizes", models=["image"])
     sequence: int | None = setting(
-        Count(), "Sequence", "Tokens in each sample.", Group.JOB, "sizes", models=["sequence"])
+        Count(), "Sequence", "Tokens in each sample, or in the prompt.", Group.JOB, "sizes", models=["sequence"],
+        when=_NOT_VLLM)
+    generate: int | None = setting(
+        Count(), "New tokens", "Tokens that transformers' generate adds to the prompt.", Group.JOB, "network",
+        unset="one forward pass", when={**_INFERENCE, **_NOT_VLLM}, models=["config"], pytorch_only=True,
+        sweep=(1, 256, 1024, 4096))
     context: int | None = setting(
-        Count(least=0), "Context", "Tokens already in the KV cache.", Group.JOB, "sizes", models=["context"])
+        Count(least=0), "Context", "Tokens already in the KV cache. Under vLLM, the longest request.",
+        Group.JOB, "sizes", models=["context"])
     shapes: Mapping[str, Shape] = setting(
         Shapes(), "Shapes", "The shape of an input, or of a tensor whose size the file leaves open, like x=1x3x48x320.",
         Group.SHAPES, "sizes", default={})
@@ -49,6 +76,18 @@ class Scenario:
                synonyms={"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}),
         "Precision", "Autocast (amp) keeps the weights in fp32. The others cast them too.", Group.JOB, "trace",
         unset="as stored")
+    quantize: str | None = setting(
+        Choice({"int8": "int8", "int4": "4-bit", "int4-double": "4-bit, double quantised", "fp8": "fp8",
+                "gptq-int4": "4-bit GPTQ or AWQ"},
+               synonyms={"nf4": "int4", "4bit": "int4", "8bit": "int8", "w8a8": "int8", "gptq": "gptq-int4",
+                         "awq": "gptq-int4", "w4a16": "gptq-int4"},
+               when={"fp8": _VLLM, "gptq-int4": _VLLM}),
+        "Quantised weights", "Store the Linear layers as bitsandbytes does, or as vLLM does. With LoRA this trains.",
+        Group.JOB, "network", unset=OFF, pytorch_only=True)
+    padding: bool | None = setting(
+        Switch("With padding", "No padding"), "Padding",
+        "Batches hold padding, and so a mask, which FlashAttention can't take. Unset, only the range counts it.",
+        Group.ASSUMPTIONS, "network", unset=_AUTOMATIC, when=_NOT_VLLM, models=["config"], pytorch_only=True)
     cut: str | None = setting(
         LayerName(), "Cut the model after", "The last module or layer that runs, for a backbone without its head.",
         Group.SHAPES, "network", unset="no cut")
@@ -60,7 +99,7 @@ class Scenario:
                 "adafactor": "Adafactor"},
                synonyms={"adam8": "adam-8bit", "8bitadam": "adam-8bit"}),
         "Optimizer", "It decides how much state is kept for each weight.", Group.JOB, "trace",
-        unset=DEFAULT_OPTIMIZER, when=_TRAINING, ignored_elsewhere=True)
+        unset="adamw", when=_TRAINING, ignored_elsewhere=True)
     accumulate: int = setting(
         Count(), "Accumulation steps", "Micro-batches for each optimizer step.", Group.TRAINING, "trace",
         default=1, when=_TRAINING, sweep=(1, 2, 4, 8))
@@ -73,8 +112,11 @@ class Scenario:
         "The last module or layer that is frozen, or none.", Group.TRAINING, "network",
         unset=_AUTOMATIC, when=_TRAINING)
     lora: int | None = setting(
-        Count(most=4096), "LoRA rank", "Train only adapters of this rank, beside the Linear layers.",
+        Count(most=_HIGHEST_RANK), "LoRA rank", "Train only adapters of this rank, beside the Linear layers.",
         Group.TRAINING, "network", unset="no LoRA", when=_TRAINING, sweep=(None, 4, 16, 64))
+    lora_targets: str | None = setting(
+        Text(), "LoRA targets", "The modules that get an adapter, like q_proj,v_proj: PEFT's target_modules.",
+        Group.TRAINING, "network", unset=ALL_LINEAR, when={"lora": range(1, _HIGHEST_RANK + 1)})
     ema: bool = setting(
         Switch(), "EMA copy of the weights", "Keep a moving average of the weights.", Group.TRAINING, "trace",
         default=False, when=_TRAINING)
@@ -85,26 +127,33 @@ class Scenario:
     # Inference
     forget_no_grad: bool = setting(
         Switch(), "no_grad forgotten", "Run without torch.no_grad().", Group.INFERENCE, "trace",
-        default=False, when=_INFERENCE, pytorch_only=True)
-    quantize: str | None = setting(
-        Choice({"int8": "int8", "int4": "int4"}), "Quantised weights", "Store the Linear layers as bitsandbytes does.",
-        Group.INFERENCE, "network", unset=OFF, when=_INFERENCE, pytorch_only=True)
+        default=False, when={**_INFERENCE, **_NOT_VLLM, "generate": (None,)}, pytorch_only=True)
+    last_logits: bool = setting(
+        Switch(), "Last logits only", "Compute logits for the last position only, as generate always does.",
+        Group.INFERENCE, "network", default=False, when={**_INFERENCE, **_NOT_VLLM, "generate": (None,)},
+        ignored_elsewhere=True, models=["sequence"], pytorch_only=True)
     kv_cache: bool | None = setting(
         Switch("Kept", "Not kept"), "KV cache",
-        "Keep the cache of a decoder exported without one, as transformers does. Unset, only the range counts it.",
-        Group.INFERENCE, "network", unset=_AUTOMATIC, when=_INFERENCE, models=["sequence", "no cache"],
+        "Keep keys and values, as transformers does. Unset: kept for a config; for a file, only the range counts them.",
+        Group.INFERENCE, "network", unset=_AUTOMATIC, when={**_INFERENCE, **_NOT_VLLM}, models=["sequence", "no cache"],
         pytorch_only=True)
+    kv_precision: str | None = setting(
+        Choice({"fp8": "fp8"}, synonyms={"auto": None, "fp8e4m3": "fp8", "fp8e5m2": "fp8"}),
+        "KV cache precision", "vLLM's kv_cache_dtype.", Group.INFERENCE, "network", unset=OFF, when=_VLLM)
+    memory_fraction: float | None = setting(
+        Fraction(), "Memory fraction", "vLLM's gpu_memory_utilization: the share of the card that it fills.",
+        Group.INFERENCE, "card", unset=str(VLLM_FRACTION), when=_VLLM, sweep=(0.8, 0.85, 0.9, 0.95))
 
     # Where it runs
     gpus: int = setting(
-        Count(most=_MOST_GPUS), "Number of GPUs", "How many cards share the job.", Group.MACHINE, "trace",
+        Count(most=_MOST_GPUS), "Number of GPUs", "How many cards share the job. Under vLLM, by tensor parallelism.", Group.MACHINE, "trace",
         default=1, sweep=(1, 2, 4, 8))
     strategy: str | None = setting(
         Choice({"ddp": "DDP", "data-parallel": "DataParallel", "fsdp": "FSDP", "zero1": "ZeRO stage 1",
                 "zero2": "ZeRO stage 2", "split": "Split by layers"},
                synonyms={"dp": "data-parallel"}, when=dict.fromkeys(_WAYS_TO_TRAIN, _TRAINING)),
         "Strategy", "How the GPUs are used: unless told, ddp in training and split in inference.",
-        Group.MACHINE, "trace", when={"gpus": range(2, _MOST_GPUS + 1)}, pytorch_only=True)
+        Group.MACHINE, "trace", when={"gpus": range(2, _MOST_GPUS + 1), **_NOT_VLLM}, pytorch_only=True)
     allocator: str | None = setting(
         Choice({"pytorch": "PyTorch", "pytorch-expandable": "PyTorch, expandable segments",
                 "onnxruntime": "ONNX Runtime", "onnxruntime-exact": "ONNX Runtime, exact arena",
@@ -157,7 +206,7 @@ class Scenario:
         given = [each for name, each in SETTINGS.items() if values[name] is not each.default]
         for each in given:
             values[each.name] = each.read(values[each.name])
-        if self.gpus > 1 and self.strategy is None:
+        if self.gpus > 1 and self.strategy is None and not self.serving:
             values["strategy"] = "ddp" if self.training else "split"
         self._check_strategy()  # first, since it says more than the declaration could
         for each in given:
@@ -174,6 +223,14 @@ class Scenario:
     @property
     def training(self) -> bool:
         return self.mode == "train"
+
+    @property
+    def serving(self) -> bool:
+        return self.loop == "vllm"
+
+    @property
+    def optimizer_used(self) -> str:
+        return self.optimizer or ("adamw-fused" if self.loop == "trainer" else "adamw")
 
     @property
     def autocast(self) -> bool:
@@ -213,6 +270,14 @@ class Scenario:
             for name in _PYTORCH_ONLY:
                 if getattr(self, name):
                     raise Error(f"{name} is simulated for PyTorch only. Choose the pytorch allocator, or leave it out.")
+        if self.serving and (self.autocast or self.gpu == "cpu" or self.framework != "pytorch"):
+            raise Error("vLLM runs on a GPU, in PyTorch and without autocast. Choose a card, and bf16 or fp16.")
+        if self.generate and self.kv_cache is False:
+            raise Error("generate is simulated with its cache. Leave kv_cache out, or estimate one forward pass.")
+        if self.training and self.quantize and not self.lora:
+            raise Error(
+                "Quantised weights don't train. Add lora, to train adapters beside them, or leave quantize out."
+            )
         if self.forget_no_grad and self.quantize:
             raise Error("Quantised weights take no gradients, so no_grad changes nothing. Leave one of the two out.")
         if self.gpu == "cpu" and self.framework != "pytorch":

@@ -42,7 +42,14 @@ class Cublas(NamedTuple):
     """The workspace that a thread takes at its first matrix product."""
 
 
-Workspace: TypeAlias = Convolution | Recurrence | Reduction | Cublas  # a request whose size depends on the card
+class PerMultiprocessor(NamedTuple):
+    """The scratch of a kernel that runs one program on each."""
+
+    size: int
+
+
+# A request whose size depends on the card.
+Workspace: TypeAlias = Convolution | Recurrence | Reduction | Cublas | PerMultiprocessor
 
 
 @dataclass(slots=True, eq=False)

@@ -19,6 +19,7 @@ class Recorder:
     stream: int = 0
     part: Part = Part.WEIGHTS  # of what is allocated now
     moment: int = encode(0, Phase.LOAD)
+    empties_cache: bool = False  # torch.cuda.empty_cache() is called after loading
 
     def enter(self, step: int, phase: Phase) -> None:
         self.moment = encode(step, phase)
@@ -64,7 +65,8 @@ class Recorder:
         """The job has `steps` steps, and those that were not recorded are like the last. Raises NotPeriodic."""
         logs = (np.fromiter(log, np.int64, len(log)).reshape(-1, 2) for log in self.logs)
         copies = max((each.count for each in repeats), default=1)
-        return [DeviceTrace(self.buffers, with_repeats(log, self.buffers, repeats), copies, steps) for log in logs]
+        stretches = (with_repeats(log, self.buffers, repeats) for log in logs)
+        return [DeviceTrace(self.buffers, each, copies, steps, self.empties_cache) for each in stretches]
 
 
 def recorded(events: Iterable[Event], layer_names: Sequence[str] = ()) -> DeviceTrace:

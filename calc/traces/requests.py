@@ -19,6 +19,7 @@ class Requests:
     opening: Events  # loading, and the steps that were simulated
     steady: Events  # the step after those: the last one, less what it allocated for good or only freed
     repetitions: int  # of that step
+    emptied_at: int = 0  # the event before which the allocator's cache is emptied, if any
 
     def events(self, repetitions: int | None = None) -> Events:
         count = self.repetitions if repetitions is None else repetitions
@@ -62,6 +63,7 @@ class DeviceTrace:
     stretches: tuple[Stretch, ...]
     copies: int  # of a buffer, at most
     steps: int  # of the job, where there are more than the stretches hold
+    empties_cache: bool = False  # after loading
 
     def requests(self, size_of: Callable[[Workspace], int]) -> Requests:
         sizes = self.buffers.sizes.copy()
@@ -78,7 +80,8 @@ class DeviceTrace:
         simulated = int(steps[-1]) if len(steps) else self.steps
         repetitions = max(self.steps - simulated, 0) if simulated else 0
         steady = _passing(events[steps == simulated] if repetitions else events[:0], len(sizes) * self.copies)
-        return Requests(self.buffers, sizes, self.copies, events, steady + np.array([0, STEP]), repetitions)
+        emptied_at = int(np.count_nonzero(steps == 0)) if self.empties_cache else 0
+        return Requests(self.buffers, sizes, self.copies, events, steady + np.array([0, STEP]), repetitions, emptied_at)
 
 
 def _passing(step: Events, buffers: int) -> Events:

@@ -9,7 +9,7 @@ import calc
 from calc import graph
 from calc.cli import main
 from calc.devices import LocalCard
-from calc.scenario import DEFAULT_OPTIMIZER, SETTINGS
+from calc.scenario import SETTINGS
 from calc.ui import controls
 from calc.ui.page import VIEWS
 from calc.units import MIB
@@ -22,7 +22,7 @@ def test_it_opens_on_resnet_50_with_its_answer_and_both_tables():
     assert page.verdict == expected("resnet50")
     assert [list(table)[1] for table in page.tables] == ["Output", "Size"]
     assert page.url == {}
-    assert page.app.get_by_key("optimizer").value == DEFAULT_OPTIMIZER
+    assert page.app.get_by_key("optimizer").value == "adamw"
 
 
 def test_every_field_of_a_scenario_has_a_control_that_offers_every_choice():

@@ -6,7 +6,7 @@ Each is written from the changed scenario, so it does all that the job then does
 from textwrap import indent
 
 from calc.devices import HOST
-from calc.scenario import DEFAULT_OPTIMIZER, Scenario
+from calc.scenario import Scenario
 
 _OPTIMIZERS = {  # the class, and the arguments after the parameters
     "sgd": ("torch.optim.SGD", ""),
@@ -36,7 +36,7 @@ def inference_pass(job: Scenario) -> str:
 
 
 def new_optimizer(job: Scenario) -> str:
-    optimizer, arguments = _OPTIMIZERS[job.optimizer or DEFAULT_OPTIMIZER]
+    optimizer, arguments = _OPTIMIZERS[job.optimizer_used]
     lines = ["from bitsandbytes.optim import AdamW8bit"] * (job.optimizer == "adam-8bit")
     if job.strategy == "zero1":
         lines.append("from torch.distributed.optim import ZeroRedundancyOptimizer")

@@ -21,7 +21,6 @@ _KINDS = (
     (rb".{4}TFL3", "a TensorFlow Lite file", "Convert it with tf2onnx, and give the .onnx file."),
     (rb".{4}ORTM", "in ONNX Runtime's own format", "Give the .onnx file that it was made from."),
     (rb"\x93NUMPY", "a NumPy array", _EXPORT),
-    (rb'(\xef\xbb\xbf)?\s*\{\s*"', "a JSON file", "Give the .onnx file of the model."),
 )
 _EXTERNAL_DATA = re.compile(r"[._]data(_\d+)?$|\.(bin|weights?)$", re.IGNORECASE)
 

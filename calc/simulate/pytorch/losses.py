@@ -21,6 +21,8 @@ def total_loss(asked: str | None, outputs: Mapping[str, Tensor], network: Archit
         text = "The module computes its own loss" + (f", so {asked} is not added." if asked else ".")
         next(iter(outputs.values())).runtime.note(text, guess=False)
         return reduce(_add, (_total(each) if each.shape else each for each in outputs.values()))
+    if network.pretrained and not asked:
+        return _cross_entropy(next(iter(outputs.values())))
     kind = asked or _likely_loss(list(outputs.values()), network)
     text = f"The loss is {_LOSSES[kind].title}, {'as asked' if asked else 'going by the outputs'}."
     next(iter(outputs.values())).runtime.note(text, guess=not asked, setting="loss")

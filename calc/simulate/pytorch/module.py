@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
-from calc.dtypes import FLOAT32
+from calc.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from calc.errors import Error
 from calc.network.network import Network
 from calc.network.shapes import Shapes
@@ -33,12 +33,14 @@ class Module:
         self._use(network.shapes)
         runtime.stored_float = whole.float_type
         runtime.float_type = FLOAT32 if scenario.autocast else scenario.float_type or whole.float_type
+        runtime.half_type = BFLOAT16 if (scenario.float_type or whole.float_type) == BFLOAT16 else FLOAT16
         constants = (
             name for name, stored in whole.stored.items() if not stored.parameter and name in self.shapes.tensors
         )
         resized = {name: self.shapes.tensors[name].shape for name in constants}
         self.types = WeightTypes(whole.float_type, runtime.float_type, resized)
         self.state: Values = {}
+        self.past: Values = {}  # the cache that the next pass finds, where a loop has handed one on
         self.accumulators: dict[str, Accumulator] = {}  # of the trainable parameters
         self.wrappers: dict[int, tuple[int, Wrapper]] = {}  # start: (stop, wrapper)
         self.results: dict[int, Result] = {}
@@ -90,7 +92,8 @@ class Module:
         caches = self.shapes.cache_inputs
         read = (name for layer in self.architecture.layers[start:stop] for name in layer.inputs) if caches else ()
         self.runtime.part = Part.KV_CACHE
-        return {name: self._new(name) for name in self.each([name for name in dict.fromkeys(read) if name in caches])}
+        names = self.each([name for name in dict.fromkeys(read) if name in caches])
+        return {name: self.past.pop(name, None) or self._new(name) for name in names}
 
     def _new(self, name: str, copies: int = 1) -> Tensor:
         info = self.shapes.tensors[name]

@@ -1,6 +1,6 @@
 """Optimizer state, which appears at the first step, and the step's temporaries (torch/optim, foreach on CUDA)."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from calc.dtypes import FLOAT32
@@ -53,10 +53,14 @@ def _fused_moments(parameter: Tensor) -> Sequence[int]:
     return 4, parameter.bytes, parameter.bytes  # the step count is on the card too
 
 
+def _float_moments(parameter: Tensor) -> Sequence[int]:
+    return (FLOAT32.bytes_for(parameter.elements),) * 2
+
+
 def _quantised_moments(parameter: Tensor) -> Sequence[int]:
     elements = parameter.elements
     if elements < _LEAST_QUANTISED:
-        return (FLOAT32.bytes_for(elements),) * 2
+        return _float_moments(parameter)
     scales = FLOAT32.bytes_for(-(-elements // _ELEMENTS_PER_SCALE))
     return elements, elements, scales, scales
 
@@ -83,13 +87,15 @@ RECIPES = {
 
 
 class Optimizer:
-    def __init__(self, name: str, runtime: Runtime, parameters: Parameters) -> None:
+    def __init__(
+        self, name: str, runtime: Runtime, parameters: Parameters, in_32_bits: Collection[Tensor] = ()
+    ) -> None:
+        """`in_32_bits` are the parameters whose state an 8-bit optimizer is told not to quantise."""
         self._recipe, self._runtime, self._parameters = RECIPES[name], runtime, parameters
+        self._in_32_bits = in_32_bits if name == "adam-8bit" else ()
         self._has_state = False
         if name == "adagrad":  # it alone makes its state when it is built
             self._create_state()
-        if name == "adam-8bit":
-            runtime.note("8-bit Adam's state is laid out as in bitsandbytes. No measurement backs this.")
 
     def step(self) -> None:
         if not self._has_state:
@@ -99,5 +105,5 @@ class Optimizer:
     def _create_state(self) -> None:
         self._has_state = True
         for parameter in self._parameters():
-            for size in self._recipe.state(parameter):
+            for size in (_float_moments if parameter in self._in_32_bits else self._recipe.state)(parameter):
                 self._runtime.allocate(size, Part.OPTIMIZER, parameter.storage.gpu)

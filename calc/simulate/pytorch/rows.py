@@ -32,7 +32,7 @@ class Tables:
         rows = []
         for name, stored in self.architecture.stored.items():
             users = [self.architecture.layers[index] for index in self.architecture.readers.get(name, ())[:1]]
-            module, layer = (users[0].module, users[0].name) if users else ("", "")
+            module, layer = (users[0].module, users[0].name) if users else (name.rpartition(".")[0], "")
             shape, dtype = self.types.of(stored)
             size = sum(each.bytes_for(prod(extents)) for extents, each in ((shape, dtype), *scales_of(stored)))
             is_quantised = len(shape) > 1 and dtype.bits <= 8 and dtype != BOOL

@@ -7,7 +7,7 @@ from typing import Any
 from calc.devices.convolution import Convolution
 from calc.devices.hardware import Feature, Hardware
 from calc.doubts import Doubts
-from calc.dtypes import FLOAT32, DType
+from calc.dtypes import FLOAT16, FLOAT32, DType
 from calc.notes import Note
 from calc.traces.events import Cublas
 from calc.traces.recorder import Recorder
@@ -21,6 +21,7 @@ class Runtime(Recorder):
     decisions: dict[Feature, bool] = field(default_factory=dict)
     stored_float: DType = FLOAT32  # the type of the model's weights
     float_type: DType = FLOAT32  # and what it is cast to
+    half_type: DType = FLOAT16  # what quantised weights are loaded from, and multiplied in
 
     training: bool = False
     grad_enabled: bool = False

@@ -8,7 +8,9 @@ from calc.devices.hardware import Hardware
 from calc.doubts import Doubts
 from calc.network.network import Network
 from calc.scenario import Scenario
-from calc.simulate.pytorch.loops.plain import Inference, Training
+from calc.simulate.pytorch.loops.generation import Generation
+from calc.simulate.pytorch.loops.plain import Inference, Loop, Training
+from calc.simulate.pytorch.loops.trainer import Trainer
 from calc.simulate.pytorch.module import Module
 from calc.simulate.pytorch.runtime import Runtime
 from calc.simulate.pytorch.strategies import STRATEGIES
@@ -33,12 +35,12 @@ def _trace(network: Network, scenario: Scenario, hardware: Hardware) -> Trace:
     devices = []
     for strategy in STRATEGIES[scenario.strategy]:
         modules.append(Module(network, first.fresh() if modules else first, scenario))
-        loop = (Training if scenario.training else Inference)(strategy(modules[-1], scenario, on_one_gpu))
+        loop = _loop_for(scenario)(strategy(modules[-1], scenario, on_one_gpu))
         loop.run()
         devices += loop.runtime.devices(loop.steps, network.abridged.repeats if network.abridged else ())
     architecture, tables = network.architecture, modules[0].tables()
     # A local variable can keep an activation alive. Training keeps most of them anyway.
-    certain = scenario.training or architecture.knows_lifetimes
+    certain = scenario.training or architecture.knows_lifetimes or architecture.pretrained
     unseen = 0 if certain else max((size for _, _, size in [*tables.results.values()][:-1]), default=0)
     return Trace(
         devices=tuple(devices),
@@ -50,6 +52,12 @@ def _trace(network: Network, scenario: Scenario, hardware: Hardware) -> Trace:
         doubts=(*architecture.doubts, *first.doubts.readings),
         unseen_bytes=unseen,
     )
+
+
+def _loop_for(scenario: Scenario) -> type[Loop]:
+    if scenario.training:
+        return Trainer if scenario.loop == "trainer" else Training
+    return Generation if scenario.generate else Inference
 
 
 def _on_one_gpu(network: Network, scenario: Scenario, hardware: Hardware) -> Trace:

@@ -7,7 +7,6 @@ zero_grad, forward, loss, backward and step, with the output held until backward
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
-from calc.scenario import DEFAULT_OPTIMIZER
 from calc.simulate.pytorch.autograd import run_backward
 from calc.simulate.pytorch.checkpointing import checkpoint_blocks
 from calc.simulate.pytorch.module import Values
@@ -71,10 +70,13 @@ class Inference(Loop):
 class Training(Loop):
     def prepare(self) -> None:
         super().prepare()
-        self.optimizer = Optimizer(self.scenario.optimizer or DEFAULT_OPTIMIZER, self.runtime, self.strategy.optimised)
+        self.optimizer = self.new_optimizer()
         if self.scenario.ema:
             self.runtime.part = Part.OPTIMIZER
             self._average = [tensor.like() for tensor in self.strategy.averaged()]
+
+    def new_optimizer(self) -> Optimizer:
+        return Optimizer(self.scenario.optimizer_used, self.runtime, self.strategy.optimised)
 
     def step(self) -> None:
         for _ in range(min(self.scenario.accumulate, _MICRO_STEPS)):

@@ -3,7 +3,10 @@
 from calc.simulate.pytorch.rules import (  # noqa: F401
     attention,
     convolution,
+    decoder,
+    delta_rule,
     elementwise,
+    experts,
     indexing,
     linear,
     normalisation,
@@ -11,6 +14,7 @@ from calc.simulate.pytorch.rules import (  # noqa: F401
     pooling,
     recurrent,
     reductions,
+    rotary,
     views,
 )
 from calc.simulate.pytorch.rules.dispatch import run

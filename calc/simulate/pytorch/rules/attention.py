@@ -43,22 +43,27 @@ def _attend(call: Call, query: Tensor, key: Tensor, value: Tensor, mask: Tensor 
     drops = call.attribute("dropout", False)
     if call.attribute("eager"):
         return _eager(query, key, value, mask, drops)
+    return attend(query, key, value, mask, drops, call.attribute("is_causal"))
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drops: bool, causal: bool) -> Tensor:
+    runtime = query.runtime
     mask, value, key, query = (aten.to_half(mask), *(aten.to_half(x) for x in (value, key, query)))
     if mask and mask.dtype == BOOL:
         mask = mask.new(mask.shape, query.dtype)
-    if key.shape[-3:-2] < query.shape[-3:-2] and (call.runtime.torch_version or _GROUPED_CALL) < _GROUPED_CALL:
+    if key.shape[-3:-2] < query.shape[-3:-2] and (runtime.torch_version or _GROUPED_CALL) < _GROUPED_CALL:
         key, value = _for_each_head(key, query), _for_each_head(value, query)
     if query.rank == 4 and all(x.strides[-1] == 1 for x in (query, key, value)):
-        if not call.runtime.has("gpu"):
+        if not runtime.has("gpu"):
             return _efficient(query, key, value, None)
         if _suits_cudnn(query, key, value, mask, drops):
             return _cudnn(query, key, value, mask)
-        if mask is None and _suits_flash(query, key, value, drops, call.attribute("is_causal")):
+        if mask is None and _suits_flash(query, key, value, drops, causal):
             return _padded_flash(query, key, value)
         if _suits_efficient(query, key, value):
             mask = mask and _aligned(mask)
             return _efficient(query, key, value, mask)
-    return _math(query, key, value, mask, drops, call.attribute("is_causal"))
+    return _math(query, key, value, mask, drops, causal)
 
 
 def _suits_cudnn(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drops: bool) -> bool:

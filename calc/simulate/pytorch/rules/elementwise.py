@@ -52,17 +52,44 @@ _CHAINS = [_chain(temporaries) for temporaries in range(5)]
 @rule(*_UNARY)
 def unary(call: Call, x: Tensor, *_: Tensor | None) -> Tensor:
     """In place, a kernel that needs its input for backward copies it first."""
+    if not call.layer.in_place:
+        return apply(call.layer.kind, x)
     keeps, temporaries, in_float32 = _UNARY[call.layer.kind]
     x = aten.to_float(x) if in_float32 else x
-    if not call.layer.in_place:
-        output = pointwise(x)
-        kept = {"input": x, "output": output, "nothing": None}[keeps]
-    else:
-        output = x.detach()
-        copies = keeps == "input" and call.layer.kind not in _RECOVERABLE_FROM_OUTPUT and needs_grad(x)
-        kept = x.like() if copies else output
-        temporaries += 2 * x.is_view  # backward copies the base's gradient, and then the view's part of it
+    output = x.detach()
+    copies = keeps == "input" and call.layer.kind not in _RECOVERABLE_FROM_OUTPUT and needs_grad(x)
+    temporaries += 2 * x.is_view  # backward copies the base's gradient, and then the view's part of it
+    return record(output, [x], _CHAINS[temporaries], saved=[x.like() if copies else output])
+
+
+def apply(kind: str, x: Tensor) -> Tensor:
+    keeps, temporaries, in_float32 = _UNARY[kind]
+    x = aten.to_float(x) if in_float32 else x
+    output = pointwise(x)
+    kept = x if keeps == "input" else output if keeps == "output" else None
     return record(output, [x], _CHAINS[temporaries], saved=[kept])
+
+
+def plus(*operands: Tensor) -> Tensor:
+    """With one operand, the other is a Python number. So it is for `times`."""
+    return record(pointwise(*operands), operands, aten.pass_through)
+
+
+def minus(a: Tensor, b: Tensor) -> Tensor:
+    return record(pointwise(a, b), [a, b], _of_a_difference)
+
+
+def times(a: Tensor, b: Tensor | None = None) -> Tensor:
+    return _product(pointwise(a, b) if b else pointwise(a), a, b)
+
+
+def square(x: Tensor) -> Tensor:
+    x = aten.to_float(x)
+    return record(pointwise(x), [x], _CHAINS[2], saved=[x])
+
+
+def _of_a_difference(grad: Tensor, edges: Edges) -> Gradients:
+    return [grad, edges[1] and pointwise(grad)]
 
 
 def add(call: Call, *operands: Tensor | None) -> Tensor:
@@ -80,19 +107,22 @@ rule("Add", "Sum")(add)  # as a decorator it would hide that `add` returns one t
 @rule("Sub")
 def subtract(call: Call, a: Tensor | None, b: Tensor | None) -> Tensor:
     output = pointwise(*_tensors(call, (a, b)))
-    return record(output, [a, b], lambda grad, edges: [grad, edges[1] and pointwise(grad)])
+    return record(output, [a, b], _of_a_difference)
 
 
 @rule("Mul")
 def multiply(call: Call, a: Tensor | None, b: Tensor | None) -> Tensor:
+    return _product(pointwise(*_tensors(call, (a, b))), a, b)
+
+
+def _product(output: Tensor, a: Tensor | None, b: Tensor | None) -> Tensor:
     """Each factor is kept only if the other needs a gradient."""
+    return record(output, [a, b], _of_a_product, saved=[a if needs_grad(b) else None, b if needs_grad(a) else None])
 
-    def backward(grad: Tensor, edges: Edges, a: Tensor | None, b: Tensor | None) -> Gradients:
-        second = edges[1] and pointwise(grad, *filter(None, [a]))
-        return [edges[0] and pointwise(grad, *filter(None, [b])), second]
 
-    output = pointwise(*_tensors(call, (a, b)))
-    return record(output, [a, b], backward, saved=[a if needs_grad(b) else None, b if needs_grad(a) else None])
+def _of_a_product(grad: Tensor, edges: Edges, a: Tensor | None, b: Tensor | None) -> Gradients:
+    second = edges[1] and pointwise(grad, *filter(None, [a]))
+    return [edges[0] and pointwise(grad, *filter(None, [b])), second]
 
 
 @rule("Div")
@@ -150,6 +180,11 @@ def cast(call: Call, x: Tensor) -> Tensor:
 @rule("Upcast")
 def upcast(call: Call, x: Tensor) -> Tensor:
     return x if x.dtype.bits >= FLOAT32.bits else aten.cast(x, FLOAT32)
+
+
+@rule("UpcastUnlessAutocast")
+def upcast_unless_autocast(call: Call, x: Tensor) -> Tensor:
+    return x if call.runtime.autocast else aten.cast(x, FLOAT32)
 
 
 @rule("Downcast")

@@ -6,21 +6,29 @@ from math import prod
 
 import numpy
 
-from calc.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, Shape
+from calc.dtypes import Shape
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import needs_grad, record
 from calc.simulate.pytorch.rules.dispatch import one_kernel
+from calc.simulate.pytorch.rules.quantised import quantised_linear
 from calc.simulate.pytorch.rules.registry import Call, rule
 from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor
 
 
 @rule("Linear")
 def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The leading axes are folded into one, which copies an input that is not contiguous."""
     axis = call.attribute("outputs_axis")
-    shape = (*x.shape[:-1], weight.shape[axis])
     if not weight.dtype.floating and x.dtype.floating:
-        return _in_8_bits(x, shape) if weight.dtype == INT8 else _in_4_bits(x, weight, shape)
+        if call.attribute("own_kernel"):  # such as Marlin, which expands the weight as it multiplies
+            return call.new()
+        stored = call.architecture.stored.get(call.layer.inputs[1])
+        return quantised_linear(x, weight, weight.shape[axis], stored and stored.quantised)
+    return project(x, weight, bias, axis)
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None = None, axis: int = 0) -> Tensor:
+    """The leading axes are folded into one, which copies an input that is not contiguous."""
+    shape = (*x.shape[:-1], weight.shape[axis])
     bias, weight, x = aten.to_half(bias), aten.to_half(weight), aten.to_half(x)
     matrix = aten.transpose(weight) if axis == 0 else weight
     rows = aten.reshape(x, (prod(x.shape[:-1]), x.shape[-1]))
@@ -116,30 +124,3 @@ def _suits_cublas(x: Tensor) -> bool:
     """It takes matrices by rows or by columns, with any gap between them."""
     (rows, columns), (down, across) = x.shape[-2:], x.strides[-2:]
     return (across == 1 and down >= columns) or (down == 1 and across >= rows) or x.is_contiguous
-
-
-def _in_8_bits(x: Tensor, shape: Shape) -> Tensor:
-    """bitsandbytes quantises the input too, and sums in int32."""
-    temporaries = [x.like(INT8), x.new(x.shape[:-1], FLOAT32), x.new(shape, INT32)]
-    output = x.new(shape)
-    x.runtime.use_cublas()
-    del temporaries
-    return output
-
-
-def _in_4_bits(x: Tensor, weight: Tensor, shape: Shape) -> Tensor:
-    """bitsandbytes casts the input to its compute type, expands the weight to that, and casts the result back."""
-    runtime = x.runtime
-    half = BFLOAT16 if BFLOAT16 in (runtime.float_type, runtime.autocast) else FLOAT16
-    text = (
-        f"4-bit layers are taken to compute in {half}. Pass bnb_4bit_compute_dtype=torch.{half}, or they use float32."
-    )
-    runtime.note(text)
-    compute = (
-        FLOAT32 if not runtime.autocast and runtime.doubts.suppose("4-bit layers that compute in float32") else half
-    )
-    operand, expanded = x.to(compute), x.new(weight.shape, compute)
-    output = operand.new(shape)
-    runtime.use_cublas()
-    del expanded
-    return output.to(x.dtype)

@@ -21,10 +21,13 @@ def mean(x: Tensor, axes: Collection[int], shape: Shape) -> Tensor:
 
 @rule("ReduceSum")
 def total(call: Call, x: Tensor) -> Tensor:
+    return summed(x, _axes(call, x), call.shape)
+
+
+def summed(x: Tensor, axes: Collection[int], shape: Shape) -> Tensor:
     """Backward only broadcasts."""
-    axes = _axes(call, x)
-    dtype = FLOAT32 if call.runtime.autocast and x.dtype.floating else None
-    return record(reduce(x, axes, call.shape, dtype), [x], lambda grad, edges: [_broadcast(grad, axes, edges[0].shape)])
+    dtype = FLOAT32 if x.runtime.autocast and x.dtype.floating else None
+    return record(reduce(x, axes, shape, dtype), [x], lambda grad, edges: [_broadcast(grad, axes, edges[0].shape)])
 
 
 @rule("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceProd", "ReduceLogSum", "ReduceLogSumExp")

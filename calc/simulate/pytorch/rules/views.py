@@ -53,8 +53,11 @@ def select(call: Call, x: Tensor) -> Tensor:
 
 @rule("Split")
 def split(call: Call, x: Tensor) -> Sequence[Tensor]:
+    return pieces_of(x, call.shapes)
+
+
+def pieces_of(x: Tensor, shapes: Sequence[Shape]) -> Sequence[Tensor]:
     """Backward concatenates, with zeros for the pieces that had no gradient."""
-    shapes = call.shapes
 
     def backward(grads: Gradients, edges: Sequence[Edge]) -> Gradients:
         any_grad = next(filter(None, grads))
@@ -68,9 +71,31 @@ def split(call: Call, x: Tensor) -> Sequence[Tensor]:
 
 @rule("Concat")
 def concatenate(call: Call, *pieces: Tensor) -> Tensor:
-    """Backward only narrows the gradient, so the whole of it lives as long as any piece."""
-    output = _concatenated(pieces, call.shape)
-    return record(output, pieces, lambda grad, edges: [edge and grad.view(edge.shape, grad.strides) for edge in edges])
+    return record(_concatenated(pieces, call.shape), pieces, _narrowed)
+
+
+def cat(pieces: Sequence[Tensor], axis: int = -1) -> Tensor:
+    shape = _with(pieces[0].shape, axis % pieces[0].rank, sum(piece.shape[axis] for piece in pieces))
+    return record(_concatenated(pieces, shape), pieces, _narrowed)
+
+
+def _narrowed(grad: Tensor, edges: Sequence[Edge | None]) -> Gradients:
+    """Views, so the whole gradient lives as long as any piece."""
+    return [edge and grad.view(edge.shape, grad.strides) for edge in edges]
+
+
+def split_last(x: Tensor, *widths: int) -> Sequence[Tensor]:
+    return pieces_of(x, [(*x.shape[:-1], width) for width in widths])
+
+
+def narrow(x: Tensor, extent: int, axis: int = -1) -> Tensor:
+    """A slice along one axis. Backward writes the gradient into zeros of the whole size."""
+    return record(x.view(_with(x.shape, axis % x.rank, extent), x.strides), [x])
+
+
+@rule("LastPosition")
+def last_position(call: Call, x: Tensor) -> Tensor:
+    return narrow(x, 1, axis=1)
 
 
 @rule("Cache")

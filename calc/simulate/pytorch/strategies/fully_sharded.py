@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from calc.dtypes import UINT8
 from calc.simulate.pytorch.autograd import when_backward_returns_here
 from calc.simulate.pytorch.module import Values, Wrapper
 from calc.simulate.pytorch.strategies.single import Strategy
@@ -52,7 +53,8 @@ class FullySharded(Strategy):
                 previous = _Unit(own, previous)
                 inner = self.module.wrappers.get(block.start, (0, self.module.run_layers))[1]
                 self.module.wrappers[block.start] = block.stop, partial(self._run_unit, previous, inner)
-        self._root = _Unit([name for name in self._shards if name not in owned], previous)
+        apart = {name for name in self._shards if network.pretrained and name not in network.readers}  # a vision tower
+        self._root = _Unit([name for name in self._shards if name not in owned and name not in apart], previous)
         self._units: dict[_Unit, None] = {}  # those that have run, in order
         self._in_flight: Tensor | None = None  # the last collective's buffer, held until the next one has started
         self.note_that_all_gpus_are_alike()
@@ -124,7 +126,7 @@ class FullySharded(Strategy):
         if not names:
             return None
         self.runtime.stream = stream
-        buffer = self._shards[names[0]].new((copies * sum(self._shards[name].elements for name in names),))
+        buffer = self._shards[names[0]].new((copies * sum(self._shards[name].bytes for name in names),), UINT8)
         self.runtime.stream = 0
         buffer.storage.relabel(part)
         return buffer

@@ -8,6 +8,7 @@ from calc.errors import Error
 from calc.scenario import Scenario
 from calc.simulate.pytorch.losses import total_loss
 from calc.simulate.pytorch.module import Module, Values
+from calc.simulate.pytorch.pretrained import from_pretrained
 from calc.simulate.pytorch.tensor import Tensor
 from calc.traces.trace import Trace
 
@@ -27,6 +28,9 @@ class Strategy:
         self.runtime = self.module.runtime
 
     def load(self) -> None:
+        if self.module.architecture.pretrained:
+            from_pretrained(self.module)
+            return
         for name in self.module.each(self.module.architecture.stored):
             self.module.load(name)
 

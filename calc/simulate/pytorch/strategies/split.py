@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from calc.errors import Error
-from calc.scenario import DEFAULT_OPTIMIZER
 from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.module import Values
 from calc.simulate.pytorch.optimizers import RECIPES
@@ -69,7 +68,7 @@ class SplitByLayers(Strategy):
             costs[layer.name] += sum(
                 graph.tensors[name].bytes for name in graph.cache_inputs.intersection(layer.inputs)
             )
-        copies = 2 + RECIPES[self.scenario.optimizer or DEFAULT_OPTIMIZER].state_copies if self.scenario.training else 1
+        copies = 2 + RECIPES[self.scenario.optimizer_used].state_copies if self.scenario.training else 1
         for row in alone.weights():
             if row.layer:
                 costs[row.layer] += row.bytes * (copies if row.trainable else 1)

@@ -1,0 +1,1 @@
+"""Language models from their config.json: the network that transformers would build and run."""

@@ -1,0 +1,187 @@
+"""A vLLM server on a card: it takes a share of the memory, and gives its cache what the model leaves of that."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from calc.allocators import replay
+from calc.devices import Card, Correction
+from calc.devices.hardware import Hardware
+from calc.evaluation import Placement, Probe, evaluate, workspace_sizes
+from calc.graph.configs.model import LanguageModel
+from calc.notes import Note
+from calc.result import Estimate, Server
+from calc.scenario import VLLM_FRACTION, Scenario
+from calc.simulate.vllm.cache import PagedCache
+from calc.simulate.vllm.profiling import LARGE, Scheduler, profile, scheduler_for, served_type
+from calc.text import counted
+from calc.traces.events import Part
+from calc.traces.trace import Trace
+from calc.units import GIB, MIB, format_bytes
+
+# What profiling finds outside PyTorch: kernels, and with several GPUs NCCL's buffers. By the number of GPUs, from the
+# logs of H100 servers that llm-d published; see docs/language-models.md.
+_OUTSIDE_TORCH = {1: 256 * MIB, 2: 2120 * MIB, 4: 2200 * MIB}
+# What vLLM leaves out of its share: NCCL as it starts, and the CUDA graphs that it captures once the cache is there.
+_NCCL_AT_START = GIB
+_GRAPHS, _MOST_GRAPHS = 600 * MIB, 1950 * MIB  # half as much under the smaller scheduler
+_PROFILE_MARGIN = 0.1  # torch.compile plans the pass's buffers in its own way
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """`scenario` has its sizes filled in."""
+
+    model: LanguageModel
+    scenario: Scenario
+    card: Card | None
+    correction: Correction
+
+    def probe(self) -> Probe:
+        return Probe(bool(self._fits), self._beside_share + self._beside_cache + self._needed, self._room)
+
+    def estimate(self) -> Estimate:
+        """Where the cache is too small, the figures are those with the cache that the job needs."""
+        cache = max(self._cache_bytes, self._needed) // self._paged.block_bytes * self._paged.block_bytes
+        outside = self._beside_share + self._outside_torch
+        unlimited = replace(self.correction, capacity_bytes=None)
+        profiled = evaluate(self._trace, self.card, unlimited, replace(self.scenario, budget=None, occupied=0))
+        allocated = profiled.allocated_bytes + cache
+        high = allocated + outside + self._graphs(_MOST_GRAPHS - _GRAPHS)
+        return replace(
+            profiled,
+            scenario=self.scenario,
+            allocated_bytes=allocated,
+            reserved_bytes=allocated,
+            process_bytes=allocated + outside,
+            low_bytes=allocated + outside - self._graphs(_GRAPHS),
+            high_bytes=high,
+            capacity_bytes=self._capacity,
+            fits=self._fits,
+            verdict=self._verdict(high),
+            parts={**profiled.parts, Part.KV_CACHE.value: cache, "slack": 0, "context": outside},
+            gpu_bytes=(allocated + outside,),
+            notes=tuple(self._notes()),
+            server=self._server if self._capacity is not None else None,
+        )
+
+    @cached_property
+    def _capacity(self) -> int | None:
+        return Placement.of(self.card, self.correction, self.scenario).capacity_bytes
+
+    @cached_property
+    def _scheduler(self) -> Scheduler:
+        return scheduler_for(self.card, self.scenario.budget)
+
+    @cached_property
+    def _trace(self) -> Trace:
+        return profile(self.model, self.scenario, self._scheduler)
+
+    @cached_property
+    def _paged(self) -> PagedCache:
+        decoder, job = self.model.decoder, self.scenario
+        return PagedCache.of(
+            decoder, job.gpus, served_type(decoder, job), bool(job.kv_precision), self._scheduler.tokens
+        )
+
+    @cached_property
+    def _profiled(self) -> tuple[int, int]:
+        """The weights, and the most that the profiling pass adds to them."""
+
+        def replayed() -> tuple[int, int]:
+            history = replay(self._trace.devices[0].requests(workspace_sizes(self.card, self.correction)), "pytorch")
+            weights = history.peak(self._trace.layer_names).parts[Part.WEIGHTS]
+            return weights, history.allocated_bytes - weights
+
+        found: tuple[int, int] = self.model.simulated.get((self._trace, Hardware.of(self.card)), replayed)
+        return found
+
+    def _graphs(self, size: int) -> int:
+        return (size if self._scheduler == LARGE else size // 2) if self.correction.context_bytes else 0
+
+    @property
+    def _outside_torch(self) -> int:
+        known = max(gpus for gpus in _OUTSIDE_TORCH if gpus <= self.scenario.gpus)
+        return _OUTSIDE_TORCH[known] if self.correction.context_bytes else 0
+
+    @property
+    def _beside_share(self) -> int:
+        context = self.correction.context_bytes
+        return context + self._graphs(_GRAPHS) + (_NCCL_AT_START if context and self.scenario.gpus > 1 else 0)
+
+    @property
+    def _beside_cache(self) -> int:
+        return sum(self._profiled) + self._outside_torch
+
+    @property
+    def _share(self) -> int:
+        """Of the card, or of a budget that is less."""
+        whole = min(filter(None, (self.correction.capacity_bytes, self.scenario.budget)), default=0)
+        return int(whole * (self.scenario.memory_fraction or VLLM_FRACTION))
+
+    @property
+    def _room(self) -> int | None:
+        return None if self._capacity is None else min(self._share + self._beside_share, self._capacity)
+
+    @property
+    def _cache_bytes(self) -> int:
+        return max(self._share - self._beside_cache, 0)
+
+    @property
+    def _needed(self) -> int:
+        return (self.scenario.batch or 1) * self._paged.bytes_for(self.scenario.context or 1)
+
+    @property
+    def _overflows(self) -> bool:
+        return self._capacity is not None and self._share + self._beside_share > self._capacity
+
+    @property
+    def _fits(self) -> bool | None:
+        return None if self._capacity is None else not self._overflows and self._cache_bytes >= self._needed
+
+    @cached_property
+    def _server(self) -> Server:
+        paged, size = self._paged, self._cache_bytes
+        margin = _OUTSIDE_TORCH[1] + int(_PROFILE_MARGIN * self._profiled[1]) if self.correction.has_range else 0
+        requests = 0 if self._overflows else size // paged.bytes_for(self.scenario.context or 1)
+        longest = bisect_right(range(1, self.model.decoder.positions + 1), size, key=paged.bytes_for)
+        tokens = (paged.tokens_in(size + more) for more in (0, -margin, margin))
+        return Server(
+            *tokens, starts=requests > 0, requests=requests, longest_context=0 if self._overflows else longest
+        )
+
+    def _verdict(self, high_bytes: int) -> str | None:
+        if self._capacity is None:
+            return None
+        asked = (self.scenario.batch or 1) * (self.scenario.context or 1)
+        is_tight = self._server.low_cache_tokens < asked or high_bytes > self._capacity
+        return "does not fit" if not self._fits else "tight" if is_tight else "fits"
+
+    def _notes(self) -> Iterator[Note]:
+        job, (tokens, requests), decoder = self.scenario, self._scheduler, self.model.decoder
+        yield Note(
+            f"This is vLLM 0.19 with its defaults here: up to {tokens:,} tokens and {requests:,} requests in a step."
+        )
+        if self._capacity is None:
+            yield Note("With no card, the cache is just large enough. vLLM fills a share of the card.", setting="gpu")
+        elif self._overflows:
+            text = f"vLLM takes {format_bytes(self._share)} and {format_bytes(self._beside_share)} beside it, which is more than is free."
+            yield Note(f"{text} Lower its memory fraction.", setting="memory_fraction")
+        elif self.card and job.budget and job.budget < self.card.usable_bytes:
+            fraction = int(100 * self._share / self.card.usable_bytes) / 100
+            yield Note(f"To keep to the budget, start it with --gpu-memory-utilization {fraction}.", setting="budget")
+        if self._fits and self._server.cache_tokens < (job.batch or 1) * (job.context or 1):
+            text = "vLLM counts its cache's tokens as if every layer kept all of them. This model's layers keep fewer"
+            yield Note(f"{text}, so {counted(self._server.requests, 'request')} can still run.")
+        if decoder.quantisation:
+            yield Note(
+                f"The checkpoint is stored as {decoder.quantisation.format}"
+                + (", so quantize changes nothing." if job.quantize else "."),
+                setting="quantize",
+            )
+        if decoder.tower:
+            yield Note("The vision tower's weights are counted. What profiling it takes is a guess.", guess=True)
+        if self.correction.context_bytes:
+            text = f"CUDA graphs are taken to need {format_bytes(self._graphs(_GRAPHS))}, and at most {format_bytes(self._graphs(_MOST_GRAPHS))}."
+            yield Note(f"{text} Memory outside PyTorch is as on the H100.", guess=True)

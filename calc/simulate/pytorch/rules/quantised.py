@@ -1,0 +1,65 @@
+"""Linear layers with quantised weights (bitsandbytes/autograd/_functions.py). The weights take no gradient."""
+
+from collections.abc import Sequence
+
+from calc.dtypes import FLOAT32, INT8, INT32, DType, Shape
+from calc.simulate.pytorch import aten
+from calc.simulate.pytorch.autograd import record
+from calc.simulate.pytorch.runtime import Runtime
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor
+from calc.simulate.pytorch.weights import FORMATS
+
+_FEW_ROWS = 4  # up to so many, a 4-bit kernel multiplies without expanding the weight
+
+
+def quantised_linear(x: Tensor, weight: Tensor, width: int, layout: str | None) -> Tensor:
+    shape = (*x.shape[:-1], width)
+    if weight.dtype.bits == 8:
+        return _in_8_bits(x, weight, shape)
+    compute = _compute_type(x.runtime) if layout in (None, "int4", "int4-double") else x.dtype
+    return aten.cast(_in_4_bits(aten.cast(x, compute), weight, shape, layout == "int4-double"), x.dtype)
+
+
+def _compute_type(runtime: Runtime) -> DType:
+    half = runtime.half_type
+    text = (
+        f"4-bit layers are taken to compute in {half}. Pass bnb_4bit_compute_dtype=torch.{half}, or they use float32."
+    )
+    runtime.note(text)
+    return FLOAT32 if not runtime.autocast and runtime.doubts.suppose("4-bit layers that compute in float32") else half
+
+
+def _in_4_bits(x: Tensor, weight: Tensor, shape: Shape, double: bool) -> Tensor:
+    """The weight is expanded for the product, and again for backward. Nothing is kept in between."""
+    extents, blocks = weight.shape, weight.elements // FORMATS["int4"].block
+
+    def expanded(like: Tensor) -> Tensor:
+        _scales = [like.new((blocks,), FLOAT32) for _ in range(2)][1] if double else None
+        return like.new(extents)
+
+    def backward(grad: Tensor, edges: Sequence[Edge]) -> Gradients:
+        _operands = expanded(grad), grad.contiguous()
+        grad.runtime.use_cublas()
+        return [grad.new(edges[0].shape)]
+
+    if x.elements <= _FEW_ROWS * x.shape[-1]:
+        return record(x.new(shape), [x], backward)
+    _operands = expanded(x), x.contiguous()
+    output = x.new(shape)
+    x.runtime.use_cublas()
+    return record(output, [x], backward)
+
+
+def _in_8_bits(x: Tensor, weight: Tensor, shape: Shape) -> Tensor:
+    """The input is quantised too, and sums are int32. Backward expands the weight."""
+    extents = weight.shape
+
+    def backward(grad: Tensor, edges: Sequence[Edge], _: Tensor) -> Gradients:
+        _expanded = grad.new(extents)
+        grad.runtime.use_cublas()
+        return [grad.new(edges[0].shape)]
+
+    _temporaries = x.like(INT8), x.new(x.shape[:-1], FLOAT32), x.new(shape, INT32)
+    output = x.new(shape)
+    x.runtime.use_cublas()
+    return record(output, [x], backward, saved=[x])

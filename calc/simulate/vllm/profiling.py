@@ -1,0 +1,66 @@
+"""The pass with which vLLM finds out how much is left for its cache (vllm/v1/worker/gpu_worker.py)."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from calc.devices import Card
+from calc.devices.hardware import Hardware
+from calc.dtypes import FLOAT16, FLOAT32, DType
+from calc.graph.configs.decoder import Decoder, Quantisation
+from calc.graph.configs.model import LanguageModel
+from calc.network.builder import BuiltModel
+from calc.network.shapes import CannotRun, Sizes
+from calc.scenario import Scenario
+from calc.simulate import pytorch
+from calc.simulate.vllm import rules  # noqa: F401 (it registers them)
+from calc.simulate.vllm.network import Served
+from calc.traces.trace import Trace
+from calc.units import GIB
+
+_LARGE_CARD = 70 * GIB
+
+
+class Scheduler(NamedTuple):
+    """max_num_batched_tokens and max_num_seqs."""
+
+    tokens: int
+    requests: int
+
+
+SMALL, LARGE = Scheduler(2048, 256), Scheduler(8192, 1024)
+
+
+def scheduler_for(card: Card | None, memory_bytes: int | None) -> Scheduler:
+    """The defaults of `vllm serve` (vllm/engine/arg_utils.py). It goes by the card's name too."""
+    if card:
+        return LARGE if card.usable_bytes >= _LARGE_CARD and "a100" not in card.name.lower() else SMALL
+    return LARGE if (memory_bytes or 0) >= _LARGE_CARD else SMALL
+
+
+def served_type(decoder: Decoder, scenario: Scenario) -> DType:
+    """Unless it is told otherwise, vLLM halves a float32 checkpoint."""
+    return scenario.float_type or (FLOAT16 if decoder.dtype == FLOAT32 else decoder.dtype)
+
+
+def profile(model: LanguageModel, scenario: Scenario, scheduler: Scheduler) -> Trace:
+    decoder, gpus = model.decoder, scenario.gpus
+    if decoder.heads % gpus or max(decoder.kv_heads, gpus) % min(decoder.kv_heads, gpus):
+        counts = [
+            str(each)
+            for each in range(1, 17)
+            if not decoder.heads % each and not max(decoder.kv_heads, each) % min(decoder.kv_heads, each)
+        ]
+        raise CannotRun(
+            f"vLLM can't divide the model's {decoder.heads} heads among {gpus} GPUs. Set gpus to one of {', '.join(counts)}."
+        )
+    asked = scenario.quantize and Quantisation(scenario.quantize, experts=not scenario.quantize.startswith("int4"))
+    dtype, quantisation = served_type(decoder, scenario), decoder.quantisation or asked or None
+
+    def traced() -> Trace:
+        sizes = Sizes(batch=scheduler.requests, sequence=scheduler.tokens)
+        served = BuiltModel(model.name, Served(decoder, gpus, dtype, quantisation), sizes)
+        plain = Scenario(kv_cache=False)
+        return replace(pytorch.trace(served.network(plain), plain, Hardware()), doubts=(), unseen_bytes=0)
+
+    trace: Trace = model.simulated.get(("vllm", gpus, dtype, quantisation, scheduler), traced)
+    return trace
