@@ -30,6 +30,8 @@ class Server:
     starts: bool
     requests: int  # as long as `context`, at once
     longest_context: int  # with which it would start
+    needed_bytes: int  # the process, with no more cache than the job needs
+    allowed_bytes: int  # and with all that vLLM takes
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,11 @@ class Estimate:
     @property
     def cache_tokens(self) -> int | None:
         return self.server.cache_tokens if self.server else None
+
+    @property
+    def needed_bytes(self) -> int:
+        """`process_bytes`, less the cache that vLLM only takes because there is room."""
+        return self.server.needed_bytes if self.server else self.process_bytes
 
     @cached_property
     def weights(self) -> Sequence[WeightRow]:

@@ -39,7 +39,7 @@ class Deployment:
     correction: Correction
 
     def probe(self) -> Probe:
-        return Probe(bool(self._fits), self._beside_share + self._beside_cache + self._needed, self._room)
+        return Probe(bool(self._fits), self._server.needed_bytes, self._server.allowed_bytes)
 
     def estimate(self) -> Estimate:
         """Where the cache is too small, the figures are those with the cache that the job needs."""
@@ -121,10 +121,6 @@ class Deployment:
         return int(whole * (self.scenario.memory_fraction or VLLM_FRACTION))
 
     @property
-    def _room(self) -> int | None:
-        return None if self._capacity is None else min(self._share + self._beside_share, self._capacity)
-
-    @property
     def _cache_bytes(self) -> int:
         return max(self._share - self._beside_cache, 0)
 
@@ -146,9 +142,15 @@ class Deployment:
         margin = _OUTSIDE_TORCH[1] + int(_PROFILE_MARGIN * self._profiled[1]) if self.correction.has_range else 0
         requests = 0 if self._overflows else size // paged.bytes_for(self.scenario.context or 1)
         longest = bisect_right(range(1, self.model.decoder.positions + 1), size, key=paged.bytes_for)
-        tokens = (paged.tokens_in(size + more) for more in (0, -margin, margin))
         return Server(
-            *tokens, starts=requests > 0, requests=requests, longest_context=0 if self._overflows else longest
+            cache_tokens=paged.tokens_in(size),
+            low_cache_tokens=paged.tokens_in(size - margin),
+            high_cache_tokens=paged.tokens_in(size + margin),
+            starts=requests > 0,
+            requests=requests,
+            longest_context=0 if self._overflows else longest,
+            needed_bytes=self._beside_share + self._beside_cache + self._needed,
+            allowed_bytes=min(self._share + self._beside_share, self._capacity or 0),
         )
 
     def _verdict(self, high_bytes: int) -> str | None:
@@ -160,14 +162,12 @@ class Deployment:
 
     def _notes(self) -> Iterator[Note]:
         job, (tokens, requests), decoder = self.scenario, self._scheduler, self.model.decoder
-        yield Note(
-            f"This is vLLM 0.19 with its defaults here: up to {tokens:,} tokens and {requests:,} requests in a step."
-        )
+        yield Note(f"This is vLLM 0.19, by default with up to {tokens:,} tokens and {requests:,} requests in a step.")
         if self._capacity is None:
             yield Note("With no card, the cache is just large enough. vLLM fills a share of the card.", setting="gpu")
         elif self._overflows:
-            text = f"vLLM takes {format_bytes(self._share)} and {format_bytes(self._beside_share)} beside it, which is more than is free."
-            yield Note(f"{text} Lower its memory fraction.", setting="memory_fraction")
+            taken = format_bytes(self._share + self._beside_share)
+            yield Note(f"vLLM would take {taken}, more than is free. Lower its fraction.", setting="memory_fraction")
         elif self.card and job.budget and job.budget < self.card.usable_bytes:
             fraction = int(100 * self._share / self.card.usable_bytes) / 100
             yield Note(f"To keep to the budget, start it with --gpu-memory-utilization {fraction}.", setting="budget")
@@ -175,13 +175,11 @@ class Deployment:
             text = "vLLM counts its cache's tokens as if every layer kept all of them. This model's layers keep fewer"
             yield Note(f"{text}, so {counted(self._server.requests, 'request')} can still run.")
         if decoder.quantisation:
-            yield Note(
-                f"The checkpoint is stored as {decoder.quantisation.format}"
-                + (", so quantize changes nothing." if job.quantize else "."),
-                setting="quantize",
-            )
+            ending = ", so quantize changes nothing." if job.quantize else "."
+            yield Note(f"The checkpoint is stored as {decoder.quantisation.format}{ending}", setting="quantize")
         if decoder.tower:
             yield Note("The vision tower's weights are counted. What profiling it takes is a guess.", guess=True)
         if self.correction.context_bytes:
-            text = f"CUDA graphs are taken to need {format_bytes(self._graphs(_GRAPHS))}, and at most {format_bytes(self._graphs(_MOST_GRAPHS))}."
-            yield Note(f"{text} Memory outside PyTorch is as on the H100.", guess=True)
+            likely, most = (format_bytes(self._graphs(each)) for each in (_GRAPHS, _MOST_GRAPHS))
+            text = f"CUDA graphs are taken to need {likely}, and at most {most}."
+            yield Note(f"{text} Memory outside PyTorch is taken to be as on the H100.", guess=True)

@@ -31,7 +31,7 @@ def plan(
         return lambda done, total: progress((which * total + done) * _STEPS // (3 * total), _STEPS)
 
     result = estimate_beside(model, scenario, beside)
-    settings = adjustable_sizes(model) if result.capacity_bytes is not None else ()
+    settings = adjustable_sizes(model, scenario) if result.capacity_bytes is not None else ()
     limits: list[Limit] = []
     for setting in settings:
         third(0)(len(limits), len(settings))

@@ -49,11 +49,12 @@ class Scenario:
         Choice({"trainer": "transformers' Trainer", "vllm": "A vLLM server"}, synonyms={"plain": None},
                when={"trainer": _TRAINING, "vllm": _INFERENCE}),
         "Loop", "What runs the model: a loop written by hand, transformers' Trainer, or a vLLM server.",
-        Group.JOB, "network", unset="a plain loop", models=["config"], pytorch_only=True)
+        Group.MACHINE, "network", unset="a plain loop", models=["config"], pytorch_only=True)
 
     # Sizes, per GPU and per micro-step. What is left out comes from the file, or is chosen and reported.
     batch: int | None = setting(
-        Count(), "Batch", "Samples for each GPU in each step. Under vLLM, requests at once.", Group.JOB, "sizes", models=["batch"])
+        Count(), "Batch", "Samples for each GPU in each step. Under vLLM, requests at once.", Group.JOB, "sizes",
+        models=["batch"])
     image: tuple[int, int] | None = setting(
         ImageSize(), "Image", "Height by width in pixels, like 540x960.", Group.JOB, "sizes", models=["image"])
     sequence: int | None = setting(
@@ -146,8 +147,8 @@ class Scenario:
 
     # Where it runs
     gpus: int = setting(
-        Count(most=_MOST_GPUS), "Number of GPUs", "How many cards share the job. Under vLLM, by tensor parallelism.", Group.MACHINE, "trace",
-        default=1, sweep=(1, 2, 4, 8))
+        Count(most=_MOST_GPUS), "Number of GPUs", "How many cards share the job. Under vLLM, by tensor parallelism.",
+        Group.MACHINE, "trace", default=1, sweep=(1, 2, 4, 8))
     strategy: str | None = setting(
         Choice({"ddp": "DDP", "data-parallel": "DataParallel", "fsdp": "FSDP", "zero1": "ZeRO stage 1",
                 "zero2": "ZeRO stage 2", "split": "Split by layers"},

@@ -1,6 +1,7 @@
-"""The models to choose from: uploads, the gallery, and a network typed as its layer widths."""
+"""The models to choose from: uploads, the gallery, the Hub's, and a network typed as its layer widths."""
 
 import secrets
+import time
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
@@ -19,6 +20,7 @@ USUAL_WIDTHS = "784, 256, 10"
 MOST_UPLOADS = 8
 
 _UPLOAD = "upload-"
+_SECONDS_TO_RETRY = 10
 # The server's latest uploads, so that a reloaded page finds its own. Their keys can't be guessed, and aren't listed.
 _recent: dict[str, Model] = {}
 _lock = Lock()
@@ -35,12 +37,15 @@ def titles() -> dict[str, str]:
         for key, model in _own().items()
     }
     gallery = dict(zip(graph.gallery_names(), graph.gallery(), strict=True))
-    return dict(reversed(uploaded.items())) | gallery | {WIDTHS: "Type layer widths…"}
+    named = {key: key for key in st.session_state.get("hub ids", ())}
+    return dict(reversed(uploaded.items())) | named | gallery | {WIDTHS: "Type layer widths…"}
 
 
 def find(key: str, settings: state.Settings) -> Model:
     if key == WIDTHS:
         return _mlp(settings.get(WIDTHS, USUAL_WIDTHS))
+    if is_hub_id(key):
+        return _from_hub(key)
     if not is_upload(key):
         return _example(key)
     model = _own().get(key) or _recent.get(key)
@@ -49,6 +54,11 @@ def find(key: str, settings: state.Settings) -> Model:
             "This link is about an uploaded file that is no longer here. Upload it again: the settings are kept."
         )
     return _own().get(key) or _keep(_own(), key, model)
+
+
+def is_hub_id(key: str) -> bool:
+    """The page never reads a path, whatever is typed."""
+    return "/" in key and key not in graph.gallery()
 
 
 def is_upload(key: str) -> bool:
@@ -79,6 +89,20 @@ def upload(name: str, content: bytes) -> str:
     return key
 
 
+def _from_hub(key: str) -> Model:
+    """A refusal stands for a short while, since one run of the page asks for its model many times."""
+    refusals: dict[str, tuple[float, str]] = st.session_state.setdefault("hub refusals", {})
+    if key in refusals and time.monotonic() < refusals[key][0]:
+        raise Error(refusals[key][1])
+    try:
+        model = _fetched(key)
+    except Error as error:
+        refusals[key] = time.monotonic() + _SECONDS_TO_RETRY, str(error)
+        raise
+    st.session_state.setdefault("hub ids", {})[key] = None
+    return model
+
+
 def _word(key: str, model: Model) -> str:
     if key == WIDTHS:
         return model.name.rpartition(" ")[2].replace("-", ",")
@@ -103,5 +127,6 @@ def _keep(uploads: dict[str, Model], key: str, model: Model) -> Model:
     return model
 
 
-_example = lru_cache(16)(graph.example)
+_example = lru_cache(32)(graph.example)
+_fetched = lru_cache(16)(graph.from_hub)
 _mlp = lru_cache(4)(graph.mlp)

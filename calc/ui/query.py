@@ -51,9 +51,11 @@ class Query:
         ]
 
 
-def traits_of(model: Model) -> set[str]:
-    """What a field's `models` can ask for: each size that the model has, and "no cache" if it takes no KV cache."""
+def traits_of(model: Model, serving: bool = False) -> set[str]:
+    """What a field's `models` can ask for: each size that it has, "no cache" if it takes none, and "config"."""
     sizes = advice.adjustable_sizes(model)
+    if model.from_config:
+        return {"batch", "sequence", "config", "no cache", *(("context",) if serving else ())}
     return {*sizes, *(() if "context" in sizes else ("no cache",))}
 
 
@@ -77,6 +79,8 @@ class Draft:
             if values == self.values:
                 break
             self.values = values
+            if self.model:
+                self.traits = traits_of(self.model, values.get("loop") == "vllm")
         self.problems |= unreadable
 
     def scenario(self) -> Scenario:
@@ -99,7 +103,7 @@ class Draft:
             with attempt():
                 return getattr(self.scenario(), name)
             return _DEFAULTS[name]
-        if "shapes" in self.values:
+        if "shapes" in self.values or self.model.from_config:
             with attempt():
                 return getattr(at_sizes(self.model, self.scenario()).sizes, name)
         return getattr(sizes(self.model), name)
@@ -134,6 +138,8 @@ class Draft:
 @lru_cache(16)
 def _suiting(model: Model, with_batch: bool) -> dict[str, Any]:
     """Training at a usual batch where the model allows it, unless the file was plainly made to be served."""
+    if model.from_config:
+        return {}
     with suppress(Error):
         own = at_sizes(model, Scenario())
         batches: list[dict[str, Any]] = [{"batch": USUAL_BATCH}] * (with_batch and own.sizes.batch == 1)

@@ -11,7 +11,7 @@ from calc.network.model import at_sizes
 from calc.scenario import LARGEST_EXTENT, Setting
 from calc.scenario.kinds import CardName, Choice, Count, ImageSize, LayerName, Memory, Shapes, Switch
 from calc.text import printable
-from calc.ui import answers, controls, faults, models, state, switching, widgets
+from calc.ui import answers, controls, faults, models, state, switching, tasks, widgets
 from calc.ui.query import (
     BESIDE,
     KEPT_BY_RESET,
@@ -47,15 +47,18 @@ model.export("model.onnx", format="onnx")""",
 def essentials() -> None:
     st.title("vramplan", anchor=False)
     with st.container(gap=None, key="uploading"):
-        st.file_uploader("Upload an ONNX file", key="upload", on_change=_take_upload)
+        st.file_uploader("Upload an ONNX file or a config.json", key="upload", on_change=_take_upload)
         with st.popover("No ONNX file?", type="tertiary"):
             _export_help()
     draft = own_draft(state.settings())
     # A group whose length varies has a container, or the controls below would move and show twice during a run.
     with st.container():
         _model_picker(draft)
-    modes = dict(reversed(draft.choices(controls.MODE).items()))  # the page starts in training
-    widgets.segments("mode", "Mode", modes, draft.values["mode"], width="stretch", label_visibility="collapsed")
+    if "config" in draft.traits:
+        tasks.picker(draft)
+    else:
+        modes = dict(reversed(draft.choices(controls.MODE).items()))  # the page starts in training
+        widgets.segments("mode", "Mode", modes, draft.values["mode"], width="stretch", label_visibility="collapsed")
     with st.container():
         _in_pairs(draft, controls.SIZES)
     with st.container():
@@ -127,15 +130,16 @@ def _take_upload() -> None:
 
 def _choose_model(key: str) -> None:
     st.session_state.pop("refusal", None)
-    switching.choose(key)
+    switching.choose(key.strip())
 
 
 def _model_picker(draft: Draft) -> None:
     key, titles = draft.key, models.titles()
     if key not in titles:  # a link may spell a model's name in its own way, or name one that isn't here
         key = next((each for each, title in titles.items() if draft.model and title == draft.model.name), key)
-        titles = titles if key in titles else {key: "(not here)"} | titles
-    widgets.choice("model", "Model", titles, key, save=_choose_model)
+        titles = titles if key in titles else {key: "(not here)" if models.is_upload(key) else printable(key)} | titles
+    help = "Type to search the list, or type a language model's Hub id, like Qwen/Qwen3-8B."
+    widgets.choice("model", "Model", titles, key, save=_choose_model, accept_new_options=True, help=help)
     if key == models.WIDTHS:
         _widths()
 

@@ -16,7 +16,7 @@ _SWITCH = Switch()
 def choice(name: str, label: str, options: Mapping[str, str], shown: str | None = None, **looks: Any) -> str:
     """`options` holds each text's label. One that isn't among them shows as the first."""
     picked = _among(options, name, shown)
-    st.selectbox(label, list(options), format_func=options.__getitem__, **_tied(name, picked, looks))
+    st.selectbox(label, list(options), format_func=lambda each: options.get(each, each), **_tied(name, picked, looks))
     return picked
 
 

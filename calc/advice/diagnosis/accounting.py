@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from calc.advice.diagnosis.failure import ON_GPU, Diagnosis, need
+from calc.advice.diagnosis.serving import served
 from calc.advice.estimator import Beside, estimate_beside, with_sizes
 from calc.advice.searches.limits import limit
 from calc.advice.searches.sizes import adjustable_sizes
@@ -22,13 +23,19 @@ _LEAKS = (
 )
 
 
-def checked_against(diagnosis: Diagnosis, model: Model, scenario: Scenario, beside: Beside) -> Diagnosis:
-    if diagnosis.cause not in ON_GPU or not need(diagnosis.figures):
+def checked_against(
+    diagnosis: Diagnosis, model: Model, scenario: Scenario, beside: Beside, context: int | None = None
+) -> Diagnosis:
+    """`context` is the longest request that the message names."""
+    is_served = diagnosis.program == "vllm" and model.from_config
+    if diagnosis.cause not in ON_GPU or not (is_served or need(diagnosis.figures)):
         return diagnosis
-    if diagnosis.program in _NOT_COMPARABLE:
+    if diagnosis.program in _NOT_COMPARABLE and not is_served:
         return _not_compared(diagnosis, "This program's figures count more than a model's tensors.")
     try:
-        return _compared(diagnosis, model, scenario, beside)
+        return (
+            served(diagnosis, model, scenario, context) if is_served else _compared(diagnosis, model, scenario, beside)
+        )
     except Error as error:
         return _not_compared(diagnosis, str(error))
 

@@ -42,7 +42,9 @@ def explain(
         causes=causes,
         program=program,
     )
-    return diagnosis if model is None else checked_against(diagnosis, model, scenario or Scenario(), beside)
+    if model is None:
+        return diagnosis
+    return checked_against(diagnosis, model, scenario or Scenario(), beside, failure.context)
 
 
 def _judged_by_size(failure: Failure) -> Failure:

@@ -46,6 +46,7 @@ class Failure:
     advice: tuple[str, ...] = ()  # in place of the usual advice for the cause
     also: tuple[Cause, ...] = ()  # further causes, the weightiest first
     follows: tuple[Cause, ...] = ()  # an earlier failure with one of these causes would explain this one
+    context: int | None = None  # the longest request that a server was set for
 
 
 @dataclass(frozen=True)

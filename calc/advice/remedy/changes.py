@@ -1,76 +1,68 @@
 """The changes that can save memory, mildest first. Which of them do, and how much, is left to the simulation."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from enum import IntEnum
-
-from calc.advice.remedy import options, snippets
-from calc.advice.remedy.options import Settings
+from calc.advice.remedy import options
+from calc.advice.remedy.change import NO_COST, Change, Harm
+from calc.advice.searches.cards import has_bf16
+from calc.network.model import Model
 from calc.result import Estimate
-from calc.scenario import Scenario
 
 
-class Harm(IntEnum):
-    SPEED = 0  # at most: the results are the same but for rounding
-    RESULTS = 1
-    HARDWARE = 2
-    JOB = 3  # it is a different job afterwards
+def changes_for(model: Model, now: Estimate) -> list[tuple[Change, str]]:
+    """Each change that the job's program has, with its line of code."""
+    program = now.scenario.loop or options.framework(now)
+    program = "transformers" if program == "pytorch" and model.from_config else program
+    return [(change, change.code[program]) for change in CHANGES if program in change.code]
 
 
-@dataclass(frozen=True)
-class Change:
-    """The texts go through `filled`. The code imports what it uses, `torch` aside, and a test runs every line."""
-
-    title: str
-    harm: Harm
-    cost: str
-    code: Mapping[str, str]  # by framework; the change is offered only for those
-    options: Callable[[Estimate], Sequence[Settings]]  # how far it can be taken, gentlest first; none if it can't
-
-
-def changes_for(now: Estimate) -> list[tuple[Change, str]]:
-    """Each change that the job's framework has, with its line of code."""
-    framework = options.framework(now)
-    return [(change, change.code[framework]) for change in CHANGES if framework in change.code]
-
-
-def filled(text: str, job: Scenario) -> str:
-    """With the changed scenario's fields, its type as PyTorch names it, and the snippets that changes share."""
-    shared = {each.__name__: each(job) for each in _SNIPPETS if f"{{{each.__name__}}}" in text}
-    return text.format(**vars(job), **shared, dtype=job.float_type.name if job.float_type else None)
-
-
-def combined_code(pieces: Iterable[str], job: Scenario) -> str:
-    """Changes that rewrite the same statement share its snippet, which is printed once."""
-    return "\n".join(filled(piece, job) for piece in dict.fromkeys(pieces))
+def _in_pytorch(code: str, *, transformers: str = "", trainer: str = "") -> dict[str, str]:
+    """For a graph or a module; for a language model, if that differs; and under Trainer, if that differs again."""
+    return {"pytorch": code, "transformers": transformers or code, "trainer": trainer or transformers or code}
 
 
 def _everywhere(code: str) -> dict[str, str]:
-    return dict.fromkeys(("pytorch", "onnxruntime", "tensorflow"), code)
+    return _in_pytorch(code) | dict.fromkeys(("onnxruntime", "tensorflow"), code)
 
 
-NO_COST = "It costs nothing, and is faster too."
-
-_SNIPPETS = (snippets.training_pass, snippets.inference_pass, snippets.new_optimizer, snippets.from_pretrained)
-_UNMEASURED = "No measurement backs the saving."
 _ADAM = (None, "adam", "adamw", "adamw-fused")
-_FULLY_SHARD = {
-    "pytorch": "from torch.distributed.fsdp import fully_shard\nfor part in (*blocks, model):\n    fully_shard(part)"
-}
+_ARGUMENTS = "{training_arguments}"
+_OPTIMIZER = _in_pytorch("{new_optimizer}", trainer=_ARGUMENTS)
+_LOADING = _in_pytorch("{from_pretrained}", transformers="{causal_lm}")
+_SERVE = {"vllm": "{vllm_serve}"}
+_FULLY_SHARD = _in_pytorch(
+    "from torch.distributed.fsdp import fully_shard\nfor part in (*blocks, model):\n    fully_shard(part)",
+    trainer=_ARGUMENTS,
+)
 
 CHANGES = (
     Change(
         "Turn gradients off",
         Harm.SPEED,
         NO_COST,
-        {"pytorch": "{inference_pass}"},
+        _in_pytorch("{inference_pass}"),
         options.when(lambda job: job.forget_no_grad, forget_no_grad=False),
+    ),
+    Change(
+        "Keep only the last position's logits",
+        Harm.SPEED,
+        "It is faster too, and all that the next token needs; scoring a text needs every position's.",
+        _in_pytorch("{inference_pass}"),
+        options.last_logits,
+    ),
+    Change(
+        "Give vLLM {memory_fraction:.0%} of the card",
+        Harm.SPEED,
+        "What is left must hold CUDA graphs and any other program.",
+        _SERVE,
+        options.fractions,
     ),
     Change(
         "Validate at batch {validation_batch}",
         Harm.SPEED,
         "Validation may take a little longer.",
-        {"pytorch": "validation_loader = torch.utils.data.DataLoader(validation_set, batch_size={validation_batch})"},
+        _in_pytorch(
+            "validation_loader = torch.utils.data.DataLoader(validation_set, batch_size={validation_batch})",
+            trainer=_ARGUMENTS,
+        ),
         options.halvings("validation_batch", lambda job: True),
     ),
     Change(
@@ -81,10 +73,17 @@ CHANGES = (
         options.when(lambda job: job.attention != "fused", attention="fused"),
     ),
     Change(
+        "Leave the choice of attention to transformers",
+        Harm.SPEED,
+        "It takes the fused kernel where it can, whose weights can't be read out.",
+        dict.fromkeys(("transformers", "trainer"), "{causal_lm}"),
+        options.when(lambda job: job.attention == "eager", attention=None),
+    ),
+    Change(
         "Use expandable segments",
         Harm.SPEED,
         "Expandable segments cost nothing as a rule, but need Linux and must be set before CUDA starts.",
-        {"pytorch": 'import os\nos.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"'},
+        _in_pytorch('import os\nos.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"'),
         options.when(lambda job: job.allocator == "pytorch", allocator="pytorch-expandable"),
     ),
     Change(
@@ -102,14 +101,14 @@ CHANGES = (
         "Use fused AdamW",
         Harm.SPEED,
         NO_COST,
-        {"pytorch": "{new_optimizer}"},
+        _OPTIMIZER,
         options.when(lambda job: job.training and job.optimizer == "adamw", optimizer="adamw-fused"),
     ),
     Change(
         "Use DDP instead of DataParallel",
         Harm.SPEED,
         "DDP is faster, but the program must be started with torchrun.",
-        {"pytorch": "model = torch.nn.parallel.DistributedDataParallel(model)"},
+        _in_pytorch("model = torch.nn.parallel.DistributedDataParallel(model)"),
         options.when(lambda job: job.training and job.strategy == "data-parallel", strategy="ddp"),
     ),
     Change(
@@ -124,7 +123,7 @@ CHANGES = (
         Harm.SPEED,
         "Mixed precision is usually faster and rounds differently; in fp16 it needs torch.amp.GradScaler.",
         {
-            "pytorch": "{training_pass}",
+            **_in_pytorch("{training_pass}", trainer=_ARGUMENTS),
             "tensorflow": 'import keras\nkeras.mixed_precision.set_global_policy("mixed_{dtype}")',
         },
         options.mixed_precision,
@@ -134,7 +133,7 @@ CHANGES = (
         Harm.SPEED,
         "Accumulating keeps the effective batch and is a little slower; any BatchNorm sees the smaller batch.",
         {
-            "pytorch": "{training_pass}",
+            **_in_pytorch("{training_pass}", trainer=_ARGUMENTS),
             "tensorflow": "import keras\n"
             "optimizer = keras.optimizers.AdamW(gradient_accumulation_steps={accumulate})  # batch_size={batch}",
         },
@@ -144,22 +143,26 @@ CHANGES = (
         "Checkpoint each block",
         Harm.SPEED,
         "Checkpointing runs the forward pass twice, so a step takes about a third longer.",
-        {"pytorch": "from torch.utils.checkpoint import checkpoint\nx = checkpoint(block, x, use_reentrant=False)"},
+        _in_pytorch(
+            "from torch.utils.checkpoint import checkpoint\nx = checkpoint(block, x, use_reentrant=False)",
+            transformers="model.gradient_checkpointing_enable()",
+            trainer=_ARGUMENTS,
+        ),
         options.when(lambda job: job.training and not job.checkpointing, checkpointing="blocks"),
     ),
     Change(
         "Keep the EMA copy on the CPU",
         Harm.SPEED,
         "Each update of the average copies the weights to the host.",
-        {"pytorch": 'ema = torch.optim.swa_utils.AveragedModel(model, device="cpu")'},
+        _in_pytorch('ema = torch.optim.swa_utils.AveragedModel(model, device="cpu")'),
         options.when(lambda job: job.ema, ema=False),
     ),
     Change(
         "Shard the optimizer's state (ZeRO 1)",
         Harm.SPEED,
         "ZeRO gives the same results, with more traffic between the GPUs.",
-        {"pytorch": "{new_optimizer}"},
-        options.when(lambda job: job.strategy == "ddp", strategy="zero1"),
+        _in_pytorch("{new_optimizer}"),
+        options.when(lambda job: job.strategy == "ddp" and not job.loop, strategy="zero1"),
     ),
     Change(
         "Shard the model (FSDP)",
@@ -173,7 +176,7 @@ CHANGES = (
         Harm.SPEED,
         "Half precision is usually faster and rounds differently: check the outputs.",
         {
-            "pytorch": "model.to(torch.{dtype})  # and the inputs",
+            **_in_pytorch("model.to(torch.{dtype})  # and the inputs", transformers="{causal_lm}"),
             "onnxruntime": "from onnxruntime.transformers.float16 import convert_float_to_float16\n"
             "model = convert_float_to_float16(model)",
             "tensorflow": 'import keras\nkeras.config.set_dtype_policy("{dtype}")',
@@ -181,46 +184,88 @@ CHANGES = (
         lambda now: options.half_weights(now, training=False),
     ),
     Change(
+        "Load the weights in fp16",
+        Harm.SPEED,
+        "This card only emulates bf16. fp16 is far faster, but overflows in some models: check the outputs.",
+        dict.fromkeys(("transformers", "trainer"), "{causal_lm}"),
+        options.fp16_for_bf16,
+    ),
+    Change(
         "Drop the KV cache",
         Harm.SPEED,
         "A single pass needs no cache, but generating text without one is far slower.",
-        {"pytorch": "{inference_pass}"},
+        _in_pytorch("{inference_pass}"),
         options.no_cache,
     ),
     Change(
         "Use 8-bit Adam",
         Harm.RESULTS,
-        f"8-bit Adam needs bitsandbytes, and its rounded state can change the results a little. {_UNMEASURED}",
-        {"pytorch": "{new_optimizer}"},
+        "8-bit Adam needs bitsandbytes, and its rounded state can change the results a little.",
+        _OPTIMIZER,
         options.when(lambda job: job.training and job.optimizer in _ADAM, optimizer="adam-8bit"),
     ),
     Change(
         "Train with bf16 weights",
         Harm.RESULTS,
         "bf16 weights lose small updates to rounding, which can cost accuracy.",
-        {"pytorch": "model.to(torch.bfloat16)  # and the inputs"},
+        _in_pytorch("model.to(torch.bfloat16)  # and the inputs", transformers="{causal_lm}"),
         lambda now: options.half_weights(now, training=True),
     ),
     Change(
         "Use Adafactor",
         Harm.RESULTS,
         "Adafactor converges differently, so the learning rate has to be tuned again.",
-        {"pytorch": "{new_optimizer}"},
+        _OPTIMIZER,
         options.when(lambda job: job.training and job.optimizer in (*_ADAM, "adam-8bit"), optimizer="adafactor"),
     ),
     Change(
         "Quantise the weights to int8",
         Harm.RESULTS,
-        f"int8 needs bitsandbytes, and costs a little accuracy. {_UNMEASURED}",
-        {"pytorch": "{from_pretrained}"},
+        "int8 needs bitsandbytes, and costs a little accuracy. No measurement backs the saving.",
+        _LOADING,
         options.when(lambda job: not job.training and not job.quantize, quantize="int8"),
     ),
     Change(
         "Quantise the weights to int4",
         Harm.RESULTS,
-        f"int4 needs bitsandbytes, and costs accuracy, in small models most. {_UNMEASURED}",
-        {"pytorch": "{from_pretrained}"},
-        options.when(lambda job: not job.training and job.quantize != "int4", quantize="int4"),
+        "int4 needs bitsandbytes, and costs accuracy, in small models most.",
+        _LOADING,
+        options.when(lambda job: not job.training and job.quantize in (None, "int8"), quantize="int4"),
+    ),
+    Change(
+        "Quantise the frozen weights to 4 bits (QLoRA)",
+        Harm.RESULTS,
+        "It needs bitsandbytes, is slower, and costs a little accuracy.",
+        _LOADING,
+        options.when(lambda job: job.lora and job.quantize != "int4-double", quantize="int4-double"),
+    ),
+    Change(
+        "Keep the KV cache in fp8",
+        Harm.RESULTS,
+        "The cache holds twice the tokens, at a little accuracy.",
+        _SERVE,
+        options.when(lambda job: not job.kv_precision, kv_precision="fp8"),
+    ),
+    Change(
+        "Quantise the weights to fp8",
+        Harm.RESULTS,
+        "fp8 costs a little accuracy, and needs a card of compute capability 8 or later.",
+        _SERVE,
+        lambda now: [{"quantize": "fp8"}] if not now.scenario.quantize and has_bf16(now.card) else [],
+    ),
+    Change(
+        "Serve a 4-bit checkpoint (GPTQ or AWQ)",
+        Harm.RESULTS,
+        "4 bits cost accuracy, in small models most, and somebody must have published such a checkpoint.",
+        _SERVE,
+        options.when(lambda job: job.quantize in (None, "int8", "fp8"), quantize="gptq-int4"),
+    ),
+    Change(
+        "Serve on {gpus} GPUs",
+        Harm.HARDWARE,
+        "Tensor parallelism takes {gpus} such cards in one machine, with fast links.",
+        _SERVE,
+        options.more_gpus(None, training=False),
     ),
     Change(
         "Shard the model over {gpus} GPUs (FSDP)",
@@ -233,25 +278,28 @@ CHANGES = (
         "Split the layers over {gpus} GPUs",
         Harm.HARDWARE,
         "It takes {gpus} such cards, and only one of them works at a time.",
-        {"pytorch": "{from_pretrained}"},
+        _LOADING,
         options.more_gpus("split", training=False),
     ),
     Change(
         "Train LoRA adapters of rank {lora}",
         Harm.JOB,
         "LoRA is for fine-tuning only: the weights stay as they are, and it may learn less.",
-        {
-            "pytorch": "from peft import LoraConfig, get_peft_model\n"
-            'config = LoraConfig(r={lora}, target_modules="all-linear")\n'
-            "model = get_peft_model(model, config)"
-        },
+        _in_pytorch("{adapters}", transformers="{causal_lm}"),
         options.when(lambda job: job.training and not job.lora and not job.freeze, lora=16),
+    ),
+    Change(
+        "Train LoRA adapters of rank {lora} on 4-bit weights (QLoRA)",
+        Harm.JOB,
+        "QLoRA is for fine-tuning only. It needs bitsandbytes, is slower, and may learn less.",
+        dict.fromkeys(("transformers", "trainer"), "{causal_lm}"),
+        options.when(lambda job: job.training and not job.lora and not job.freeze, lora=16, quantize="int4-double"),
     ),
     Change(
         "Freeze the layers up to {freeze}",
         Harm.JOB,
         "Freezing is for fine-tuning only: the early layers stop learning.",
-        {"pytorch": "early_layers.requires_grad_(False)"},
+        _in_pytorch("early_layers.requires_grad_(False)"),
         options.frozen_parts,
     ),
     Change(
@@ -275,7 +323,7 @@ CHANGES = (
         "Limit the context to {context} tokens",
         Harm.JOB,
         "The model forgets what came before.",
-        _everywhere("max_length = {context}"),
+        _everywhere("max_length = {context}") | _SERVE,
         options.halvings("context", lambda job: True, least=256),
     ),
 )

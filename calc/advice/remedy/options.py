@@ -8,9 +8,11 @@ from calc.advice.searches.cards import has_bf16
 from calc.advice.searches.sizes import USUAL_STRIDE, Ladder
 from calc.devices import HOST
 from calc.result import Estimate
-from calc.scenario import Scenario
+from calc.scenario import VLLM_FRACTION, Scenario
 
 Settings = Mapping[str, Any]
+
+_COUNTS = (2, 4, 8, 16, 32, 64)  # of GPUs. Inference stays within one machine
 
 
 def when(applies: Callable[[Scenario], object], **settings: Any) -> Callable[[Estimate], Sequence[Settings]]:
@@ -27,7 +29,20 @@ def _in_fp32(now: Estimate) -> bool:
 
 
 def mixed_precision(now: Estimate) -> Sequence[Settings]:
-    return [{"precision": f"amp-{_half_type(now)}"}] if now.scenario.training and _in_fp32(now) else []
+    job = now.scenario
+    if job.training and _in_fp32(now):
+        return [{"precision": f"amp-{_half_type(now)}"}]
+    return [{"precision": _half_type(now)}] if job.loop == "trainer" and not job.precision else []  # adapters' inputs
+
+
+def fp16_for_bf16(now: Estimate) -> Sequence[Settings]:
+    """Without bf16, a card has no fused attention in it. Only adapters can train beside fp16 weights."""
+    job, in_bf16 = now.scenario, any(row.dtype == "bfloat16" for row in now.weights)
+    return (
+        [{"precision": "fp16"}]
+        if in_bf16 and now.card and _half_type(now) == "fp16" and (job.lora or not job.training)
+        else []
+    )
 
 
 def half_weights(now: Estimate, training: bool) -> Sequence[Settings]:
@@ -40,8 +55,29 @@ def half_weights(now: Estimate, training: bool) -> Sequence[Settings]:
 
 def no_cache(now: Estimate) -> Sequence[Settings]:
     """Also where only the range counts one, since saying so narrows that."""
-    counted = now.scenario.kv_cache or any(note.setting == "kv_cache" for note in now.notes)
-    return [{"kv_cache": False}] if counted else []
+    return [{"kv_cache": False}] if _is_decoder(now) and now.scenario.kv_cache is not False else []
+
+
+def last_logits(now: Estimate) -> Sequence[Settings]:
+    job = now.scenario
+    return [{"last_logits": True}] if _is_decoder(now) and not (job.last_logits or job.generate) else []
+
+
+def _is_decoder(now: Estimate) -> bool:
+    said = now.scenario.kv_cache is not None or any(note.setting == "kv_cache" for note in now.notes)
+    return not now.scenario.training and (said or now.parts["kv_cache"] > 0)
+
+
+def fractions(now: Estimate) -> Sequence[Settings]:
+    """More of the card where there is more, or else less."""
+    if not now.server or now.capacity_bytes is None:
+        return []
+    used = now.scenario.memory_fraction or VLLM_FRACTION
+    if now.server.allowed_bytes < now.capacity_bytes:
+        return [{"memory_fraction": each} for each in (0.92, 0.95) if each > used]
+    free = now.capacity_bytes / (now.capacity_bytes + now.scenario.occupied)
+    lower = min(int(20 * VLLM_FRACTION * free) / 20, round(used - 0.05, 2))
+    return [{"memory_fraction": lower}] if lower > 0 else []
 
 
 def micro_batches(now: Estimate) -> Sequence[Settings]:
@@ -87,12 +123,12 @@ def frozen_parts(now: Estimate) -> Sequence[Settings]:
     return [{"freeze": ending_at(len(layers) * quarters // 4)} for quarters in (2, 3) if len(layers) >= 4]
 
 
-def more_gpus(strategy: str, training: bool) -> Callable[[Estimate], list[Settings]]:
+def more_gpus(strategy: str | None, training: bool) -> Callable[[Estimate], list[Settings]]:
     def options(now: Estimate) -> list[Settings]:
         job = now.scenario
         if job.training != training:
             return []
-        return [{"strategy": strategy, "gpus": count} for count in (2, 4, 8) if count > job.gpus]
+        return [{"strategy": strategy, "gpus": count} for count in _COUNTS[: 6 if training else 3] if count > job.gpus]
 
     return options
 

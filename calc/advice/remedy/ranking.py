@@ -7,7 +7,8 @@ from functools import cache
 from typing import NamedTuple
 
 from calc.advice.estimator import Beside, Estimator, Progress, estimate_beside, no_progress, with_sizes
-from calc.advice.remedy.changes import NO_COST, Change, changes_for, combined_code, filled
+from calc.advice.remedy.change import NO_COST, Change, Harm, combined_code, filled
+from calc.advice.remedy.changes import changes_for
 from calc.advice.remedy.options import Settings
 from calc.errors import Error
 from calc.network.model import Model
@@ -48,7 +49,7 @@ class _Outcome(NamedTuple):
     """What is kept of an estimate, since there are many and each holds its tables."""
 
     scenario: Scenario
-    process_bytes: int
+    needed_bytes: int
     verdict: str | None
     fits: bool | None
 
@@ -59,7 +60,7 @@ def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Pr
     trials = _Trials(model, scenario, beside, now)
     steps = [
         _Step(change, code, options, options[0])
-        for change, code in changes_for(now)
+        for change, code in changes_for(model, now)
         if (options := change.options(now))
     ]
     found: list[list[_Step]] = []
@@ -69,13 +70,16 @@ def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Pr
     progress(len(steps), len(steps) + 1)
     combined, least = trials.combination(steps) if trials.short else ([], None)
     found += [combined] if len(combined) > 1 else []
+    if model.from_config and any(step.change.harm == Harm.HARDWARE for step in combined):  # most have one card
+        alone, _ = trials.combination([step for step in steps if step.change.harm != Harm.HARDWARE])
+        found += [alone] if len(alone) > 1 else []
     progress(len(steps) + 1, len(steps) + 1)
 
     def rank(chosen: list[_Step]) -> tuple[int, ...]:
         outcome = trials.outcome(chosen)
         assert outcome
         if outcome.fits is False:
-            return 1, outcome.process_bytes
+            return 1, outcome.needed_bytes
         place = max([step.change for step in steps].index(step.change) for step in chosen)
         return 0, steps[place].change.harm, _VERDICTS.index(outcome.verdict), place, len(chosen)
 
@@ -91,7 +95,7 @@ class _Trials:
         @cache
         def outcome_of(changed: Scenario) -> _Outcome:
             result = Estimator(model, beside).for_verdict(changed)
-            return _Outcome(changed, result.process_bytes, result.verdict, result.fits)
+            return _Outcome(changed, result.needed_bytes, result.verdict, result.fits)
 
         self._outcome_of = outcome_of
 
@@ -111,10 +115,10 @@ class _Trials:
 
     def helps(self, steps: Sequence[_Step]) -> bool:
         outcome, now = self.outcome(steps), self._now
-        if outcome is None or outcome.process_bytes > now.process_bytes:
+        if outcome is None or outcome.needed_bytes > now.needed_bytes:
             return False
         improves = _VERDICTS.index(outcome.verdict) < _VERDICTS.index(now.verdict)  # perhaps by narrowing the range
-        return improves or outcome.process_bytes <= (1 - _WORTH_SAYING) * now.process_bytes
+        return improves or outcome.needed_bytes <= (1 - _WORTH_SAYING) * now.needed_bytes
 
     def gentlest(self, steps: list[_Step], step: _Step) -> list[_Step]:
         """With `step` taken no further than it must be to get the verdict that its furthest form gets."""
@@ -147,7 +151,7 @@ class _Trials:
             more = [*(each for each in chosen if each.settings.keys().isdisjoint(furthest.settings)), furthest]
             outcome = self.outcome(more)
             # One that saves nothing yet is kept, for it may once the peak has moved.
-            if outcome and outcome.process_bytes <= (1 + _WORTH_SAYING) * (best or self._now).process_bytes:
+            if outcome and outcome.needed_bytes <= (1 + _WORTH_SAYING) * (best or self._now).needed_bytes:
                 chosen, best = more, outcome
         if best is None or not best.fits:
             return [], best
@@ -171,8 +175,8 @@ class _Trials:
             cost=" ".join([cost for cost in costs if cost != NO_COST] or costs[:1]),
             code=combined_code((step.code for step in steps), job),
             scenario=job,
-            saved_bytes=self._now.process_bytes - outcome.process_bytes,
-            process_bytes=outcome.process_bytes,
+            saved_bytes=self._now.needed_bytes - outcome.needed_bytes,
+            process_bytes=outcome.needed_bytes,
             verdict=outcome.verdict,
             fits=outcome.fits,
         )
@@ -181,7 +185,9 @@ class _Trials:
 def _sentence(now: Estimate, ranked: Sequence[Remedy], least: _Outcome | None) -> str:
     best = ranked[0] if ranked else None
     if now.fits is False and not (best and best.fits):
-        size = format_bytes(min(each.process_bytes for each in (least or now, now, *ranked)))
+        size = format_bytes(
+            min((least or now).needed_bytes, now.needed_bytes, *(each.process_bytes for each in ranked))
+        )
         return f"Nothing here makes it fit: with every change at once it still needs {size}. It takes a larger card."
     if best is None:
         return "No change saves enough to be worth making."

@@ -3,10 +3,12 @@
 Each is written from the changed scenario, so it does all that the job then does, whichever changes led there.
 """
 
+import json
 from textwrap import indent
 
 from calc.devices import HOST
-from calc.scenario import Scenario
+from calc.dtypes import BFLOAT16
+from calc.scenario import ALL_LINEAR, Scenario
 
 _OPTIMIZERS = {  # the class, and the arguments after the parameters
     "sgd": ("torch.optim.SGD", ""),
@@ -19,6 +21,8 @@ _OPTIMIZERS = {  # the class, and the arguments after the parameters
     "adam-8bit": ("AdamW8bit", ""),
     "adafactor": ("torch.optim.Adafactor", ""),
 }
+_TRAINER_OPTIMIZERS = {"adamw": "adamw_torch", "adam-8bit": "adamw_bnb_8bit", "adafactor": "adafactor"}
+_VLLM_METHODS = {"fp8": "fp8", "int4": "bitsandbytes", "int4-double": "bitsandbytes"}  # others come as a checkpoint
 
 
 def training_pass(job: Scenario) -> str:
@@ -31,7 +35,8 @@ def training_pass(job: Scenario) -> str:
 
 
 def inference_pass(job: Scenario) -> str:
-    forward = _under_autocast(job, f"output = model(inputs{', use_cache=False' * (job.kv_cache is False)})")
+    arguments = ", use_cache=False" * (job.kv_cache is False) + ", logits_to_keep=1" * job.last_logits
+    forward = _under_autocast(job, f"output = model(inputs{arguments})")
     return forward if job.forget_no_grad else _block("with torch.no_grad()", forward)
 
 
@@ -44,20 +49,70 @@ def new_optimizer(job: Scenario) -> str:
     return "\n".join([*lines, f"optimizer = {optimizer}(model.parameters(){arguments})"])
 
 
-def from_pretrained(job: Scenario) -> str:
+def from_pretrained(job: Scenario, auto_class: str = "AutoModel") -> str:
     """It quantises with bitsandbytes, since that layout is the one that is simulated."""
     dtype = job.float_type.name if job.float_type else None
-    lines, arguments = ["from transformers import AutoModel"], ["name"]
+    lines, arguments = [f"from transformers import {auto_class}"], ["name"]
     if job.quantize:
-        half = "bfloat16" if dtype == "bfloat16" else "float16"  # unless told, 4-bit layers compute in fp32
-        bits = {"int8": "load_in_8bit=True", "int4": f"load_in_4bit=True, bnb_4bit_compute_dtype=torch.{half}"}
-        lines = [f"{lines[0]}, BitsAndBytesConfig", f"config = BitsAndBytesConfig({bits[job.quantize]})"]
+        lines = [f"{lines[0]}, BitsAndBytesConfig", f"config = BitsAndBytesConfig({_bits(job)})"]
         arguments.append("quantization_config=config")
     if job.strategy == "split":
         arguments.append('device_map="balanced"')
     if dtype and not job.autocast:
         arguments.append(f"dtype=torch.{dtype}")
-    return "\n".join([*lines, f"model = AutoModel.from_pretrained({', '.join(arguments)})"])
+    lines.append(f"model = {auto_class}.from_pretrained({', '.join(arguments)})")
+    if job.quantize and (job.autocast or job.precision == "fp32") and job.training:
+        lines += "from peft import prepare_model_for_kbit_training", "model = prepare_model_for_kbit_training(model)"
+    return "\n".join([*lines, adapters(job)] if job.lora else lines)
+
+
+def causal_lm(job: Scenario) -> str:
+    return from_pretrained(job, "AutoModelForCausalLM")
+
+
+def adapters(job: Scenario) -> str:
+    names = [name.strip() for name in (job.lora_targets or ALL_LINEAR).split(",") if name.strip()]
+    targets = json.dumps(ALL_LINEAR if names == [ALL_LINEAR] else names)
+    return (
+        "from peft import LoraConfig, get_peft_model\n"
+        f"model = get_peft_model(model, LoraConfig(r={job.lora}, target_modules={targets}))"
+    )
+
+
+def training_arguments(job: Scenario) -> str:
+    half = (job.precision or "").removeprefix("amp-")
+    arguments = {
+        "per_device_train_batch_size": job.batch or 1,
+        "gradient_accumulation_steps": job.accumulate > 1 and job.accumulate,
+        "per_device_eval_batch_size": job.validation_batch,
+        half: half in ("bf16", "fp16"),
+        "gradient_checkpointing": bool(job.checkpointing),
+        "optim": _TRAINER_OPTIMIZERS.get(job.optimizer_used),
+        "fsdp": job.strategy == "fsdp",
+    }
+    listed = "".join(f"    {name}={value!r},\n" for name, value in arguments.items() if value)
+    return f"from transformers import TrainingArguments\narguments = TrainingArguments(\n{listed})"
+
+
+def vllm_serve(job: Scenario) -> str:
+    flags = {
+        "max-model-len": job.context,
+        "tensor-parallel-size": job.gpus > 1 and job.gpus,
+        "gpu-memory-utilization": job.memory_fraction,
+        "dtype": job.float_type and job.float_type.name,
+        "kv-cache-dtype": job.kv_precision,
+        "quantization": _VLLM_METHODS.get(job.quantize or ""),
+    }
+    line = " ".join(['vllm serve "$MODEL"', *(f"--{flag} {value}" for flag, value in flags.items() if value)])
+    return f"{line}  # a checkpoint in {job.quantize}" if job.quantize and job.quantize not in _VLLM_METHODS else line
+
+
+def _bits(job: Scenario) -> str:
+    if job.quantize == "int8":
+        return "load_in_8bit=True"
+    half = "bfloat16" if job.float_type == BFLOAT16 or (job.lora and not job.float_type) else "float16"
+    double = ', bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True' * (job.quantize == "int4-double")
+    return f"load_in_4bit=True{double}, bnb_4bit_compute_dtype=torch.{half}"  # unless told, they compute in fp32
 
 
 def _under_autocast(job: Scenario, code: str) -> str:

@@ -2,8 +2,9 @@
 
 from calc.advice.searches.sizes import format_size
 from calc.devices import HOST, Card
-from calc.result import Estimate
+from calc.result import Estimate, Server
 from calc.scenario import SETTINGS, Scenario
+from calc.text import counted
 from calc.units import format_bytes
 
 PART_NAMES = {
@@ -16,6 +17,7 @@ PART_NAMES = {
     "slack": "Allocator slack",
     "context": "CUDA context",
 }
+_LOOPS = {"trainer": "training with Trainer", "vllm": "serving with vLLM"}
 _MOMENTS = {
     "load": "while the model loads",
     "forward": "in the forward pass",
@@ -27,6 +29,8 @@ _MOMENTS = {
 
 
 def verdict_sentence(estimate: Estimate) -> str:
+    if estimate.server:
+        return _server_sentence(estimate, estimate.server)
     need, high = format_bytes(estimate.process_bytes), format_bytes(estimate.high_bytes)
     need += " on the fullest GPU" if estimate.scenario.gpus > 1 else ""
     if estimate.capacity_bytes is None:
@@ -37,6 +41,22 @@ def verdict_sentence(estimate: Estimate) -> str:
     if estimate.verdict == "tight":
         return f"It is tight: it needs about {need}, perhaps up to {high}, and {room}."
     return f"It fits: it needs about {need}, and {room}."
+
+
+def _server_sentence(estimate: Estimate, server: Server) -> str:
+    job = estimate.scenario
+    opening = {"fits": "It fits", "tight": "It is tight"}.get(estimate.verdict or "", "It does not fit")
+    longest = f"The longest context is {server.longest_context:,} tokens." if server.longest_context else ""
+    if server.starts:
+        running = f"{counted(server.requests, 'request')} of {job.context:,} tokens at once"
+        running += "" if estimate.fits else f", not {job.batch:,}"
+        return f"{opening}: vLLM starts with a cache of {server.cache_tokens:,} tokens, and runs {running}. {longest}"
+    if server.needed_bytes <= server.allowed_bytes:
+        free = format_bytes(server.allowed_bytes)
+        return f"{opening}: vLLM does not start, since its share of the card is more than the {free} that is free."
+    need = format_bytes(server.needed_bytes) + " on each GPU" * (job.gpus > 1)
+    reason = f"it needs about {need}, and may take {format_bytes(server.allowed_bytes)}"
+    return f"{opening}: vLLM does not start, since {reason}. {longest}".strip()
 
 
 def headroom_bytes(estimate: Estimate) -> int | None:
@@ -51,10 +71,11 @@ def peak_sentence(estimate: Estimate) -> str:
 
 def describe(scenario: Scenario) -> str:
     """Such as `training, batch 32, image 224×224, optimizer adamw`. The card is left to the verdict."""
-    words = ["training" if scenario.training else "inference"]
+    words = [_LOOPS.get(scenario.loop or "") or ("training" if scenario.training else "inference")]
     for name, value in scenario.settings().items():
         label = name.replace("_", " ")
-        if name == "mode" or SETTINGS[name].stage == "card" or (name, value) == ("allocator", "pytorch"):
+        is_of_the_card = SETTINGS[name].stage == "card" and name != "memory_fraction"
+        if name in ("mode", "loop") or is_of_the_card or (name, value) in (("allocator", "pytorch"), ("context", 0)):
             continue
         if name == "shapes":
             words += [f"{tensor} {format_size(shape)}" for tensor, shape in value.items()]

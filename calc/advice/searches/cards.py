@@ -71,7 +71,7 @@ def compare_cards(
             rows.append(CardRow(card, card.usable_bytes, problem=str(error)))
             continue
         batch = searches.largest(on_card, result, exactly=card == own.card) if searches else None
-        rows.append(CardRow(card, card.usable_bytes, result.process_bytes, result.verdict, batch))
+        rows.append(CardRow(card, card.usable_bytes, result.needed_bytes, result.verdict, batch))
     progress(len(rows), len(every_card))
     return CardComparison(tuple(rows))
 
@@ -85,6 +85,8 @@ class _BatchSearches:
         self._refused_bytes = 0  # the live tensors of the batch just above the last answer
 
     def largest(self, scenario: Scenario, result: Estimate, exactly: bool) -> int:
+        if result.server:
+            return result.server.requests
         room = max(1, capacity_of(result) - result.parts["context"])
         guess = None if exactly else self._expected(room)
         search = search_on(self._ladder, self._estimator, scenario, 0 if exactly else TOLERANCE, probing=bool(guess))

@@ -10,7 +10,7 @@ from calc.advice.searches.search import Search, Trial
 from calc.advice.searches.sizes import Ladder, Size, amount_of, format_size, ladder_beyond, ladder_for
 from calc.network.model import Model
 from calc.network.shapes import CannotRun
-from calc.result import Estimate
+from calc.result import Estimate, Server
 from calc.scenario import Scenario
 
 MARGIN = 0.1  # of the card, left free by a recommended size: real data and other programs vary
@@ -88,13 +88,21 @@ def _recommended(ladder: Ladder, estimator: Estimator, scenario: Scenario, large
 
 
 def fitting(result: Estimate) -> Trial:
+    if result.server:
+        return Trial(bool(result.fits), _load(result.server), _load(result.server))
     capacity, process = max(1, capacity_of(result)), result.process_bytes
     return Trial(bool(result.fits), (process - result.parts["slack"]) / capacity, process / capacity)
 
 
 def with_margin(result: Estimate) -> Trial:
+    if result.server:  # it leaves a margin of its own
+        return Trial(result.verdict == "fits", _load(result.server), _load(result.server))
     load = max(result.high_bytes, result.process_bytes / (1 - MARGIN)) / max(1, capacity_of(result))
     return Trial(bool(result.fits) and load <= 1, load, load)
+
+
+def _load(server: Server) -> float:
+    return server.needed_bytes / max(1, server.allowed_bytes)
 
 
 def search_on(

@@ -8,8 +8,10 @@ from typing import TypeAlias
 from calc.allocators.pytorch import OWN_SEGMENT_GRANULE
 from calc.dtypes import Shape
 from calc.errors import Error, did_you_mean
+from calc.graph.configs.model import LanguageModel
 from calc.network.model import Model, at_sizes, sizes
 from calc.network.network import Network
+from calc.network.shapes import Sizes
 from calc.scenario import LARGEST_EXTENT, Scenario
 from calc.units import format_shape
 
@@ -22,7 +24,11 @@ _STRIDES = (1, 2, 4, 8, 16, 32, 64, 128, 14, 28, 256, 512)  # pooling halves; vi
 _LARGEST_SIDE = 1 << 20
 
 
-def adjustable_sizes(model: Model) -> tuple[str, ...]:
+def adjustable_sizes(model: Model, scenario: Scenario | None = None) -> tuple[str, ...]:
+    """With a scenario, those that this job has: a language model's length is its context under vLLM alone."""
+    if scenario and model.from_config:
+        lengths = ("context",) if scenario.serving else ("sequence", "context") if scenario.context else ("sequence",)
+        return "batch", *lengths
     return tuple(name for name in SIZE_NAMES if getattr(sizes(model), name) is not None)
 
 
@@ -50,6 +56,7 @@ class Ladder:
     base: Size
     stride: int = 1
     periods: tuple[Fraction, ...] = ()  # in rungs: how often each tensor outgrows its segment, where that is seldom
+    most: int = LARGEST_EXTENT  # beyond which the model runs, but is of no use
 
     @property
     def power(self) -> int:
@@ -57,7 +64,7 @@ class Ladder:
 
     @property
     def top(self) -> int:
-        return (_LARGEST_SIDE if isinstance(self.base, tuple) else LARGEST_EXTENT) // self.stride
+        return (_LARGEST_SIDE if isinstance(self.base, tuple) else self.most) // self.stride
 
     def rung_of(self, size: Size) -> int:
         return (max(size) if isinstance(size, tuple) else size) // self.stride
@@ -88,6 +95,8 @@ def ladder_for(model: Model, scenario: Scenario, setting: str) -> Ladder | None:
     require_size(model, setting)
     graph = at_sizes(model, scenario)
     base = getattr(graph.sizes, setting)
+    if isinstance(model, LanguageModel):
+        return Ladder(setting, base) if setting == "batch" else _of_positions(model, scenario, setting, graph.sizes)
     if setting == "batch":
         return Ladder(setting, base, periods=_segment_periods(model.network(scenario), base))
     for stride in _STRIDES:
@@ -96,10 +105,18 @@ def ladder_for(model: Model, scenario: Scenario, setting: str) -> Ladder | None:
     return None
 
 
+def _of_positions(model: LanguageModel, scenario: Scenario, setting: str, given: Sizes) -> Ladder:
+    """The cache, the prompt and the new tokens share them."""
+    at_sizes(model, with_setting(scenario, setting, 1))  # refuses a length that the job has not
+    others = (given.context if setting == "sequence" else given.sequence) or 0
+    most = max(model.decoder.positions - others - (scenario.generate or 0), 1)
+    return Ladder(setting, min(getattr(given, setting) or 1, most), most=most)
+
+
 def ladder_beyond(model: Model, scenario: Scenario, ladder: Ladder, rung: int) -> Ladder | None:
     """A coarser ladder that goes on past the rung at which this one seemed to end: a fine one may run by luck."""
     for stride in _STRIDES[_STRIDES.index(ladder.stride) + 1 :]:
-        coarser = Ladder(ladder.setting, ladder.base, stride)
+        coarser = Ladder(ladder.setting, ladder.base, stride, most=ladder.most)
         reached = coarser.rung_of(ladder.size_at(rung))
         further = [reached + more for more in (1, 2, 3, 5, 8)]
         if further[-1] <= coarser.top and all(_runs(model, coarser.scenario_at(scenario, each)) for each in further):

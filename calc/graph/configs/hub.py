@@ -1,4 +1,4 @@
-"""A model's config.json from the Hugging Face Hub, through huggingface_hub's cache and token. Nothing else is fetched."""
+"""A model's config.json from the Hub, through huggingface_hub's cache and token. Nothing else is fetched."""
 
 import os
 import re

@@ -19,7 +19,8 @@ from calc.scenario import Scenario
 
 _USUAL_SEQUENCE = 1024
 _ROUTING = Note(
-    "Tokens are taken to spread evenly over the experts. A skew needs no more memory: one grouped product serves them all."
+    "Tokens are taken to spread evenly over the experts. "
+    "A skew needs no more memory, since one grouped product serves them all."
 )
 
 
@@ -98,7 +99,7 @@ class LanguageModel(Model):
             if getattr(scenario, name)
         ]
         if decoder.eager_only and scenario.attention == "fused":
-            text = "PyTorch's fused attention can't run this model. The figures are a guess at FlashAttention's own package."
+            text = "PyTorch's fused attention can't run this model. These are guesses for the flash-attn package."
             notes.append(Note(text, guess=True, setting="attention"))
         elif decoder.eager_only or scenario.attention:
             notes.append(

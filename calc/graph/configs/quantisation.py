@@ -32,9 +32,7 @@ def _by_method(section: Config) -> Quantisation:
     bits = weights.get("bits") or weights.get("num_bits")
     if method not in ("gptq", "awq", "compressed-tensors") or bits not in (4, 8):
         named = f"{method or 'an unnamed method'}{f' in {bits} bits' if bits else ''}"
-        raise Error(
-            f"The checkpoint is quantised with {named:.60}. Only these are known: {_METHODS}. Give the unquantised model."
-        )
+        raise Error(f"The checkpoint is quantised with {named:.60}. Known are {_METHODS}. Give the unquantised model.")
     block = max(weights.size("group_size", least=-1), 0) if weights.get("group_size") else 0
     return Quantisation("gptq-int4" if bits == 4 else "fp8" if weights.get("type") == "float" else "int8", block)
 

@@ -1,5 +1,6 @@
 """What the parts of a language model share while they are written down."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from calc.graph.configs.decoder import Decoder
@@ -18,7 +19,8 @@ class Variant(NamedTuple):
     dropout: bool
 
 
-class Keys(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Keys:
     """An extent: how many keys a layer has cached, with or without those of this pass."""
 
     window: int

@@ -93,7 +93,7 @@ class Module:
         read = (name for layer in self.architecture.layers[start:stop] for name in layer.inputs) if caches else ()
         self.runtime.part = Part.KV_CACHE
         names = self.each([name for name in dict.fromkeys(read) if name in caches])
-        return {name: self.past.pop(name, None) or self._new(name) for name in names}
+        return {name: self.past.pop(name) if name in self.past else self._new(name) for name in names}
 
     def _new(self, name: str, copies: int = 1) -> Tensor:
         info = self.shapes.tensors[name]

@@ -44,15 +44,9 @@ def served_type(decoder: Decoder, scenario: Scenario) -> DType:
 
 def profile(model: LanguageModel, scenario: Scenario, scheduler: Scheduler) -> Trace:
     decoder, gpus = model.decoder, scenario.gpus
-    if decoder.heads % gpus or max(decoder.kv_heads, gpus) % min(decoder.kv_heads, gpus):
-        counts = [
-            str(each)
-            for each in range(1, 17)
-            if not decoder.heads % each and not max(decoder.kv_heads, each) % min(decoder.kv_heads, each)
-        ]
-        raise CannotRun(
-            f"vLLM can't divide the model's {decoder.heads} heads among {gpus} GPUs. Set gpus to one of {', '.join(counts)}."
-        )
+    if not _divides(decoder, gpus):
+        counts = ", ".join(str(each) for each in range(1, 17) if _divides(decoder, each))
+        raise CannotRun(f"vLLM can't divide the model's heads among {gpus} GPUs. Set gpus to one of {counts}.")
     asked = scenario.quantize and Quantisation(scenario.quantize, experts=not scenario.quantize.startswith("int4"))
     dtype, quantisation = served_type(decoder, scenario), decoder.quantisation or asked or None
 
@@ -64,3 +58,8 @@ def profile(model: LanguageModel, scenario: Scenario, scheduler: Scheduler) -> T
 
     trace: Trace = model.simulated.get(("vllm", gpus, dtype, quantisation, scheduler), traced)
     return trace
+
+
+def _divides(decoder: Decoder, gpus: int) -> bool:
+    """KV heads are either divided or repeated."""
+    return not decoder.heads % gpus and not max(decoder.kv_heads, gpus) % min(decoder.kv_heads, gpus)

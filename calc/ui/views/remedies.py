@@ -43,7 +43,7 @@ def _limits(query: Query) -> None:
     if answers.estimate(query).capacity_bytes is None:
         st.caption("Choose a card or a budget to see the largest sizes that fit.")
         return
-    settings = advice.adjustable_sizes(query.model)
+    settings = advice.adjustable_sizes(query.model, query.scenario)
     columns = st.columns(len(settings), gap="xsmall", border=True) if settings else ()
     for column, setting in zip(columns, settings, strict=True):
         with column, st.container(horizontal=True, vertical_alignment="center"), faults.explained():

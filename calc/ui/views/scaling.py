@@ -28,7 +28,7 @@ _WHY_STEPS = Note(
 
 
 def show(query: Query) -> None:
-    sizes = advice.adjustable_sizes(query.model)
+    sizes = advice.adjustable_sizes(query.model, query.scenario)
     if not sizes:
         display.alert("This model has no batch, image or sequence size to vary. Its shapes can be set in the sidebar.")
         return

@@ -30,11 +30,13 @@ def read(log: Log) -> Iterator[Failure]:
         figures = known(requested=size(match), room_under_cap=size(match, "room") or 0)
         needed, room = (format_bytes(each) for each in figures.values())
         headline = f"vLLM's KV cache is too small: one request of the full length needs {needed}, and {room} is left."
-        yield Failure(match.start(), "kv cache", headline, "vllm", figures, _longest(match))
+        yield Failure(
+            match.start(), "kv cache", headline, "vllm", figures, _longest(match), context=int(match["length"] or 0)
+        )
     for match in log.find(_CACHE_TOKENS):
         most, length = int(match["most"]), int(match["length"])
         headline = f"vLLM's KV cache is too small: it holds {most:,} tokens, and one request may have {length:,}."
-        yield Failure(match.start(), "kv cache", headline, "vllm", notes=_longest(match))
+        yield Failure(match.start(), "kv cache", headline, "vllm", notes=_longest(match), context=length)
     for match in log.find(r"no available memory for the cache blocks"):
         headline = "The weights and activations fill vLLM's share of the card, and leave nothing for the KV cache."
         advice = (

@@ -104,8 +104,9 @@ def _scanned(output: Tensor, state: Tensor, new_values: Tensor, factors: Sequenc
         _one_chunks = grad.like(), grad.like()  # a chunk's gradient is written into zeros of the whole size
         return [edge and grad.new(edge.shape, edge.dtype) for edge in edges]
 
-    _steps = [state.like() for _ in range(3)]
-    count, kept = output.shape[2], []
+    # One chunk's corrected values and what it reads from the state; the state decayed, its update, and their sum.
+    _steps = [output.new((output.elements // output.shape[2],)) for _ in range(2)] + [state.like() for _ in range(3)]
+    count, kept = output.shape[2], list[Tensor]()
     if needs_grad(new_values):
         groups, half = min(count, _MOST_STAND_INS), state.runtime.autocast
         for size in (count // groups + (group < count % groups) for group in range(groups)):

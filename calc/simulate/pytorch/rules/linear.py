@@ -22,7 +22,7 @@ def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) ->
         if call.attribute("own_kernel"):  # such as Marlin, which expands the weight as it multiplies
             return call.new()
         stored = call.architecture.stored.get(call.layer.inputs[1])
-        return quantised_linear(x, weight, weight.shape[axis], stored and stored.quantised)
+        return quantised_linear(x, weight, weight.shape[axis], stored.quantised if stored else None)
     return project(x, weight, bias, axis)
 
 

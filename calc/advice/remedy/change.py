@@ -1,0 +1,46 @@
+"""One kind of change to a job, and how its texts are filled in."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from calc.advice.remedy import snippets
+from calc.advice.remedy.options import Settings
+from calc.result import Estimate
+from calc.scenario import Scenario
+
+NO_COST = "It costs nothing, and is faster too."
+
+_SNIPPETS = (
+    *(snippets.training_pass, snippets.inference_pass, snippets.new_optimizer, snippets.from_pretrained),
+    *(snippets.causal_lm, snippets.adapters, snippets.training_arguments, snippets.vllm_serve),
+)
+
+
+class Harm(IntEnum):
+    SPEED = 0  # at most: the results are the same but for rounding
+    RESULTS = 1
+    HARDWARE = 2
+    JOB = 3  # it is a different job afterwards
+
+
+@dataclass(frozen=True)
+class Change:
+    """The texts go through `filled`. The code imports what it uses, `torch` aside, and a test runs every line."""
+
+    title: str
+    harm: Harm
+    cost: str
+    code: Mapping[str, str]  # by framework or loop; the change is offered only for those
+    options: Callable[[Estimate], Sequence[Settings]]  # how far it can be taken, gentlest first; none if it can't
+
+
+def filled(text: str, job: Scenario) -> str:
+    """With the changed scenario's fields, its type as PyTorch names it, and the snippets that changes share."""
+    shared = {each.__name__: each(job) for each in _SNIPPETS if f"{{{each.__name__}}}" in text}
+    return text.format(**vars(job), **shared, dtype=job.float_type.name if job.float_type else None)
+
+
+def combined_code(pieces: Iterable[str], job: Scenario) -> str:
+    """Changes that rewrite the same statement share its snippet, which is printed once."""
+    return "\n".join(filled(piece, job) for piece in dict.fromkeys(pieces))
