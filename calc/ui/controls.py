@@ -9,6 +9,7 @@ from calc.scenario import SETTINGS, Group, Setting
 from calc.scenario.kinds import CardName, LayerName, Shapes
 
 NO_CARD = "none"
+UNSET_AS = {"loop": "plain"}  # where a link that is silent means something else
 
 
 def _members(*groups: Group) -> tuple[Setting, ...]:

@@ -132,6 +132,8 @@ class Draft:
         if self.model:
             with attempt():  # a batch would overrule the first axis of a shape that is given outright
                 suiting = _suiting(self.model, with_batch="shapes" not in chosen)
+        if "config" in self.traits and chosen.get("mode", "train") == "train":
+            suiting = {"loop": "trainer"}
         return _START | suiting | own_card.starting_values(settings, chosen)
 
 

@@ -13,7 +13,7 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "fine-tune": Task("Fine-tune", {"mode": "train", "loop": "trainer", "generate": ""}),
+    "fine-tune": Task("Fine-tune", {"mode": "train", "loop": "", "generate": ""}),
     "generate": Task("Generate", {"mode": "infer", "loop": "", "generate": "256"}),
     "serve": Task("Serve", {"mode": "infer", "loop": "vllm", "generate": ""}),
 }

@@ -19,7 +19,8 @@ def served(diagnosis: Diagnosis, model: Model, scenario: Scenario, context: int 
     """`context` is the message's. Of a scenario for another loop, only what a server can have is kept."""
     if not scenario.serving:
         kept = {name: value for name, value in scenario.settings().items() if name in _OF_A_SERVER}
-        scenario = Scenario(loop="vllm", **kept | {"precision": None if scenario.autocast else scenario.precision})
+        kept["precision"] = None if scenario.autocast else scenario.precision
+        scenario = Scenario(loop="vllm", **kept)
     result = estimate(model, replace(scenario, context=context or scenario.context))
     job, server = result.scenario, result.server
     text = f"To serve {job.context:,} tokens, {model.name} needs about {format_bytes(result.needed_bytes)} on each GPU"

@@ -35,10 +35,12 @@ def fetch_config(model_id: str) -> Path:
         reason = f"is gated: accept its terms on the Hub and run `hf auth login`, {_OTHERWISE}"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         reason = "is neither a file nor a model on the Hub: check the name, or run `hf auth login` if it is private"
-    except errors.RemoteEntryNotFoundError:
+    except errors.LocalEntryNotFoundError:
+        reason = f"is not in the cache, and the Hub can't be reached: check the network, {_OTHERWISE}"
+    except errors.EntryNotFoundError:
         reason = "has no config.json: for an adapter or a GGUF file, give the model that it was made from"
     except errors.HfHubHTTPError as error:
         reason = f"was refused by the Hub with status {error.response.status_code}: try again later, {_OTHERWISE}"
-    except OSError:
-        reason = f"is not in the cache, and the Hub can't be reached: check the network, {_OTHERWISE}"
+    except OSError as error:
+        reason = f"could not be fetched ({error.strerror or error}): check the Hub's cache folder, {_OTHERWISE}"
     raise NotFetched(f"{model_id} {reason}.")
