@@ -149,11 +149,11 @@ def test_a_split_is_balanced_and_loses_no_weights():
 
 
 @pytest.mark.parametrize(("width", "bytes_each"), [("int8", 1 + 4 / 768), ("int4", 0.5 + 4 / 64)])
-def test_quantised_weights_have_their_stored_size_and_are_marked_as_a_guess(width, bytes_each):
+def test_quantised_weights_have_their_stored_size(width, bytes_each):
     result = estimate("bert", quantize=width, precision="fp16")
     square = next(row for row in result.weights if row.shape == (768, 768))
     assert (square.dtype, square.bytes) == (width, pytest.approx(768 * 768 * bytes_each))
-    assert any(note.guess and width in note.text for note in result.notes)
+    assert any(width in note.text and note.guess == (width == "int8") for note in result.notes)
 
 
 def test_eight_bit_adam_keeps_two_bytes_a_parameter():
@@ -163,7 +163,7 @@ def test_eight_bit_adam_keeps_two_bytes_a_parameter():
 
 
 def test_a_kept_cache_is_its_own_part():
-    result = estimate("llama", batch=4, sequence=512, precision="fp16", kv_cache=True)
+    result = estimate("smollm2", batch=4, sequence=512, precision="fp16", kv_cache=True)
     layers, key_heads, width = 30, 3, 64
     assert result.parts["kv_cache"] == pytest.approx(2 * layers * prod((4, key_heads, 512, width)) * 2, rel=0.02)
 

@@ -32,10 +32,9 @@ def quantise(network: Draft, width: str) -> None:
     for name in (*(layer.inputs[1] for layer in inner_linears(network, "Quantisation shrinks")), *network.idle_linears):
         network.stored[name] = replace(network.stored[name], frozen=True, quantised=width)
     text = f"Linear weights but the last are {width}, laid out as bitsandbytes does."
-    text += " No measurement backs this." * (width == "int8")
-    network.notes.append(
-        Note(text + " Its experts are no Linear layers, and stay as they are." * network.has_all(["Experts"]))
-    )
+    if network.of_kind("Experts"):
+        text += " Experts are no Linear layers, and stay as they are."
+    network.notes.append(Note(f"{text} No measurement backs this.", guess=True) if width == "int8" else Note(text))
 
 
 def keep_last_logits(network: Draft) -> None:

@@ -209,7 +209,9 @@ class Scenario:
             values[each.name] = each.read(values[each.name])
         if self.gpus > 1 and self.strategy is None and not self.serving:
             values["strategy"] = "ddp" if self.training else "split"
-        self._check_strategy()  # first, since it says more than the declaration could
+        self._check_strategy()  # these first, since they say more than the declarations could
+        if self.serving and self.sequence:
+            raise Error("vLLM takes no sequence. For the longest request, prompt and answer together, set context.")
         for each in given:
             each.check(values)
         self._check_combination()

@@ -86,7 +86,11 @@ def draw(setting: Setting, draft: Draft, **looks: Any) -> None:
     name, label, shown, unset = draft.prefix + setting.name, setting.label, draft.shown(setting.name), setting.unset
     looks = {"help": setting.help, **looks}
     text = setting.write(shown)
-    blank = {controls.UNSET_AS.get(setting.name, ""): unset[0].upper() + unset[1:]} if unset and unset not in setting.choices else {}
+    blank = (
+        {controls.UNSET_AS.get(setting.name, ""): unset[0].upper() + unset[1:]}
+        if unset and unset not in setting.choices
+        else {}
+    )
     match setting.kind:
         case Count(least) if not isinstance(setting.kind, Memory):
             # The box takes more than the field, so that too large a number gets the field's own sentence.

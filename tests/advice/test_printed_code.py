@@ -5,7 +5,8 @@ import re
 import pytest
 
 from calc import Scenario, advice
-from calc.advice.remedy.changes import CHANGES, combined_code, filled
+from calc.advice.remedy.change import combined_code, filled
+from calc.advice.remedy.changes import CHANGES
 from calc.graph import mlp
 from calc.scenario import CHOICES
 from tests import drycuda
@@ -17,14 +18,27 @@ JOBS_BY_SNIPPET = {
     "{training_pass}": [
         JOB | {"accumulate": n, "precision": p} for n in (1, 2) for p in (None, "amp-fp16", "amp-bf16")
     ],
-    "{inference_pass}": [{"kv_cache": cache, "forget_no_grad": no} for cache in (None, False) for no in (False, True)],
+    "{inference_pass}": [
+        *({"kv_cache": cache, "forget_no_grad": no} for cache in (None, False) for no in (False, True)),
+        {"last_logits": True},
+    ],
+    "{causal_lm}": [
+        {"gpus": 2, "precision": "fp16"},
+        JOB | {"lora_targets": "q_proj, v_proj"},
+        JOB | {"quantize": "int4-double", "precision": "amp-bf16"},
+    ],
+    "{training_arguments}": [
+        JOB | {"loop": "trainer", "optimizer": optimizer, "precision": precision, "checkpointing": "blocks"}
+        for optimizer, precision in (("adamw", "bf16"), ("adam-8bit", "amp-fp16"), ("adafactor", "fp32"))
+    ]
+    + [{"mode": "train", "gpus": 2, "strategy": "fsdp", "validation_batch": 2}],
     "{new_optimizer}": [
         JOB | {"optimizer": optimizer, "gpus": 2, "strategy": strategy}
         for optimizer in CHOICES["optimizer"]
         for strategy in ("ddp", "zero1")
     ],
     "{from_pretrained}": [
-        *({"quantize": bits, "precision": each} for bits in CHOICES["quantize"] for each in PRECISIONS),
+        *({"quantize": bits, "precision": each} for bits in ("int8", "int4") for each in PRECISIONS),
         *({"gpus": 2, "precision": each} for each in PRECISIONS),
         {"gpus": 2, "quantize": "int8"},
     ],
@@ -43,8 +57,9 @@ PRINTED = {
         if (code := change.code.get(framework))
         for job in jobs_for(code)
     }
-    for framework in ("pytorch", "onnxruntime", "tensorflow")
+    for framework in ("pytorch", "transformers", "trainer", "onnxruntime", "tensorflow")
 }
+PRINTED["pytorch"] |= PRINTED.pop("transformers") | PRINTED.pop("trainer")
 
 
 def failures_of(pieces):
@@ -67,8 +82,8 @@ def pytorch_variables(code, folder):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64)).cuda()
     inputs = targets = torch.ones(4, 64, device="cuda", requires_grad=True)
-    if "use_cache" in code:
-        model, inputs = transformers.AutoModel.from_pretrained(folder), torch.zeros(1, 4, dtype=torch.long)
+    if re.search("use_cache|logits_to_keep|checkpointing_enable", code):
+        model, inputs = transformers.AutoModelForCausalLM.from_pretrained(folder), torch.zeros(1, 4, dtype=torch.long)
     return {
         "torch": torch, "model": model, "name": folder, "criterion": torch.nn.MSELoss(), "inputs": inputs,
         "targets": targets, "validation_set": [inputs], "x": inputs, "block": next(model.children()),
@@ -91,12 +106,15 @@ def run_pytorch_and_keras(folder):
 
     torch.distributed.init_process_group("fake", FakeStore(), rank=0, world_size=1)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
-    transformers.LlamaModel(transformers.LlamaConfig(vocab_size=8, **sizes)).save_pretrained(folder)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes)).save_pretrained(folder)
     pieces = {code: pytorch_variables(code, folder) for code in sorted(PRINTED["pytorch"])}
     failures |= failures_of(pieces.items())
     failures |= failures_of((code, {}) for code in sorted(PRINTED["tensorflow"] - PRINTED["pytorch"]))
     quantised = [variables["model"] for code, variables in pieces.items() if "4bit" in code and code not in failures]
-    return failures, sorted(str(model.layers[0].mlp.up_proj.compute_dtype) for model in quantised)
+    return failures, sorted(
+        str(next(each.compute_dtype for each in model.modules() if hasattr(each, "compute_dtype")))
+        for model in quantised
+    )
 
 
 def run_onnxruntime():
@@ -111,7 +129,7 @@ def test_every_line_for_pytorch_and_keras_runs(tmp_path):
     env = {"KERAS_BACKEND": "torch", "KERAS_HOME": tmp_path, "HF_HUB_OFFLINE": 1, "USE_HUB_KERNELS": 0}
     failures, computes_in = drycuda.call(run_pytorch_and_keras, str(tmp_path), env=env)
     assert failures == {}
-    assert computes_in == ["torch.bfloat16", "torch.float16", "torch.float16"]
+    assert computes_in == ["torch.bfloat16", "torch.bfloat16", "torch.float16", "torch.float16"]
 
 
 def test_every_line_for_onnx_runtime_runs():

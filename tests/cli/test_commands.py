@@ -175,7 +175,10 @@ EVERY_FIELD = [
         dropout=False, loss="mse",
     ),
     Scenario(forget_no_grad=True, kv_cache=True),
-    Scenario(quantize="int4", kv_cache=False, torch_version="2.10"),
+    Scenario(quantize="int4", kv_cache=False, torch_version="2.10", last_logits=True),
+    Scenario(mode="train", loop="trainer", lora=8, lora_targets="q_proj,v_proj", padding=False),
+    Scenario(loop="vllm", kv_precision="fp8", memory_fraction=0.85),
+    Scenario(generate=9),
 ]  # fmt: skip
 
 

@@ -38,7 +38,7 @@ WRONG_FILES = {
     "zip archive": zipped("model.onnx"),
     "safetensors": struct.pack("<Q", len(HEADER)) + HEADER + bytes(4),
     "GGUF": b"GGUF\x03\0\0\0" + bytes(100),
-    "JSON": b'{"architectures": []}',
+    "no model_type": b'{"architectures": []}',
     "not an ONNX model": b"Entry not found",
 }
 

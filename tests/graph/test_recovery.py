@@ -167,7 +167,7 @@ def test_a_module_that_runs_twice_has_one_set_of_weights():
     assert parameters(content) == 64 * 64 + 64
 
 
-@pytest.mark.parametrize(("name", "dropouts"), [("bert", 25), ("gpt2", 25), ("vit", 0), ("llama", 0), ("vgg16", 2)])
+@pytest.mark.parametrize(("name", "dropouts"), [("bert", 25), ("gpt2", 25), ("vit", 0), ("smollm2", 0), ("vgg16", 2)])
 def test_dropout_is_guessed_from_the_kind_of_model(name, dropouts):
     network = network_of(example(name))
     assert kinds(network)["Dropout"] == dropouts

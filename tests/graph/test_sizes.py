@@ -144,7 +144,7 @@ def test_threads_share_a_model():
     assert len({tuple(graph.nodes) for graph in graphs}) == 1
 
 
-@pytest.mark.parametrize("title", gallery())
+@pytest.mark.parametrize("title", [title for title, path in gallery().items() if path.suffix == ".onnx"])
 def test_the_gallery_is_exact_at_any_batch(title):
     graph = sized(load(gallery()[title]), batch=100_000)
     assert graph.tensors["logits"].shape[0] == 100_000
@@ -154,7 +154,7 @@ def test_the_gallery_is_exact_at_any_batch(title):
 
 def test_the_gallery_by_name():
     assert gallery_names()[0] == "resnet50"
-    assert [example(name).name for name in ("ResNet 50", "vit", "llama")] == [
+    assert [example(name).name for name in ("ResNet 50", "vit", "smollm2")] == [
         "ResNet-50",
         "ViT-B/16",
         "SmolLM2 135M (Llama)",

@@ -133,7 +133,7 @@ def at_new_batches(model, first):
 
 
 def sizing():
-    for model in map(example, ("resnet50", "bert", "llama")):
+    for model in map(example, ("resnet50", "bert", "smollm2")):
         small, large = (at_new_batches(model, first) for first in (1, 100_000))
         print(f"Sizing {model.name} at a new batch: {small * 1000:.1f} ms near 1, {large * 1000:.1f} ms near 100,000")
 
