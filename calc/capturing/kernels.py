@@ -71,6 +71,9 @@ def results_on_meta(name: str, operator: Callable[[list[Any]], Any], values: lis
             packed = isinstance(values[3], list)
             hidden, bidirectional = operands(values[1 + packed]), values[7 + packed]
             return x.new_empty(*x.shape[:-1], hidden[0].shape[-1] * (1 + bidirectional)), *map(stand_in, hidden)
+        if name == "_grouped_mm" and x.dtype == torch.float32:  # CUDA takes it, with a product for each group
+            halves = [stand_in(each, torch.bfloat16) for each in values[:2]]
+            return stand_in(operator([*halves, *values[2:]]), x.dtype)
         if name.startswith("_thnn_fused"):
             state, (states, kept) = values[2], (2, 4) if "lstm" in name else (1, 5)
             return *(stand_in(state) for _ in range(states)), state.new_empty(len(state), kept * state.shape[1])

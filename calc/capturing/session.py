@@ -172,6 +172,9 @@ def _program(
                 passes.append(other)
     if freedoms and len(passes) == len(alone) + 1:
         example.guesses.append("The module ran at few other sizes, so how its tensors follow them is not certain.")
+    sites = {call.place[0] for call in example.calls}
+    if any(call.place[0] not in sites for each in passes for call in each.calls):
+        example.guesses.append("Calls that the module makes at other sizes, but not on the example, are left out.")
     axes = {name_of(path): each for path, each in runner.examples.axes.items()}
     axes |= {value.name: value.shape for value in example.inputs if value.name not in axes}
     free = {axis: each.step for each in freedoms for axis in each.axes}

@@ -1,7 +1,9 @@
 """Build the module that `vramplan capture` names, and its example inputs."""
 
+import inspect
 import runpy
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from importlib import import_module
@@ -17,6 +19,7 @@ from calc.units import parse_shape
 
 _WHOLE_NUMBERS = ("ids", "mask", "labels")  # how the names of such inputs end
 _TOKENS = 128
+_NAMED_INPUTS = 4
 _PREDICTS_TOKENS = ("CausalLM", "LMHeadModel", "MaskedLM", "ForConditionalGeneration")
 
 
@@ -36,7 +39,9 @@ def build(name: str, shapes: Sequence[str], on_meta: bool) -> Target:
     else:
         target = _from_config(name)
     if not (shapes or target.arguments or target.keywords):
-        raise Error("Give an example of each input, like --shape 2x3x224x224 or --shape input_ids=2x128.")
+        takes = ", ".join([*inspect.signature(target.module.forward).parameters][:_NAMED_INPUTS])
+        remedy = "Give an example of each input, like --shape 2x3x224x224 or --shape input_ids=2x128."
+        raise Error(f"{type(target.module).__name__} takes {takes}. {remedy}")
     if not shapes:
         return target
     dtype = next((each.dtype for each in target.module.parameters() if each.is_floating_point()), torch.float32)
@@ -87,17 +92,25 @@ def _from_config(name: str) -> Target:
         module = kind._from_config(config)  # type: ignore[attr-defined]
     if kind.__name__.endswith(_PREDICTS_TOKENS):
         module.register_forward_pre_hook(_as_trainer_calls_it, with_kwargs=True)
-    inputs = {}
+    if getattr(config, "quantization_config", None):
+        warnings.warn(f"{name} is stored quantised, but is captured unquantised. Estimate with quantize.", stacklevel=2)
+    return Target(module, (), _usual_inputs(module, config))
+
+
+def _usual_inputs(module: Any, config: Any) -> dict[str, Any]:
+    inputs: dict[str, Any] = {}
+    two_towers = "return_loss" in inspect.signature(module.forward).parameters
     if module.main_input_name == "input_ids":
-        tokens = min(_TOKENS, getattr(config, "max_position_embeddings", None) or _TOKENS)
+        tokens = min(_TOKENS, getattr(config.get_text_config(), "max_position_embeddings", None) or _TOKENS)
         inputs["input_ids"] = torch.ones(2, tokens, dtype=torch.long)
         if config.is_encoder_decoder:
             inputs["decoder_input_ids"] = torch.ones(2, tokens // 2, dtype=torch.long)
-    elif module.main_input_name == "pixel_values":
-        side = getattr(config, "image_size", None) or 224
+    if module.main_input_name == "pixel_values" or (two_towers and hasattr(config, "vision_config")):
+        vision = getattr(config, "vision_config", config)
+        side = getattr(vision, "image_size", None) or 224
         size = side if isinstance(side, list | tuple) else (side, side)
-        inputs["pixel_values"] = torch.zeros(2, getattr(config, "num_channels", 3), *size, dtype=module.dtype)
-    return Target(module, (), inputs)
+        inputs["pixel_values"] = torch.zeros(2, getattr(vision, "num_channels", 3), *size, dtype=module.dtype)
+    return inputs
 
 
 def _as_trainer_calls_it(module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -16,8 +16,8 @@ def capture_to_file(target: str, shapes: Sequence[str], on_meta: bool, output: s
     _check(Path(output).expanduser())
     from calc.capturing import capture, targets
 
-    module, arguments, keywords = targets.build(target, shapes, on_meta)
     with warnings.catch_warnings(record=True) as caught:
+        module, arguments, keywords = targets.build(target, shapes, on_meta)
         model = capture(module, *arguments, **keywords)
     model.save(output)
     for each in caught:

@@ -187,6 +187,16 @@ def test_an_input_that_does_not_follow_the_batch_is_a_guess():
     assert "input_1" not in notes(model, guess=True, batch=5)
 
 
+def test_calls_that_only_larger_sizes_make_are_a_guess(features):
+    def forward(self, x):
+        if len(x) > 5:
+            x.clone()
+        return self.layer(x)
+
+    assert "left out" in notes(calc.capture(Calling(forward, layer=nn.Linear(8, 8)), torch.rand(2, 8)), guess=True)
+    assert "left out" not in notes(features, guess=True)
+
+
 def test_a_compiled_module_is_captured_as_it_was_written(features):
     assert peak(calc.capture(torch.compile(Features()), torch.rand(2, 3, 32, 32))) == peak(features)
 
@@ -315,6 +325,16 @@ def test_the_command_never_replaces_an_export(tmp_path, capsys):
     path.write_bytes(content := onnx.helper.make_model(graph).SerializeToString())
     assert main(["capture", "tests.capturing.modules:Features", "--shape", "2x3x8x8", "-o", str(path)]) == 2
     assert "may hold weights" in capsys.readouterr().err and path.read_bytes() == content
+
+
+def test_the_command_builds_experts_in_float32_and_says_what_it_ignores(tmp_path, capsys):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.MixtralConfig(architectures=["MixtralForCausalLM"], num_hidden_layers=1)
+    config.quantization_config = {"quant_method": "awq"}
+    config.save_pretrained(tmp_path)
+    assert main(["capture", str(tmp_path), "-o", str(tmp_path / "experts.onnx")]) == 0
+    assert "captured unquantised" in capsys.readouterr().err
+    assert peak(calc.load(tmp_path / "experts.onnx"), batch=1) > 16 * 8 * 3 * 4096 * 14336
 
 
 def test_the_command_builds_a_model_of_transformers_from_its_config(tmp_path):

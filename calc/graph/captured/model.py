@@ -134,6 +134,9 @@ class CapturedModel(Model):
             if self._free.issuperset(axes) and axes[0] not in asked:
                 size = "×".join(f"{example[axis]:,}" for axis in axes)
                 yield Note(f"No {control} was given, so the example's {control} of {size} was taken.", setting=control)
+        for axis in program.free:
+            if axis not in asked and axis not in chain(*_AXES.values()):
+                yield Note(f"The axis {axis} is the example's, {example[axis]:,}.", setting="shapes")
         for axis, extent in asked.items():
             if extent != example[axis] and axis not in program.free:
                 cause = f"In {MODES[mode]} mode, the module did not run alike at another {axis}."
