@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlencode
 
+import pytest
 from playwright.sync_api import sync_playwright
 
 APP = Path(__file__).resolve().parents[2] / "calc" / "app.py"
@@ -24,14 +25,21 @@ def find_chromium():
     return os.environ.get("VRAMPLAN_CHROMIUM") or next(filter(None, map(shutil.which, _BROWSERS)), None)
 
 
+def require_chromium():
+    """Skip the test without it. In CI, where a skip would go unnoticed, fail it."""
+    if find_chromium() is None:
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up("There is no Chromium on PATH or in $VRAMPLAN_CHROMIUM.")
+
+
 @contextmanager
-def server(home):
+def server(home, variables=None):
     """The address of `streamlit run calc/app.py`, run from a folder that has no settings of its own."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "streamlit", "run", APP, f"--server.port={port}", "--server.headless=true"]
-    environment = os.environ | {"VRAMPLAN_HOME": str(home), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"VRAMPLAN_HOME": str(home), "OMP_NUM_THREADS": "1"} | (variables or {})
     with subprocess.Popen(command, cwd=home, env=environment, stdout=subprocess.DEVNULL) as process:
         try:
             _wait_for(port, process)

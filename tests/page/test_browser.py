@@ -2,7 +2,6 @@
 
 import csv
 import io
-import os
 from urllib.parse import urlsplit
 
 import pytest
@@ -18,9 +17,7 @@ expect.set_options(timeout=browser.PATIENCE_SECONDS * 1000)
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    if browser.find_chromium() is None:
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up("There is no Chromium on PATH or in $VRAMPLAN_CHROMIUM.")
+    browser.require_chromium()
     with browser.server(tmp_path_factory.mktemp("server")) as address, browser.chromium() as chromium:
         yield address, chromium.new_context(viewport={"width": 1366, "height": 900})
 

@@ -49,7 +49,7 @@ def causal_mask(call: Call, x: Tensor) -> Tensor:
     if not (padded or eager or (window and keys >= window)):
         return x.new((0,), BOOL)
     _conditions = [x.new((queries, keys), BOOL) for _ in range(2 if window else padded)]
-    mask = x.new((batch if padded else 1, 1, queries, keys), BOOL).expand(call.shape)
+    mask = x.new(call.shape, BOOL)
     del _conditions
     return x.new(call.shape) if eager else mask
 

@@ -1,0 +1,157 @@
+"""Reading a config, and what it decides by default."""
+
+import json
+
+import pytest
+
+import calc
+from calc import Error, Scenario
+from calc.graph import example
+from tests.language_models.configs import CONFIGS, LLAMA, model_of
+
+
+def weight_bytes(model, **settings):
+    return sum(row.bytes for row in calc.estimate(model, Scenario(**settings)).weights)
+
+
+def notes(model, **settings):
+    return " ".join(note.text for note in calc.estimate(model, Scenario(**settings)).notes)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_its_folder_and_its_bytes_are_one_model(tmp_path, encoding):
+    (folder := tmp_path / "my model").mkdir()
+    (folder / "config.json").write_text("\n" + json.dumps(LLAMA, indent=2), encoding)
+    models = [calc.load(each) for each in (folder, str(folder / "config.json"), (folder / "config.json").read_bytes())]
+    assert [model.name for model in models[:2]] == ["my model"] * 2
+    assert {calc.estimate(model).allocated_bytes for model in models} == {calc.estimate(model_of()).allocated_bytes}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_size": None}, "has no hidden_size. Add it"),
+        ({"hidden_size": "512"}, 'hidden_size must be a whole number, not "512"'),
+        ({"num_hidden_layers": True}, "must be a whole number, not true"),
+        ({"num_hidden_layers": 10**9}, "must be from 1 to 1,024, not 1000000000"),
+        ({"vocab_size": -1}, "vocab_size must be from 1 to 16,777,216"),
+        ({"num_key_value_heads": 3}, "a divisor of num_attention_heads"),
+        ({"num_attention_heads": 4096}, "at most half of hidden_size"),
+        ({"tie_word_embeddings": "yes"}, "must be true or false"),
+        ({"dtype": "int3"}, "dtype must be one of bfloat16"),
+        ({"layer_types": ["full_attention"]}, "for each of the 2 layers"),
+        ({"layer_types": ["linear_attention"] * 2}, "layer_types must be"),
+        ({"rope_scaling": [2]}, "rope_scaling must be an object"),
+        ({"model_type": "mamba"}, "model_type 'mamba', which vramplan does not build. Run `vramplan capture`"),
+        ({"model_type": 3}, "model_type must be a name"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "quantised with gptq in 3 bits"),
+    ],
+)
+def test_a_wrong_value_is_named(changes, message):
+    with pytest.raises(Error, match=message):
+        model_of(**changes)
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_no_wrong_value_in_any_family_escapes_as_a_traceback(family):
+    refused = 0
+    for key in CONFIGS[family]:
+        for value in (None, 0, 1, [], "x", 1e300):
+            try:
+                calc.estimate(model_of(CONFIGS[family], **{key: value}), Scenario(sequence=4, calibration="none"))
+            except Error:
+                refused += 1
+    assert refused > len(CONFIGS[family])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"peft_type": "LORA", "r": 8}', "an adapter's config, not a model's. Give the base model"),
+        ('{"tokenizer_class": "Qwen2Tokenizer"}', "a tokenizer's file, not a model's. Give the config.json"),
+        ('{"do_sample": true}', "a generation config"),
+        ('{"model_type": "llama",}', "not valid JSON at line 1, column 2[34]"),
+        ("[1, 2]", "has no model_type"),
+        ("[" * 100_000, "not valid JSON"),
+        ("version https://git-lfs.github.com/spec/v1", "a Git LFS pointer"),
+    ],
+    ids=range(7),
+)
+def test_another_file_is_named_for_what_it_is(tmp_path, content, message):
+    (tmp_path / "config.json").write_text(content)
+    with pytest.raises(Error, match=message):
+        calc.load(tmp_path)
+
+
+def test_the_defaults_are_transformers_own():
+    result = calc.estimate(model_of(), Scenario(batch=8, sequence=100))
+    assert {row.dtype for row in result.weights} == {"bfloat16"}
+    assert result.parts["kv_cache"] == 2 * 2 * (8 * 2 * 100 * 64) * 2
+    assert calc.estimate(model_of(), Scenario(kv_cache=False)).parts["kv_cache"] == 0
+    assert calc.estimate(model_of(), Scenario(mode="train", loop="trainer")).scenario.optimizer == "adamw-fused"
+    assert weight_bytes(model_of(dtype=None, torch_dtype="float32")) == 2 * weight_bytes(model_of())
+
+
+def test_past_its_positions_it_runs_with_a_note():
+    assert "more than the 4,096 that the model was made for" in notes(model_of(), sequence=4000, generate=97)
+    assert "was made for" not in notes(model_of(), sequence=4000, generate=96)
+
+
+@pytest.mark.parametrize(
+    ("stored", "bytes_each"),
+    [
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, 0.5 + 4 / 64),
+        ({"quant_method": "awq", "bits": 4, "group_size": 32}, 0.5 + 2.5 / 32),
+        ({"quant_method": "fp8"}, 1 + 4 / 512),
+        ({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 4}}}}, 0.5 + 2.5 / 128),
+    ],
+)
+@pytest.mark.parametrize("loop", [None, "vllm"])
+def test_a_checkpoints_own_quantisation_counts(stored, bytes_each, loop):
+    model = model_of(quantization_config=stored | {"ignore": ["re:.*layers\\.1\\..*o_proj$"]})
+    sizes = {row.name: row.bytes for row in calc.estimate(model, Scenario(loop=loop)).weights}
+    assert sizes["model.layers.0.self_attn.o_proj.weight"] == 512 * 512 * bytes_each
+    assert sizes["model.layers.1.self_attn.o_proj.weight"] == 512 * 512 * 2
+    with pytest.raises(Error, match="Add lora"):
+        calc.estimate(model, Scenario(mode="train"))
+    assert calc.estimate(model, Scenario(mode="train", lora=8)).parts["optimizer"]
+
+
+def test_mxfp4_is_expanded_to_train_and_the_range_covers_that_in_inference():
+    model = example("gpt_oss_20b")
+    packed, expanded = weight_bytes(model), weight_bytes(model, mode="train", lora=1)
+    assert (packed, expanded) == (pytest.approx(13.8e9, rel=0.01), pytest.approx(41.8e9, rel=0.01))
+    assert calc.estimate(model, Scenario(gpu="rtx-4090")).verdict == "tight"
+
+
+def test_the_range_covers_padding_and_sampling():
+    job = {"mode": "train", "loop": "trainer", "batch": 8, "sequence": 4096, "gpu": "a100-80gb"}
+    assert (
+        calc.estimate(model_of(), Scenario(**job, padding=True)).process_bytes
+        <= calc.estimate(model_of(), Scenario(**job)).high_bytes
+    )
+    assert "sampling with top-p" in notes(model_of(), generate=2, gpu="t4")
+
+
+def test_a_long_generation_takes_no_more_simulating_than_a_short_one():
+    few, many = (calc.estimate(model_of(), Scenario(batch=4, sequence=8, generate=count)) for count in (8, 4000))
+    assert few._trace.devices[0].steps == many._trace.devices[0].steps
+    assert many.parts["kv_cache"] >= 2 * 2 * (4 * 2 * 4000 * 64) * 2
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "message"),
+    [
+        ("gpt2", {"generate": 5}, "generate needs a language model by its config.json"),
+        ("resnet18", {"last_logits": True}, "does not end in a Linear layer with logits for each token"),
+        ("qwen3_0_6b", {"allocator": "onnxruntime"}, "ONNX Runtime needs an ONNX file"),
+        ("qwen3_0_6b", {"mode": "train", "context": 5}, "this job keeps none"),
+        ("qwen3_0_6b", {"mode": "train", "loop": "trainer", "precision": "fp16"}, "can't scale the gradients"),
+        ("qwen3_0_6b", {"mode": "train", "lora": 8, "lora_targets": "qproj"}, "Did you mean q_proj"),
+        ("qwen3_0_6b", {"loop": "vllm", "gpus": 3}, "Set gpus to one of 1, 2, 4, 8, 16"),
+        ("qwen3_0_6b", {"loop": "vllm", "context": 40961}, "beyond the model's 40,960 tokens"),
+    ],
+)
+def test_a_job_that_cannot_run_says_why(model, settings, message):
+    with pytest.raises(Error, match=message):
+        calc.estimate(example(model), Scenario(**settings))

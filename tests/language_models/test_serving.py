@@ -1,0 +1,125 @@
+"""A vLLM server, and the advice about language models."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+import calc
+from calc import Scenario, advice
+from calc.graph import example
+from calc.units import GIB
+
+model = cache(example)
+
+
+def served(name="llama3_1_8b", **settings):
+    return calc.estimate(model(name), Scenario(**{"loop": "vllm", "gpu": "h100-sxm", "context": 8192} | settings))
+
+
+# From the logs of H100 servers at a fraction of 0.95, as llm-d published them.
+@pytest.mark.parametrize(
+    ("name", "settings", "tokens"),
+    [
+        ("llama3_1_8b", {}, 476_016),
+        ("llama3_1_8b", {"kv_precision": "fp8"}, 952_032),
+        ("llama3_1_8b", {"gpus": 4}, 2_209_792),
+        ("llama3_1_8b", {"quantize": "gptq-int4"}, 554_704),
+        ("llama3_3_70b", {"quantize": "fp8", "gpus": 2}, 244_304),
+        ("qwen3_30b_a3b", {}, 168_288),
+        ("gemma3_27b", {}, 36_560),
+    ],
+)
+def test_the_cache_is_as_published(name, settings, tokens):
+    result = served(name, memory_fraction=0.95, **settings)
+    assert result.cache_tokens == pytest.approx(tokens, rel=0.005)
+    assert result.server.low_cache_tokens <= tokens <= result.server.high_cache_tokens
+    assert sum(result.parts.values()) == result.process_bytes <= result.capacity_bytes
+
+
+def test_it_fits_while_the_cache_holds_the_requests():
+    server = served().server
+    assert server.requests == server.cache_tokens // 8192 == calc.largest_batch(model("llama3_1_8b"), served().scenario)
+    roomy = server.low_cache_tokens // 1024
+    batches = (roomy, roomy + 1, server.cache_tokens // 1024 + 1)
+    assert [served(context=1024, batch=batch).verdict for batch in batches] == ["fits", "tight", "does not fit"]
+
+
+def test_a_server_that_does_not_start_says_with_which_context_it_would():
+    result = served(gpu="rtx-4090", context=None)
+    longest = result.server.longest_context
+    assert (result.scenario.context, result.server.starts) == (131_072, False)
+    assert f"The longest context is {longest:,} tokens" in advice.verdict_sentence(result)
+    assert [served(gpu="rtx-4090", context=longest + more).fits for more in (0, 1)] == [True, False]
+    assert advice.limit(model("llama3_1_8b"), result.scenario, "context").largest == longest
+
+
+def test_sliding_layers_leave_room_that_the_count_of_tokens_does_not_show():
+    result = served("gemma3_27b", context=131_072, memory_fraction=0.95)
+    assert result.cache_tokens < 131_072
+    assert (result.server.requests, result.verdict) == (1, "tight")
+
+
+def test_it_does_not_start_where_its_share_is_not_free():
+    result = served(occupied="20GB")
+    assert not result.fits
+    assert "more than the 59.2 GiB that is free" in advice.verdict_sentence(result)
+    best = advice.remedies(model("llama3_1_8b"), result.scenario).ranked[0]
+    assert best.fits
+    assert "--gpu-memory-utilization 0.65" in best.code
+
+
+def test_a_budget_is_kept_and_no_card_means_no_verdict():
+    assert served(budget="40GB").process_bytes < 40 * GIB
+    alone = served(gpu=None)
+    assert (alone.cache_tokens, alone.verdict, alone.parts["kv_cache"]) == (None, None, GIB)
+    assert calc.estimate(model("llama3_1_8b")).cache_tokens is None
+
+
+def test_remedies_name_the_fewest_gpus_and_an_fp8_cache():
+    def fitting(name, **settings):
+        job = Scenario(loop="vllm", gpu="a100-80gb", **settings)
+        return [each.code for each in advice.remedies(model(name), job).ranked if each.fits]
+
+    assert 'vllm serve "$MODEL" --max-model-len 8192 --tensor-parallel-size 2' in fitting("llama3_3_70b", context=8192)
+    assert 'vllm serve "$MODEL" --kv-cache-dtype fp8' in fitting("llama3_1_8b", batch=6)
+
+
+def test_fine_tuning_on_one_small_card_is_offered_qlora():
+    job = Scenario(mode="train", loop="trainer", sequence=512, gpu="rtx-3060")
+    (remedy, *_) = (
+        each for each in advice.remedies(model("mistral_7b"), job).ranked if each.fits and each.scenario.gpus == 1
+    )
+    assert (remedy.scenario.lora, remedy.scenario.quantize) == (16, "int4-double")
+    assert "bnb_4bit_use_double_quant=True" in remedy.code
+
+
+def test_the_longest_sequence_stops_at_the_models_positions():
+    job = Scenario(generate=960, gpu="h200")
+    found = advice.limit(model("qwen3_0_6b"), job, "sequence")
+    assert (found.largest, found.bound_by) == (40_000, "model")
+    small = replace(job, gpu=None, budget=3 * GIB)
+    longest = advice.limit(model("qwen3_0_6b"), small, "sequence").largest
+    assert [calc.estimate(model("qwen3_0_6b"), replace(small, sequence=longest + n)).fits for n in (0, 1)] == [
+        True,
+        False,
+    ]
+
+
+def test_logits_for_every_position_are_the_first_thing_to_drop():
+    job = Scenario(batch=8, sequence=8192, kv_cache=True, gpu="t4")
+    best = advice.remedies(model("smollm2_135m"), job).ranked[0]
+    assert best.scenario.last_logits
+    assert best.fits
+
+
+def test_explain_tells_what_would_start_the_loaded_model():
+    message = (
+        "ValueError: To serve at least one request with the models's max seq len (65536), "
+        "(8.00 GiB KV cache is needed, which is larger than the available KV cache memory (5.52 GiB)."
+    )
+    diagnosis = advice.explain(message, model("llama3_1_8b"), Scenario(mode="train", gpu="rtx-4090"))
+    assert diagnosis.accounted_for
+    assert "To serve 65,536 tokens" in diagnosis.notes[0].text
+    assert any("--max-model-len 65536 --kv-cache-dtype fp8" in line for line in diagnosis.advice)
+    assert advice.explain(message, model("llama3_1_8b"), Scenario(gpu="h100-sxm")).accounted_for is False
