@@ -60,19 +60,26 @@ def _title(path: Path) -> str:
 def _read_file(path: Path, name: str) -> Model:
     status = path.stat()
     if stat.S_ISDIR(status.st_mode):
-        if config := next((path / each for each in (_CONFIG, "adapter_config.json") if (path / each).is_file()), None):
-            return _read_file(config, name)
         models = _models_in(path) or [f"onnx/{each}" for each in _models_in(path / "onnx")]
-        remedy = (
-            f"Give one of the files in it: {', '.join(models[:5])}."
-            if models
-            else "Give an .onnx file or a config.json."
-        )
-        raise Error(f"{path} is a folder, not an ONNX model. {remedy}")
+        if config := next((path / each for each in (_CONFIG, "adapter_config.json") if (path / each).is_file()), None):
+            return _read_config_beside(config, name, models)
+        remedy = f"Give one of the files in it: {', '.join(models[:5])}." if models else "Give an .onnx file."
+        raise Error(f"{path} is a folder without a config.json. {remedy}")
     if not stat.S_ISREG(status.st_mode):
         raise Error(f"{path} is a device or a pipe, not an ordinary file. Save the model to a file, and give that.")
     with path.open("rb") as file:
-        return _read(FileBuffer(file, status.st_size), name, name, folder=path.parent.resolve())
+        subject = f"{name}'s {path.name}" if path.suffix == ".json" and name != path.name else name
+        return _read(FileBuffer(file, status.st_size), name, subject, folder=path.parent.resolve())
+
+
+def _read_config_beside(config: Path, name: str, exports: list[str]) -> Model:
+    """An export's folder has a config too, often of a family that is not built here."""
+    try:
+        return _read_file(config, name)
+    except Error as error:
+        if not exports:
+            raise
+        raise Error(f"{config.parent} is a folder. Give one of the files in it: {', '.join(exports[:5])}.") from error
 
 
 def _read(content: Buffer, name: str, subject: str, folder: Path | None) -> Model:

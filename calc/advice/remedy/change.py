@@ -18,10 +18,11 @@ _SNIPPETS = (
 
 
 class Harm(IntEnum):
-    SPEED = 0  # at most: the results are the same but for rounding
-    RESULTS = 1
-    HARDWARE = 2
-    JOB = 3  # it is a different job afterwards
+    NONE = 0  # it only leaves out what nobody reads
+    SPEED = 1  # at most: the results are the same but for rounding
+    RESULTS = 2
+    HARDWARE = 3
+    JOB = 4  # it is a different job afterwards
 
 
 @dataclass(frozen=True)

@@ -36,14 +36,14 @@ _FULLY_SHARD = _in_pytorch(
 CHANGES = (
     Change(
         "Turn gradients off",
-        Harm.SPEED,
+        Harm.NONE,
         NO_COST,
         _in_pytorch("{inference_pass}"),
         options.when(lambda job: job.forget_no_grad, forget_no_grad=False),
     ),
     Change(
         "Keep only the last position's logits",
-        Harm.SPEED,
+        Harm.NONE,
         "It is faster too, and all that the next token needs; scoring a text needs every position's.",
         _in_pytorch("{inference_pass}"),
         options.last_logits,

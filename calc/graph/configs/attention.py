@@ -77,7 +77,7 @@ def latent_attention(net: Writer, x: str, positions: Positions, latent: LatentAt
 
 
 def linear_attention(net: Writer, x: str, linear: LinearAttention) -> tuple[str, ...]:
-    if net.variant.padding:
+    if net.variant.padding is not False:  # padded positions are zeroed
         net.hold(x := net.call("Mul", x, ""))
     mixed, gate = net.linear("in_proj_qkv", x, linear.channels), net.linear("in_proj_z", x, linear.heads * linear.width)
     rates = net.linear("in_proj_b", x, linear.heads), net.linear("in_proj_a", x, linear.heads)

@@ -22,6 +22,7 @@ _GROUPED_CALL, _GROUPED_EFFICIENT = (2, 5), (2, 14)
 # The releases whose usual wheel has a cuDNN above 9.15, which PyTorch then prefers, and one that takes heads up to 256.
 _PREFERS_CUDNN, _WIDE_CUDNN = (2, 11), (2, 14)
 _CUDNN_MOST_BATCH = 65_535
+_MOST_SPLITS = 200  # of the keys, over all heads and samples, in the memory-efficient kernel's backward
 
 
 @rule("Attention")
@@ -186,7 +187,13 @@ def _efficient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -
         else:
             sums = packed.new((batch, heads, tokens), FLOAT32)
         tiles = round_up(tokens, 64) // 64 * (round_up(width, 64) // 64)
-        sums.new((batch * heads * tiles * (4 * 64 * 64 + 16),), UINT8)
+        workspace = tiles * (4 * 64 * 64 + 16)
+        if (
+            grad.dtype in _HALVES and width > 128
+        ):  # the keys' and values' gradients are summed in float32 too, in splits
+            splits = max(min(round_up(key.shape[2], 64) // 64, _MOST_SPLITS // (batch * heads)), 1)
+            workspace += splits * 2 * 4 * 64 * round_up(width, 128)
+        sums.new((batch * heads * workspace,), UINT8)
         del repeated
         return [*gradients, bias and bias.view((batch, heads, tokens, key.shape[2]), bias.strides)]
 
