@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from calc.traces.events import Moment, Part, Phase, decode
 from calc.traces.requests import Requests
-from calc.traces.stretches import numbers_of
+from calc.traces.stretches import numbers_of, summable
 
 
 class Point(NamedTuple):
@@ -28,9 +30,18 @@ class History:
     fits: bool
 
     @cached_property
+    def _steps(self) -> NDArray[Any]:
+        largest = max(self.levels.values())  # no event changes more than is ever reserved
+        return np.array(self.changes, summable([largest], 2).dtype)
+
+    @cached_property
+    def _allocated(self) -> NDArray[Any]:
+        return np.cumsum(self._steps)
+
+    @property
     def allocated(self) -> list[int]:
         """After each event."""
-        return list(accumulate(self.changes))
+        return list(self._allocated.tolist())
 
     @property
     def reserved(self) -> list[int]:
@@ -39,7 +50,7 @@ class History:
 
     @cached_property
     def allocated_bytes(self) -> int:
-        return max(self.allocated, default=0)
+        return int(self._allocated.max(initial=0))
 
     @cached_property
     def reserved_bytes(self) -> int:
@@ -50,10 +61,12 @@ class History:
         totals = dict.fromkeys(Part, 0)
         if not self.changes:
             return Point(Moment(0, Phase.LOAD), _by_name(totals), 0)
-        events = self.requests.events(self.repetitions)[: self.allocated.index(self.allocated_bytes) + 1]
+        events = self.requests.events(self.repetitions)[: int(self._allocated.argmax()) + 1]
         parts = self.requests.buffers.parts
-        for number, change in zip((numbers_of(events) % len(parts)).tolist(), self.changes, strict=False):
-            totals[parts[number]] += change
+        held = np.zeros(len(parts), self._steps.dtype)
+        np.add.at(held, numbers_of(events) % len(parts), self._steps[: len(events)])
+        for number in np.flatnonzero(held).tolist():
+            totals[parts[number]] += int(held[number])
         return Point(decode(int(events[-1, 1]), layer_names), _by_name(totals), self.reserved_bytes)
 
     def timeline(self, step: int, layer_names: Sequence[str]) -> list[Point]:

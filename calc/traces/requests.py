@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, chain
 
 import numpy as np
 
 from calc.traces.events import LAYER, STEP, Buffer, Event, Workspace, decode
-from calc.traces.stretches import Buffers, Events, Stretch, expand, numbers_of
+from calc.traces.stretches import Buffers, Events, Stretch, expand, numbers_of, summable
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +27,7 @@ class Requests:
     @cached_property
     def most_requested(self) -> int:
         """The peak without an allocator's rounding."""
-        return self._peak([*self.sizes])
+        return self._peak(self.sizes)
 
     @cached_property
     def most_required(self) -> int:
@@ -38,10 +37,10 @@ class Requests:
             return self.most_requested
         return self._peak([0 if row in optional else size for row, size in enumerate(self.sizes)])
 
-    def _peak(self, sizes: list[int]) -> int:
-        changes = sizes * self.copies + [-size for size in reversed(sizes)] * self.copies  # by event
-        events = chain(self.opening[:, 0].tolist(), self.steady[:, 0].tolist() if self.repetitions else ())
-        return max(accumulate(map(changes.__getitem__, events)), default=0)
+    def _peak(self, sizes: Sequence[int]) -> int:
+        events = np.concatenate([self.opening[:, 0], self.steady[:, 0]])
+        changes = summable(sizes, len(events))[np.maximum(events, ~events) % max(len(sizes), 1)]
+        return int(np.cumsum(np.where(events < 0, -changes, changes)).max(initial=0))
 
     def readable(self, layer_names: Sequence[str]) -> Iterator[Event]:
         known: dict[int, Buffer] = {}

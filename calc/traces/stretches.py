@@ -6,7 +6,7 @@ With n buffers in the columns, number `b + k * n` is the k-th copy of buffer `b`
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,3 +42,8 @@ def expand(stretches: Sequence[Stretch]) -> Events:
 def numbers_of(events: Events) -> NDArray[np.int64]:
     """The buffer that each allocates or frees."""
     return np.maximum(events[:, 0], ~events[:, 0])
+
+
+def summable(sizes: Sequence[int], terms: int) -> NDArray[Any]:
+    """An array whose sums of so many terms can't overflow. A search tries sizes that 64 bits don't hold."""
+    return np.array(sizes, np.int64 if max(sizes, default=0) * max(terms, 1) < 2**63 else object)

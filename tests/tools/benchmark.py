@@ -5,6 +5,9 @@
 Times are of the processor, the best of several. `benchmark_graph` has the figures for opening files.
 """
 
+import gc
+import json
+import tracemalloc
 from functools import partial
 from itertools import count
 
@@ -13,7 +16,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
 import calc
-from calc.graph import example
+from calc import advice
+from calc.devices.hardware import Hardware
+from calc.graph import example, gallery
+from calc.simulate.tracing import trace_of
 from tests.tools.benchmark_graph import seconds, stacked, traced_peak
 from tests.tools.zoo import ZOO
 
@@ -25,7 +31,7 @@ JOBS = {
 
 
 def training(**fields):
-    return calc.Scenario(mode="train", gpu="a100-80gb", **fields)
+    return calc.Scenario(**{"mode": "train", "gpu": "a100-80gb"} | fields)
 
 
 def mem_tracker_seconds(name, batch, sequence=None):
@@ -55,6 +61,7 @@ def at_new_batches(model, first, **fields):
 
 
 def against_mem_tracker():
+    """Returns MemTracker's time for the last model, the Llama."""
     for name, job in JOBS.items():
         model, sizes = example(name), {field: size for field, size in job.items() if field != "batch"}
         calc.estimate(model, training(**sizes))
@@ -67,6 +74,54 @@ def against_mem_tracker():
             f"{seconds(large) / seconds(small):.2f} times the time, "
             f"{traced_peak(large) / traced_peak(small):.2f} the memory"
         )
+    return theirs
+
+
+def planning(unit_seconds):
+    """The Llama's cards and remedies, each on a model that has made one estimate."""
+    job = {"sequence": 512, "batch": 8}
+    for title, work in (
+        ("Every card with its largest batch", lambda model: advice.compare_cards(model, training(**job))),
+        (
+            "Remedies",
+            lambda model: advice.remedies(model, calc.Scenario(mode="train", gpu="t4", sequence=512, batch=64)),
+        ),
+    ):
+        model = example("smollm2_135m")
+        calc.estimate(model, training(**job))
+        taken = seconds(partial(work, model), 1)
+        print(f"{title}: {taken:.1f} s, {unit_seconds / taken:.1f} times faster than MemTracker")
+
+
+def language_models():
+    """The same job on both, in turns."""
+    for mode in ("infer", "train"):
+        models = example("smollm2_135m"), example("llama3_3_70b")
+        calls = [at_new_batches(model, 2, sequence=512, mode=mode) for model in models]
+        small, large = map(min, zip(*([seconds(call, 1) for call in calls] for _ in range(8)), strict=True))
+        memory = traced_peak(lambda mode=mode: at_new_batches(example("llama3_3_70b"), 2, sequence=512, mode=mode)())
+        print(
+            f"70B against 135M, {mode}: {large * 1000:.0f} ms, {large / small:.2f} times the time, {memory / 1e6:.0f} MB"
+        )
+
+
+def depth():
+    """An estimate at a new batch, and what its trace holds, for 300 layers against 30."""
+    config = json.loads(gallery()["Llama 3.2 1B"].read_bytes())
+    models = [calc.load(json.dumps(config | {"num_hidden_layers": layers}).encode()) for layers in (30, 300)]
+    calls = [at_new_batches(model, 2, sequence=512) for model in models]
+    short, long = map(min, zip(*([seconds(call, 1) for call in calls] for _ in range(6)), strict=True))
+    small, large = map(trace_bytes, models)
+    print(f"Ten times the layers: {long / short:.1f} times the time, {large / small:.1f} times the trace's memory")
+
+
+def trace_bytes(model):
+    tracemalloc.start()
+    _trace = trace_of(model, training(batch=1, sequence=512), Hardware())
+    gc.collect()
+    size = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    return size
 
 
 def capturing():
@@ -94,6 +149,8 @@ def scaling():
 
 
 if __name__ == "__main__":
-    against_mem_tracker()
+    planning(against_mem_tracker())
+    language_models()
+    depth()
     capturing()
     scaling()
