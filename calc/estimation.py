@@ -61,7 +61,13 @@ def probe_together(jobs: Sequence[tuple[Model, Scenario]]) -> Probe:
     if server := _deployment(settled, card, correction):
         return server.probe()
     traces = [_trace(job, card, correction) for job in settled]
-    return probe(_in_one_process(settled, traces, card, correction), card, correction, settled[0].scenario)
+    return probe(
+        _in_one_process(settled, traces, card, correction),
+        card,
+        correction,
+        settled[0].scenario,
+        settled[0].model.replayed,
+    )
 
 
 @gc_paused()
@@ -104,7 +110,9 @@ def _estimate(jobs: Sequence[Settled], card: Card | None, correction: Correction
         served = server.estimate()
         return replace(served, notes=(*jobs[0].notes, *served.notes, *_card_notes(jobs[0].scenario, card)))
     traces = [_trace(job, card, correction) for job in jobs]
-    result = evaluate(_in_one_process(jobs, traces, card, correction), card, correction, jobs[0].scenario)
+    result = evaluate(
+        _in_one_process(jobs, traces, card, correction), card, correction, jobs[0].scenario, jobs[0].model.replayed
+    )
     notes = [*(note for job in jobs for note in job.notes), *result.notes]
     notes += [note for job, each in zip(jobs, traces, strict=True) for note in job.model.remedies_for(each.notes)]
     notes += (note for job in jobs for note in _scenario_notes(job, card))

@@ -2,20 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
-from calc.allocators import History, replay, tensorflow
+from calc.allocators import tensorflow
+from calc.allocators.replay import Replays
 from calc.devices import HOST, Card, Convolution, Correction
 from calc.devices.hardware import Hardware
 from calc.devices.recurrence import Recurrence
 from calc.devices.reduction import Reduction
 from calc.errors import Error
+from calc.memo import Memo
 from calc.notes import Note
 from calc.result import Estimate
 from calc.scenario import Scenario
 from calc.traces.events import PerMultiprocessor, Workspace
-from calc.traces.requests import Requests
+from calc.traces.requests import DeviceTrace
 from calc.traces.trace import Trace
 from calc.units import MIB, format_bytes
 
@@ -55,20 +57,27 @@ class Probe(NamedTuple):
     capacity_bytes: int | None
 
 
-def probe(trace: Trace, card: Card | None, correction: Correction, scenario: Scenario) -> Probe:
+def probe(
+    trace: Trace, card: Card | None, correction: Correction, scenario: Scenario, memo: Memo[Replays] | None = None
+) -> Probe:
     """Only whether it fits. That takes no replay where the tensors alone are too much, and never two."""
     correction, allocator, size_of, capacity, room, _ = Placement.of(card, correction, scenario)
-    devices = [device.requests(size_of) for device in trace.devices]
-    least = correction.context_bytes + max(requests.most_required for requests in devices)
-    return Probe(all(_within(requests, allocator, room) for requests in devices), least, capacity)
+    devices = _replays(trace, allocator, size_of, memo)
+    least = correction.context_bytes + max(each.requests.most_required for each in devices)
+    return Probe(all(each.fitting(room) for each in devices), least, capacity)
 
 
-def evaluate(trace: Trace, card: Card | None, correction: Correction, scenario: Scenario) -> Estimate:
+def evaluate(
+    trace: Trace, card: Card | None, correction: Correction, scenario: Scenario, memo: Memo[Replays] | None = None
+) -> Estimate:
     """Of the scenario it reads where the job runs."""
     correction, allocator, size_of, capacity, room, notes = Placement.of(card, correction, scenario)
     context = correction.context_bytes
-    replays = (_replayed(device.requests(size_of), allocator, room) for device in trace.devices)
-    histories, fitting = zip(*replays, strict=True)
+    # Short of room an allocator frees its cache and retries, so a job can fit in less than it would take.
+    # Where it doesn't fit, the history is that on a card without limit.
+    devices = _replays(trace, allocator, size_of, memo)
+    fitting = [each.fitting(room) for each in devices]
+    histories = [within or each.under(None) for each, within in zip(devices, fitting, strict=True)]
     fullest = max(histories, key=lambda history: history.reserved_bytes)
     process = correction.process_bytes(fullest.reserved_bytes)
     low, high = correction.range(fullest.reserved_bytes, trace.convolutions)
@@ -109,7 +118,7 @@ def _verdict(fits: bool | None, high_bytes: int, capacity_bytes: int | None) -> 
 
 
 def workspace_sizes(card: Card | None, correction: Correction) -> Callable[[Workspace], int]:
-    return partial(_workspace_bytes, Hardware.of(card), correction)
+    return cache(partial(_workspace_bytes, Hardware.of(card), correction))
 
 
 def _workspace_bytes(hardware: Hardware, correction: Correction, workspace: Workspace) -> int:
@@ -122,20 +131,14 @@ def _workspace_bytes(hardware: Hardware, correction: Correction, workspace: Work
     return workspace.bytes_on(hardware) if isinstance(workspace, Reduction) else hardware.cublas_workspace
 
 
-def _replayed(requests: Requests, allocator: str, room: int | None) -> tuple[History, bool]:
-    """Short of room an allocator frees its cache and retries, so a job can fit in less than it would take.
+def _replays(
+    trace: Trace, allocator: str, size_of: Callable[[Workspace], int], memo: Memo[Replays] | None
+) -> list[Replays]:
+    def of(device: DeviceTrace) -> Replays:
+        key = device, allocator, *map(size_of, device.workspaces)
+        return (memo or Memo(1)).get(key, lambda: Replays(device.requests(size_of), allocator))
 
-    Where it doesn't fit, the history is that on a card without limit.
-    """
-    history = _within(requests, allocator, room)
-    return (history, True) if history else (replay(requests, allocator), False)
-
-
-def _within(requests: Requests, allocator: str, room: int | None) -> History | None:
-    if room is not None and requests.most_required > room:
-        return None
-    history = replay(requests, allocator, room)
-    return history if history.fits else None
+    return [*map(of, trace.devices)]
 
 
 def _capacity(scenario: Scenario, correction: Correction) -> int | None:

@@ -29,6 +29,7 @@ class Allocator(ABC, Generic[Handle]):
     def __init__(self, capacity: int | None) -> None:
         self.capacity = inf if capacity is None else capacity
         self.reserved = 0  # taken from the device
+        self.alike = self.capacity, self.capacity  # the least and the most capacity that would have changed nothing
 
     @abstractmethod
     def allocate(self, size: int, stream: int) -> Handle | None:

@@ -28,6 +28,7 @@ class History:
     levels: Mapping[int, int]  # the reserved bytes, by the events that changed them
     repetitions: int  # of the steady step, as far as they were replayed
     fits: bool
+    capacities: tuple[float, float]  # the least and the most under which it would have been the same
 
     @cached_property
     def _steps(self) -> NDArray[Any]:

@@ -4,6 +4,7 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
+from math import inf
 
 from calc.allocators.allocator import Ledger, round_up
 from calc.allocators.best_fit import BestFit, Block, Pool
@@ -28,6 +29,7 @@ class CachingAllocator(BestFit):
 
     def __init__(self, capacity: int | None) -> None:
         super().__init__(capacity)
+        self.alike = 0, inf
         self.small: defaultdict[int, Pool] = defaultdict(list)
         self.large: defaultdict[int, Pool] = defaultdict(list)
         self._requests: list[tuple[int, Pool, int, tuple[int]]] = []  # by buffer
@@ -93,9 +95,15 @@ class CachingAllocator(BestFit):
         return True
 
     def grow(self, size: int, pool: Pool) -> bool:
-        if self.reserved + size > self.capacity:
+        if not self._has_room(size):
             self.release()
-            if self.reserved + size > self.capacity:
+            if not self._has_room(size):
                 return False
         self.add_segment(size, pool)
         return True
+
+    def _has_room(self, size: int) -> bool:
+        """The only place that reads the capacity."""
+        (least, most), wanted = self.alike, self.reserved + size
+        self.alike = (max(least, wanted), most) if wanted <= self.capacity else (least, min(most, wanted - 1))
+        return wanted <= self.capacity

@@ -1,6 +1,7 @@
 """Run events through an allocator."""
 
 from collections.abc import Callable, Mapping
+from math import inf
 from typing import Any
 
 from calc.allocators.allocator import Allocator, Ledger
@@ -38,4 +39,28 @@ def replay(requests: Requests, allocator: str, capacity: int | None = None) -> H
     while fits and repeated < requests.repetitions and len(ledger.levels) > levels:
         levels, repeated = len(ledger.levels), repeated + 1
         fits = memory.run(steady, ledger)
-    return History(requests, ledger.changes, ledger.levels, repeated, fits)
+    return History(requests, ledger.changes, ledger.levels, repeated, fits, memory.alike)
+
+
+class Replays:
+    """One list of requests under many capacities, as in a table of cards. Cards of about one size share a replay."""
+
+    def __init__(self, requests: Requests, allocator: str) -> None:
+        self.requests, self._allocator = requests, allocator
+        self._latest: tuple[History, ...] = ()
+
+    def under(self, capacity: int | None) -> History:
+        room = inf if capacity is None else capacity
+        for history in self._latest:
+            if history.capacities[0] <= room <= history.capacities[1]:
+                return history
+        history = replay(self.requests, self._allocator, capacity)
+        self._latest = history, *self._latest[:1]
+        return history
+
+    def fitting(self, capacity: int | None) -> History | None:
+        """None where it runs out, which takes no replay where the tensors alone are too much."""
+        if capacity is not None and self.requests.most_required > capacity:
+            return None
+        history = self.under(capacity)
+        return history if history.fits else None

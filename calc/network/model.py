@@ -28,6 +28,7 @@ class Model(ABC):
     def __init__(self, name: str, inputs: tuple[Input, ...], torch_version: str | None = None) -> None:
         self.name, self.inputs, self.torch_version = name, inputs, torch_version
         self.simulated: Memo[Any] = Memo(64)  # what later stages have worked out about it
+        self.replayed: Memo[Any] = Memo(8)  # these are large
         self._drafts: Memo[Draft] = Memo(8)
         self._architectures: Memo[tuple[Architecture, Abridged | None]] = Memo(24)
 

@@ -64,12 +64,15 @@ class DeviceTrace:
     steps: int  # of the job, where there are more than the stretches hold
     empties_cache: bool = False  # after loading
 
+    @cached_property
+    def workspaces(self) -> Sequence[Workspace]:
+        """Each distinct one once."""
+        return [*dict.fromkeys(self.buffers.workspaces.values())]
+
     def requests(self, size_of: Callable[[Workspace], int]) -> Requests:
         sizes = self.buffers.sizes.copy()
-        known: dict[Workspace, int] = {}
+        known = {workspace: size_of(workspace) for workspace in self.workspaces}
         for number, workspace in self.buffers.workspaces.items():
-            if workspace not in known:
-                known[workspace] = size_of(workspace)
             sizes[number] = known[workspace]
         events = expand(self.stretches)
         if 0 in sizes:

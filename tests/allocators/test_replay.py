@@ -1,8 +1,12 @@
 import pytest
 
+from calc import Scenario
 from calc.allocators import tensorflow
-from calc.allocators.replay import ALLOCATORS
+from calc.allocators.replay import ALLOCATORS, Replays
+from calc.devices.hardware import Hardware
+from calc.graph import example
 from calc.scenario import CHOICES
+from calc.simulate.tracing import trace_of
 from calc.traces.events import Buffer, Event, Moment, Part, Phase
 from calc.units import GIB, MIB
 from tests.traces import replay
@@ -86,3 +90,16 @@ def test_tensorflow_is_marked_as_a_guess_and_its_default_explained():
     approximate, default = tensorflow.notes(14 * GIB)
     assert approximate.guess
     assert "14" in default.text
+
+
+def test_a_replay_is_shared_only_by_capacities_that_would_give_the_same():
+    requests = (
+        trace_of(example("resnet18"), Scenario(mode="train", batch=8), Hardware()).devices[0].requests(lambda _: MIB)
+    )
+    shared = Replays(requests, "pytorch")
+    histories = {capacity: shared.under(capacity) for capacity in range(250 * MIB, 520 * MIB, 3 * MIB)}
+    for capacity, history in histories.items():
+        alone = Replays(requests, "pytorch").under(capacity)
+        assert (history.fits, history.levels, history.changes) == (alone.fits, alone.levels, alone.changes)
+    assert {history.fits for history in histories.values()} == {False, True}
+    assert len(set(histories.values())) < len(histories) / 2

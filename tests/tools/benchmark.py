@@ -101,7 +101,7 @@ def language_models():
         small, large = map(min, zip(*([seconds(call, 1) for call in calls] for _ in range(8)), strict=True))
         memory = traced_peak(lambda mode=mode: at_new_batches(example("llama3_3_70b"), 2, sequence=512, mode=mode)())
         print(
-            f"70B against 135M, {mode}: {large * 1000:.0f} ms, {large / small:.2f} times the time, {memory / 1e6:.0f} MB"
+            f"70B against 135M, {mode}: {large * 1000:.0f} ms, {large / small:.2f} of the time, {memory / 1e6:.0f} MB"
         )
 
 
