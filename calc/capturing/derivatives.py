@@ -5,7 +5,8 @@ The result is the attributes of an `Observed` layer (calc/simulate/pytorch/rules
 
 import weakref
 from collections.abc import Callable, Sequence
-from itertools import chain
+from functools import cache, partial
+from itertools import chain, count
 from math import log
 from typing import Any
 
@@ -16,6 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from calc.capturing.tensors import CARD, memory_of, operands, stand_in, with_operands
 from calc.graph.captured.recording import Attribute
 from calc.network.layers import NO_GRADIENT, PASSED_ON, SCALAR
+
+_EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd, torch._C.DispatchKey.CompositeExplicitAutogradNonFunctional
 
 
 def of_operator(
@@ -61,6 +64,33 @@ def of_backward(backward: Callable[[], Sequence[Any]], sizes: Sequence[int]) -> 
     return {"backward": tuple(watched.events), "gradients": tuple(sources)}
 
 
+def scratch_of(func: Any, call: Callable[[Any], Any], sizes: Sequence[int]) -> dict[str, Attribute]:
+    """The temporaries of a kernel that is written with other operators. `call` runs the function that it is given."""
+    if _composite_key(func) is None:
+        return {}
+    with _Allocations(sizes, opens_kernels=True) as watched:
+        results = operands(call(func))
+    kept = {watched.live.get(memory_of(each)) for each in results}
+    numbers, events = count(), list(zip(watched.events[::2], watched.events[1::2], strict=True))
+    temporaries: dict[int, int] = {}  # each one's number among all allocations, and among themselves
+    scratch: list[int] = []
+    for operand, bits in events:
+        if not bits and ~operand in temporaries:
+            scratch += ~temporaries[~operand], 0
+        elif bits and (number := next(numbers)) not in kept:
+            temporaries[number] = len(temporaries)
+            scratch += operand, bits
+    return {"scratch": tuple(scratch)} if scratch else {}
+
+
+@cache
+def _composite_key(func: Any) -> Any:
+    """The dispatch key of a kernel that calls other operators on every device, or None."""
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    simple = func.is_view or torch.Tag.pointwise in func.tags or func._schema.name.endswith("_")
+    return None if simple or has("CPU") or has("CUDA") else next(filter(has, _EXPLICIT), None)
+
+
 class QuietMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -68,13 +98,16 @@ class QuietMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 
 class _Allocations(QuietMode):  # type: ignore[no-untyped-call]
-    def __init__(self, sizes: Sequence[int]) -> None:
+    def __init__(self, sizes: Sequence[int], opens_kernels: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._sizes, self._count = sizes, 0
+        self._sizes, self._count, self._opens_kernels = sizes, 0, opens_kernels
         self.events: list[int] = []
         self.live: dict[int, int] = {}  # the number of each storage's allocation
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._opens_kernels and (key := _composite_key(func)) is not None:
+            with self:
+                return func._op_dk(key, *args, **kwargs or {})
         result = func(*args, **kwargs or {})
         read = {memory_of(each) for each in operands([*args, *(kwargs or {}).values()])}
         for tensor in operands(result):
@@ -93,5 +126,6 @@ class _Allocations(QuietMode):  # type: ignore[no-untyped-call]
 def _described(tensor: Tensor, sizes: Sequence[int]) -> tuple[int, int]:
     """The operand that is nearest to it in size, and its bits. So it follows that operand to other sizes."""
     options = {index: size for index, size in enumerate(sizes) if size} | {SCALAR: 1}
-    nearest = min(options, key=lambda index: abs(log(options[index] / max(tensor.numel(), 1))))
+    elements = max(tensor.numel(), 1)
+    nearest = min(options, key=lambda index: (round(abs(log(options[index] / elements)), 6), options[index]))
     return nearest, tensor.dtype.itemsize * 8

@@ -13,7 +13,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from calc.capturing import custom_functions
+from calc.capturing import custom_functions, fast_paths
 from calc.capturing.observer import Observer
 from calc.capturing.tensors import CARD
 from calc.errors import Error
@@ -36,6 +36,10 @@ def intercepted(observer: Observer, paths: Mapping[int, str]) -> Iterator[None]:
         regions.append(observer.autocast_as(region.fast_dtype if region._enabled else None))
         regions[-1].__enter__()
 
+    def is_autocast_enabled(*_: Any) -> bool:
+        observer.depends_on_types = True
+        return observer.autocast is not None
+
     def call(module: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         scope, depth = observer.tape.scope, len(observer.tape.scope)
         scope += filter(None, [paths.get(id(module))])
@@ -53,8 +57,9 @@ def intercepted(observer: Observer, paths: Mapping[int, str]) -> Iterator[None]:
         (torch.autocast, "__init__", describe),
         (torch.autocast, "__enter__", enter),
         (torch.autocast, "__exit__", lambda *_: regions.pop().__exit__(None, None, None)),
-        (torch, "is_autocast_enabled", lambda *_: observer.autocast is not None),
+        (torch, "is_autocast_enabled", is_autocast_enabled),
         (torch, "get_autocast_dtype", lambda *_: observer.autocast or torch.float16),
+        *((kind, "forward", forward) for kind, forward in fast_paths.FORWARDS.items()),
         *((torch.utils.checkpoint, name, checkpoint) for name in _CHECKPOINTS if hasattr(torch.utils.checkpoint, name)),
     ]
     with ExitStack() as stack:

@@ -1,6 +1,6 @@
 """Where CUDA does something else than the meta device, or the meta device nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,11 +8,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from calc.capturing.tensors import CARD, operands, stand_in, with_operands
+from calc.graph.captured.recording import Attribute
 from calc.network.registry import Registry
 
 aten = torch.ops.aten
 # Each takes the operator and its arguments, and makes the calls that CUDA would, or returns NotImplemented.
 LOWERINGS = Registry[Callable[..., Any]]()
+_ELEMENTWISE_LOSSES = {
+    "mse_loss": (1, True),
+    "smooth_l1_loss": (1, True),
+    "binary_cross_entropy": (0, True),
+    "huber_loss": (1, False),
+}
 
 
 @LOWERINGS.register("lstm_cell", "gru_cell")
@@ -39,6 +46,12 @@ def _one_hot(func: Any, x: Tensor, classes: int) -> Tensor:
     return x.new_zeros((*x.shape, classes)).scatter_(-1, x.unsqueeze(-1), 1)
 
 
+@LOWERINGS.register("cdist")
+def _distances(func: Any, first: Tensor, second: Tensor, power: float, mode: int | None) -> Any:
+    """From 26 rows it multiplies matrices. An example may have fewer, but a job whose memory matters does not."""
+    return func(first, second, power, 1) if power == 2 and not mode else NotImplemented
+
+
 @LOWERINGS.register("_pack_padded_sequence")
 def _pack(func: Any, x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     """It reads the lengths on the host, and returns there how many sequences each step has."""
@@ -52,6 +65,14 @@ def _pad(func: Any, x: Tensor, counts: Tensor, batch_first: bool, value: float, 
     padded = x.new_full((max(steps, len(counts)), int(counts[0]), *x.shape[1:]), value)
     padded.flatten(0, 1)[: len(x)] = x
     return padded.transpose(0, 1) if batch_first else padded, (counts > torch.arange(int(counts[0]))[:, None]).sum(1)
+
+
+def scratch_of_loss(name: str, arguments: Mapping[str, Any]) -> dict[str, Attribute]:
+    """These kernels write every element's loss before they reduce it, and some keep that memory for the result."""
+    if name not in _ELEMENTWISE_LOSSES or not arguments["reduction"]:
+        return {}
+    temporaries, keeps_memory = _ELEMENTWISE_LOSSES[name]
+    return {"scratch": (0, arguments["self"].dtype.itemsize * 8) * temporaries, "oversized": keeps_memory}
 
 
 def results_on_meta(name: str, operator: Callable[[list[Any]], Any], values: list[Any]) -> Any:
@@ -71,6 +92,8 @@ def results_on_meta(name: str, operator: Callable[[list[Any]], Any], values: lis
             packed = isinstance(values[3], list)
             hidden, bidirectional = operands(values[1 + packed]), values[7 + packed]
             return x.new_empty(*x.shape[:-1], hidden[0].shape[-1] * (1 + bidirectional)), *map(stand_in, hidden)
+        if name == "_masked_softmax":  # it has no meta kernel
+            return torch.empty_like(x)
         if name == "_grouped_mm" and x.dtype == torch.float32:  # CUDA takes it, with a product for each group
             halves = [stand_in(each, torch.bfloat16) for each in values[:2]]
             return stand_in(operator([*halves, *values[2:]]), x.dtype)

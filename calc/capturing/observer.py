@@ -9,13 +9,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import zip_longest
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from calc.capturing import autocast, derivatives
-from calc.capturing.kernels import LOWERINGS, results_on_meta
+from calc.capturing.kernels import LOWERINGS, results_on_meta, scratch_of_loss
 from calc.capturing.operators import Translation, translate
 from calc.capturing.tape import Call, Tape, Variable
 from calc.capturing.tensors import CARD, memory_of, operands, resized, stand_in, with_operands
@@ -75,6 +76,7 @@ class Shared:
 
     keys: tuple[Any, Any]  # the dispatch keys that are included and excluded while autograd is on
     results: dict[Hashable, Any] = field(default_factory=dict)
+    scratch: dict[Hashable, dict[str, Attribute]] = field(default_factory=dict)
     derivatives: dict[Hashable, dict[str, Attribute]] = field(default_factory=dict)
 
 
@@ -259,6 +261,8 @@ class Observer(derivatives.QuietMode):
         if _REDUCTION in op.func.tags:
             axes = dict(zip(op.parameters, values, strict=True)).get("dim")
             call.attributes["axes"] = (axes,) if isinstance(axes, int) else tuple(axes or range(values[0].ndim))
+        if self.differentiates and not (view or call.in_place):
+            call.attributes |= self._scratch(call, op, values, key)
         if not any(each.learns for each in call.outputs):
             return
         learns = tuple(bool(each and each.learns) for each in call.inputs)
@@ -274,6 +278,16 @@ class Observer(derivatives.QuietMode):
                 each.learns = False
         elif "gradients" not in call.attributes:
             self.guesses[f"The derivative of {op.name} could not be observed. It is taken to keep its operands."] = None
+
+    def _scratch(self, call: Call, op: Operator, values: list[Any], key: Hashable) -> dict[str, Attribute]:
+        if key not in self.shared.scratch:
+            found = scratch_of_loss(op.name, dict(zip(op.parameters, values, strict=True)))
+            sizes = [prod(each.shape) if each else 0 for each in (*call.inputs, *call.outputs)]
+            copies = with_operands(values, lambda x: stand_in(x) if x.is_meta else x)
+            with suppress(RuntimeError):  # some read values, which the operator's meta kernel does not
+                found |= derivatives.scratch_of(op.func, partial(op, copies), sizes)
+            self.shared.scratch[key] = found
+        return self.shared.scratch[key]
 
     def _variable(self, tensor: Tensor) -> Variable | None:
         return self.tape.variables.get(id(tensor))

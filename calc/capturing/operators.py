@@ -43,6 +43,7 @@ _OF_SELF = {
     "constant_pad_nd": "Pad",
 }
 _IN_PLACE_TOO = {*_UNARY, *_RESHAPES, "add", "copy", "t", "transpose", "detach"}
+_MAXIMUM = 2  # among EmbeddingBag's modes
 _RANKS = ("1d", "2d", "3d")
 _RESAMPLING = ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d", "bicubic2d")
 
@@ -205,6 +206,11 @@ def _softmax(name: str, a: Arguments) -> Translation:
     return Translation("Softmax" if name == "softmax" else "LogSoftmax", (a["self"],), named if a["dtype"] else {})
 
 
+@translates("_masked_softmax")
+def _masked_softmax(name: str, a: Arguments) -> Translation:
+    return Translation("MaskedSoftmax", (a["self"], a["mask"]))
+
+
 @translates("mean", "sum")
 def _reduce(name: str, a: Arguments) -> Translation | None:
     if a["dtype"] or not _floating(a["self"]):
@@ -220,6 +226,12 @@ def _dropout(name: str, a: Arguments) -> Translation:
 @translates("embedding")
 def _embedding(name: str, a: Arguments) -> Translation:
     return Translation("Embedding", (a["weight"], a["indices"]))
+
+
+@translates("_embedding_bag")
+def _embedding_bag(name: str, a: Arguments) -> Translation | None:
+    sums = a["mode"] != _MAXIMUM and a["per_sample_weights"] is None
+    return Translation("EmbeddingBag", (a["weight"], a["indices"], a["offsets"])) if sums else None
 
 
 @translates("scaled_dot_product_attention")

@@ -188,6 +188,41 @@ class Listed(nn.Module):
         return self.head(torch.stack([(each - 0.5) / 0.2 for each in images])).square().mean()
 
 
+class Encoder(nn.Module):
+    """In inference PyTorch runs these layers by fused paths."""
+
+    def __init__(self, causal=False):
+        super().__init__()
+        self.causal, self.layers = (
+            causal,
+            nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, batch_first=True), 2),
+        )
+
+    def forward(self, x):
+        mask = x.new_ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1) if self.causal else None
+        return self.layers(x, mask, is_causal=False).mean(1)
+
+
+class PaddedAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(128, 4, batch_first=True)
+
+    def forward(self, x):
+        return self.attention(x, x, x, key_padding_mask=x[..., 0] > 0)[0].mean(1)
+
+
+class Reducing(nn.Module):
+    """Its loss is a kernel with temporaries as large as its input."""
+
+    def __init__(self, loss):
+        super().__init__()
+        self.loss, self.body = loss, mlp(2048, 64, 2048)
+
+    def forward(self, x):
+        return self.loss(self.body(x), x)
+
+
 class Selecting(nn.Module):
     def __init__(self):
         super().__init__()
@@ -229,5 +264,11 @@ CASES = {
     "distilled": (Distilled, [floats(256)], 4096),
     "checkpointed": (Checkpointed, [floats(256)], 4096),
     "per-sample": (PerSample, [floats(3, 64, 64), targets], 24),
+    "encoder": (Encoder, [floats(200, 128)], 32),
+    "causal-encoder": (lambda: Encoder(causal=True), [floats(600, 128)], 32),
+    "padded-attention": (PaddedAttention, [floats(1200, 128)], 16),
+    "mse": (lambda: Reducing(functional.mse_loss), [floats(2048)], 4096),
+    "logsumexp": (lambda: Reducing(lambda scores, _: scores.logsumexp(1).mean()), [floats(2048)], 4096),
+    "bags": (lambda: nn.Sequential(nn.EmbeddingBag(50000, 256), mlp(256, 1024, 4)), [ids(50)], 8192),
     "listed": (Listed, [image_list], 48),
 }

@@ -19,16 +19,30 @@ def embedding(call: Call, table: Tensor, indices: Tensor) -> Tensor:
 
     def backward(grad: Tensor, edges: Sequence[Edge], indices: Tensor) -> Gradients:
         packed = indices.contiguous(), grad.contiguous()
-        count, (rows, width) = indices.elements, edges[0].shape
-        sorted_indices = [grad.new((count,), INT64) for _ in range(2 if count > _MOST_INDICES_UNSORTED else 0)]
-        result = grad.new((rows, width))
-        if sorted_indices:
-            grad.new((count // _ROWS_PER_PARTIAL_SUM + min(count, rows), width), FLOAT32)
+        result = _summed_by_row(grad, edges[0], indices.elements, indices.elements > _MOST_INDICES_UNSORTED)
         del packed
         return [result]
 
     flat = indices.contiguous()
     return record(table.new((*flat.shape, table.shape[1])), [table], backward, saved=[indices])
+
+
+@rule("EmbeddingBag")
+def embedding_bag(call: Call, table: Tensor, indices: Tensor, offsets: Tensor) -> Sequence[Tensor]:
+    def backward(grad: Tensor, edges: Sequence[Edge], indices: Tensor, *_: Tensor) -> Gradients:
+        return [_summed_by_row(grad.contiguous(), edges[0], indices.elements, sorts=True)]
+
+    bags = [call.new(index) for index in range(1, len(call.shapes))]
+    return record(table.new(call.shape), [table], backward, saved=[indices, offsets, *bags]), *bags
+
+
+def _summed_by_row(grad: Tensor, table: Edge, count: int, sorts: bool) -> Tensor:
+    rows, width = table.shape
+    sorted_indices = [grad.new((count,), INT64) for _ in range(2 * sorts)]
+    result = grad.new((rows, width))
+    if sorted_indices:
+        grad.new((count // _ROWS_PER_PARTIAL_SUM + min(count, rows), width), FLOAT32)
+    return result
 
 
 @rule("Gather", "GatherElements", "GatherND", "Compress")

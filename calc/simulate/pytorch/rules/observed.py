@@ -5,10 +5,12 @@ An observed layer's attributes refer to its operands by position: first its inpu
     keeps      the operands that are saved for backward
     copies     pairs of (operand, bits): further saved tensors, each of that operand's shape
     backward   such pairs for what backward allocates, in order; (~n, 0) frees the nth of them
+    scratch    the same for the temporaries of its forward
+    oversized  whether its scalar result keeps memory for every element of the first operand
     gradients  for each input, which of those allocations is its gradient, or PASSED_ON, or NO_GRADIENT
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 
 from calc.dtypes import FLOAT32, DType, Shape
@@ -22,6 +24,8 @@ from calc.simulate.pytorch.rules.linear import linear, product
 from calc.simulate.pytorch.rules.registry import Call, rule
 from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, pointwise, reduce
 
+_LONGEST_MASKED_ROW = 1024
+
 rule("Affine")(linear)  # F.linear on a computed weight, which LoRA and quantising leave alone
 
 
@@ -30,20 +34,16 @@ def observed(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
     outputs = _outputs(call, inputs)
     if call.attribute("cublas"):
         call.runtime.use_cublas()
-    if not any(map(needs_grad, inputs)):
-        return outputs
     operands = [*inputs, *outputs]
     shapes = {index: each.shape for index, each in enumerate(operands) if each} | {SCALAR: ()}
-    events, gradients = _pairs(call.attribute("backward", ())), call.attribute("gradients")
+    _replay(call.attribute("scratch", ()), shapes, outputs[0])
+    if not any(map(needs_grad, inputs)):
+        return outputs
+    events, gradients = call.attribute("backward", ()), call.attribute("gradients")
 
     def backward(grads: Tensor | Gradients, edges: Sequence[Edge | None], *_: object) -> Gradients:
         grad = grads if isinstance(grads, Tensor) else next(filter(None, grads))
-        made: list[Tensor | None] = []
-        for operand, bits in events:
-            if bits:
-                made.append(_new(grad, shapes[operand], bits))
-            else:
-                made[~operand] = None
+        made = _replay(events, shapes, grad)
         sources = [grad if index == PASSED_ON else None if index == NO_GRADIENT else made[index] for index in gradients]
         return [edge and each and _as_gradient(each, edge) for edge, each in zip(edges, sources, strict=False)]
 
@@ -58,6 +58,8 @@ def _outputs(call: Call, inputs: Sequence[Tensor | None]) -> list[Tensor]:
         return [each.detach() for each in tensors[-results:]]
     if call.layer.in_place:
         return [tensors[0].detach()]
+    if call.attribute("oversized"):
+        return [tensors[0].like(call.dtype()).view((), ())]
     if view := call.attribute("view"):
         gap = 1 if view == "packed" else 2
         return [
@@ -72,6 +74,17 @@ def _outputs(call: Call, inputs: Sequence[Tensor | None]) -> list[Tensor]:
         first = reduce(tensors[0], {axis % max(tensors[0].rank, 1) for axis in axes}, call.shape, call.dtype())
         return [first, *map(call.new, range(1, len(call.shapes)))]
     return [call.new(index) for index in range(len(call.shapes))]
+
+
+def _replay(events: Sequence[int], shapes: Mapping[int, Shape], beside: Tensor) -> list[Tensor | None]:
+    """Each allocation, or None where it has been freed."""
+    made: list[Tensor | None] = []
+    for operand, bits in _pairs(events):
+        if bits:
+            made.append(_new(beside, shapes[operand], bits))
+        else:
+            made[~operand] = None
+    return made
 
 
 def _pairs(flat: Sequence[int]) -> list[tuple[int, int]]:
@@ -122,6 +135,16 @@ def to_half(call: Call, x: Tensor) -> Tensor:
 def active_dropout(call: Call, x: Tensor) -> Tensor:
     """One that was seen to drop, whatever the model's mode."""
     return dropout(x)
+
+
+@rule("MaskedSoftmax")
+def masked_softmax(call: Call, x: Tensor, mask: Tensor) -> Tensor:
+    """Long rows fall back to masked_fill and softmax (aten/src/ATen/native/cuda/SoftMax.cu)."""
+    output = x.like()
+    _packed = mask.contiguous()
+    if x.shape[-1] > _LONGEST_MASKED_ROW:
+        _filled, output = x.like(), x.like()
+    return record(output, [x], saved=[output, mask])
 
 
 @rule("BatchedGemm")
