@@ -8,6 +8,7 @@ from functools import cached_property
 from calc.allocators import replay
 from calc.devices import Card, Correction
 from calc.devices.hardware import Hardware
+from calc.dtypes import FLOAT32
 from calc.evaluation import Placement, Probe, evaluate, workspace_sizes
 from calc.graph.configs.model import LanguageModel
 from calc.notes import Note
@@ -48,7 +49,9 @@ class Deployment:
         unlimited = replace(self.correction, capacity_bytes=None)
         profiled = evaluate(self._trace, self.card, unlimited, replace(self.scenario, budget=None, occupied=0))
         allocated = profiled.allocated_bytes + cache
-        high = allocated + outside + self._graphs(_MOST_GRAPHS - _GRAPHS)
+        # The sampler is tried again beside the cache and the graphs, and may not find its last buffers free.
+        resampling = FLOAT32.bytes_for(self._scheduler.requests * self.model.decoder.vocabulary)
+        high = allocated + outside + self._graphs(_MOST_GRAPHS - _GRAPHS) + resampling * self.correction.has_range
         return replace(
             profiled,
             scenario=self.scenario,

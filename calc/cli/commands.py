@@ -18,7 +18,10 @@ app = typer.Typer(
     epilog="Try: vramplan plan resnet50 --mode train --batch 256 --gpu t4",
 )
 
-_MODEL_HELP = "An ONNX file, a gallery name like resnet50, or layer widths like 784,100,10."
+_MODEL_HELP = (
+    "An ONNX file, a config.json or its folder, a Hub id like Qwen/Qwen3-8B, a gallery name like resnet50, "
+    "or layer widths like 784,100,10."
+)
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
 _MODELS = typer.Argument(metavar="MODEL", help=f"{_MODEL_HELP} Several share one process.", show_default=False)
 Json = Annotated[bool, typer.Option("--json", metavar="", help="Print JSON, with sizes in bytes.")]

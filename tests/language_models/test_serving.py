@@ -37,6 +37,11 @@ def test_the_cache_is_as_published(name, settings, tokens):
     assert sum(result.parts.values()) == result.process_bytes <= result.capacity_bytes
 
 
+def test_a_server_that_was_published_as_failing_is_not_said_to_fit():
+    verdicts = [served("gpt_oss_20b", gpus=2, memory_fraction=fraction).verdict for fraction in (0.9, 0.95)]
+    assert verdicts == ["fits", "tight"]
+
+
 def test_it_fits_while_the_cache_holds_the_requests():
     server = served().server
     assert server.requests == server.cache_tokens // 8192 == calc.largest_batch(model("llama3_1_8b"), served().scenario)

@@ -3,7 +3,7 @@
     OMP_NUM_THREADS=1 python -m tests.tools.measure_jobs memory JOBS.csv [--parallel N]
     python -m tests.tools.measure_jobs time JOBS.csv
 
-Each row of JOBS.csv names a model of `tests.tools.zoo` and gives Scenario's fields, as the tables in data/measured do.
+Each row of JOBS.csv names a model of `tests.tools.zoo` and gives Scenario's fields.
 Its `variant` may be `channels_last`, `benchmark` (cudnn.benchmark) or `compile` (torch.compile).
 """
 
