@@ -9,6 +9,7 @@ from calc.allocators import tensorflow
 from calc.allocators.replay import Replays
 from calc.devices import HOST, Card, Convolution, Correction
 from calc.devices.hardware import Hardware
+from calc.devices.rates import listed_rates
 from calc.devices.recurrence import Recurrence
 from calc.devices.reduction import Reduction
 from calc.errors import Error
@@ -100,6 +101,7 @@ def evaluate(
         gpu_bytes=tuple(correction.process_bytes(history.reserved_bytes) for history in histories),
         notes=(*trace.notes, *notes),
         _trace=trace,
+        _rates=correction.rates or (listed_rates(card) if card else None),
         _histories=sorted(histories, key=lambda history: history.reserved_bytes, reverse=True),
     )
 

@@ -7,9 +7,11 @@ from typing import Any
 
 from calc.allocators.history import History, Point
 from calc.devices import Card
+from calc.devices.rates import Rates
 from calc.gc_pause import gc_paused
 from calc.notes import Note
 from calc.scenario import Scenario
+from calc.timing import Timing, Untimed, by_layer, time_step
 from calc.traces.events import Moment
 from calc.traces.rows import LayerRun, WeightRow
 from calc.traces.trace import Trace
@@ -18,6 +20,8 @@ from calc.traces.trace import Trace
 @dataclass(frozen=True, slots=True)
 class ActivationRow(LayerRun):
     live_bytes: int  # the most that is allocated while the layer runs, weights and all
+    operations: int | None = None  # in a whole step, so with its backward pass and any recomputation
+    seconds: float | None = None  # of the card's time, likewise
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Estimate:
     notes: tuple[Note, ...]
     _trace: Trace = field(repr=False, compare=False)
     _histories: Sequence[History] = field(repr=False, compare=False)  # the fullest GPU's first
+    _rates: Rates | None = field(default=None, repr=False, compare=False)
     server: Server | None = None  # under vLLM, on a card or a budget
 
     @property
@@ -65,6 +70,35 @@ class Estimate:
     def needed_bytes(self) -> int:
         """`process_bytes`, less the cache that vLLM only takes because there is room."""
         return self.server.needed_bytes if self.server else self.process_bytes
+
+    @property
+    def timing(self) -> Timing | None:
+        """None where nothing backs a time, and then `time_notes` says why."""
+        return self._timed if isinstance(self._timed, Timing) else None
+
+    @property
+    def step_seconds(self) -> float | None:
+        return self.timing.seconds if self.timing else None
+
+    @property
+    def low_seconds(self) -> float | None:
+        return self.timing.low_seconds if self.timing else None
+
+    @property
+    def high_seconds(self) -> float | None:
+        return self.timing.high_seconds if self.timing else None
+
+    @property
+    def time_notes(self) -> tuple[Note, ...]:
+        return self._timed.notes if isinstance(self._timed, Timing) else (self._timed,)
+
+    @cached_property
+    def _timed(self) -> Timing | Note:
+        """Worked out on first use, since most estimates are a search's and only their memory is read."""
+        try:
+            return time_step(self._trace, self.card, self._rates, self.scenario)
+        except Untimed as why:
+            return Note(str(why))
 
     @cached_property
     def weights(self) -> Sequence[WeightRow]:
@@ -78,11 +112,12 @@ class Estimate:
         for history in self._histories[::-1]:
             levels |= history.during_forward(self._step_shown, self._trace.layer_names)
         rows, left = [], levels[""][1]
+        costs = by_layer(self._trace, self._rates if self.timing else None)
         for layer in self._trace.layers():
             most, left = levels.get(layer.name, (left, left))  # a view has no events of its own
-            rows.append(
-                ActivationRow(**{each.name: getattr(layer, each.name) for each in fields(layer)}, live_bytes=most)
-            )
+            operations, seconds = next(costs, (None, None))
+            own = {each.name: getattr(layer, each.name) for each in fields(layer)}
+            rows.append(ActivationRow(**own, live_bytes=most, operations=operations, seconds=seconds))
         return rows
 
     @cached_property
@@ -112,4 +147,9 @@ class Estimate:
             "server": self.server and asdict(self.server),
             "scenario": {"mode": self.scenario.mode, **self.scenario.settings()},
             "notes": [asdict(note) for note in self.notes],
+            "step_seconds": self.step_seconds,
+            "low_seconds": self.low_seconds,
+            "high_seconds": self.high_seconds,
+            "timing": self.timing and self.timing.to_json(),
+            "time_notes": [asdict(note) for note in self.time_notes],
         }

@@ -15,8 +15,21 @@ from calc.units import format_shape
 Row = Mapping[str, Any]
 
 NO_MODULE = "(top level)"
+OPTIONAL_COLUMNS = ("saved_bytes", "operations", "seconds")  # not worth showing where no row has a figure
 _WEIGHT_COLUMNS = ("name", "module", "layer", "shape", "dtype", "parameters", "bytes", "trainable")
-_ACTIVATION_COLUMNS = ("name", "module", "kind", "shape", "dtype", "output_bytes", "saved_bytes", "live_bytes", "exact")
+_ACTIVATION_COLUMNS = (
+    "name",
+    "module",
+    "kind",
+    "shape",
+    "dtype",
+    "output_bytes",
+    "saved_bytes",
+    "live_bytes",
+    "exact",
+    "operations",
+    "seconds",
+)
 _ROLLED_UP: Mapping[str, Callable[[Iterable[Any]], Any]] = {
     "parameters": sum,
     "bytes": sum,
@@ -25,6 +38,8 @@ _ROLLED_UP: Mapping[str, Callable[[Iterable[Any]], Any]] = {
     "saved_bytes": sum,
     "live_bytes": max,
     "exact": all,
+    "operations": lambda each: _sum_if_known([*each]),
+    "seconds": lambda each: _sum_if_known([*each]),
 }
 _STARTS_A_FORMULA = ("=", "+", "-", "@")
 
@@ -92,6 +107,10 @@ def _table(items: Iterable[object], columns: tuple[str, ...], weighed_by: str, d
         for module, members in modules.items()
     ]
     return Table(("module", count, *combined), rolled_up, weighed_by)
+
+
+def _sum_if_known(amounts: Sequence[Any]) -> Any:
+    return None if None in amounts else sum(amounts)
 
 
 def _cell(value: Any) -> object:

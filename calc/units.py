@@ -10,6 +10,7 @@ from calc.thousands import ungroup_extents
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 
 _LEAST_USUAL_SIDE = 32
+_FLOP_UNITS = ((15, "P"), (12, "T"), (9, "G"), (6, "M"), (3, "k"))
 _PREFIXES = "kmgt"
 _UNITS = {"b": 1, "byte": 1, "bytes": 1}
 for _power, _prefix in enumerate(_PREFIXES, 1):
@@ -48,6 +49,23 @@ def format_bytes(size: int) -> str:
             amount = size / unit
             return f"{amount:,.{2 if abs(amount) < 10 else 1 if abs(amount) < 100 else 0}f} {name}"
     return f"{size} B"
+
+
+def format_seconds(seconds: float) -> str:
+    """Two significant figures or more, which is all that a predicted time has."""
+    units = ((86400, "days", 2), (3600, "h", 1.5), (60, "min", 2), (1, "s", 1))
+    unit, name = next(((unit, name) for unit, name, least in units if seconds >= least * unit), (1e-3, "ms"))
+    return f"{format_amount(seconds / unit)} {name}"
+
+
+def format_amount(amount: float) -> str:
+    amount = float(f"{amount:.3g}")
+    return f"{amount:,.0f}" if amount >= 9.95 else f"{amount:.1f}" if amount >= 1 else f"{amount:.2g}"
+
+
+def format_operations(count: int) -> str:
+    unit, name = next(((10**power, name) for power, name in _FLOP_UNITS if count >= 10**power), (1, ""))
+    return f"{format_amount(count / unit)} {name}FLOP" if count else "0"
 
 
 def parse_shape(text: str) -> Shape:

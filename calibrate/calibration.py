@@ -1,4 +1,4 @@
-"""Calibrates one device: workspaces first, then for each allocator the reference jobs, the fit and the profile."""
+"""Calibrates one device: workspaces and rates, then for each allocator the reference jobs, fit and profile."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 from typing import TypeVar
 
 from calc.devices import Correction
+from calc.devices.measured_rates import impossibilities
 from calc.devices.profile import Profile
-from calc.devices.records import MeasuredConvolution, MeasuredRecurrence, Run
+from calc.devices.records import MeasuredConvolution, MeasuredRecurrence, Run, TimedKernel
 from calc.devices.store import save, writing
 from calc.devices.workspace import Workspaces
 from calibrate.children import ChildFailed, Children
@@ -72,6 +73,18 @@ class Calibration:
         found, _ = self._each("recurrent layers", batches, instrument.recurrences, lambda batch: batch[0].cell)
         return [recurrence for batch in found for recurrence in batch]
 
+    def _timings(self, instrument: Instrument) -> list[TimedKernel]:
+        """None where they would mislead. The profile's memory is still worth having."""
+        if self.sharing:
+            log.warning("%s: nothing is timed with --force, since other jobs would slow it.", self.target)
+            return []
+        found, _ = self._each("rates", ["timing"], lambda _: instrument.timings(), str)
+        timings = found[0] if found else []
+        if reason := next(impossibilities(timings, self.target.device), None):
+            log.warning("%s: its rates are not stored, because %s.", self.target, reason)
+            return []
+        return timings
+
     def _profiles(
         self,
         allocators: Sequence[str],
@@ -86,7 +99,7 @@ class Calibration:
             torch_version=self.target.python.version("torch"),
             on_host=self.target.on_host,
         )
-        card = self.target.device.card()
+        card, timings = self.target.device.card(), self._timings(instrument)
         planner = Planner(card, instrument.free_bytes, workspaces, self.quick)
         for allocator in allocators:
             workloads = planner.workloads(allocator)
@@ -105,6 +118,7 @@ class Calibration:
                 runs=tuple(judged),
                 convolutions=tuple(convolutions),
                 recurrences=tuple(recurrences),
+                timings=tuple(timings),
             )
             save(profile)
             yield profile

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias, TypeVar
 import psutil
 
 from calc.devices import nvml
-from calc.devices.records import MeasuredConvolution, MeasuredRecurrence, Run
+from calc.devices.records import MeasuredConvolution, MeasuredRecurrence, Run, TimedKernel
+from calc.units import MIB
 from calibrate.children import ChildFailed, Children
 from calibrate.frameworks import ALLOCATOR_SETTINGS, FRAMEWORKS
 from calibrate.graphs import with_zero_weights
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _ATTEMPTS = 3
+_TIMINGS = "calibrate.frameworks.timing:timings"
+_CARD_TENSOR_BYTES, _HOST_TENSOR_BYTES = 256 * MIB, 16 * MIB  # beyond any card's cache; as large as a CPU job's
 _PYTORCH = "calibrate.frameworks.pytorch"
 
 
@@ -69,8 +72,14 @@ class CardInstrument:
         found = zip(probes, self._probed("recurrences", probes), strict=True)
         return [MeasuredRecurrence(**probe._asdict(), space_bytes=sizes) for probe, sizes in found if sizes]
 
+    def timings(self) -> list[TimedKernel]:
+        found = self._call(self._task(_TIMINGS, "cuda", min(_CARD_TENSOR_BYTES, self.free_bytes // 16)))
+        return [TimedKernel(**each._asdict()) for each in found]
+
     def _probed(self, function: str, probes: Sequence[object]) -> Any:
-        task = self._task(f"calibrate.frameworks.cudnn:{function}", probes)
+        return self._call(self._task(f"calibrate.frameworks.cudnn:{function}", probes))
+
+    def _call(self, task: Task) -> Any:
         return self._undisturbed(lambda: (self._children.call(task, self._watch.during_child), None))
 
     def _task(self, function: str, *arguments: object, **settings: str) -> Task:
@@ -124,6 +133,11 @@ class HostInstrument:
 
     def run(self, workload: Workload) -> Run:
         return _record(workload, *self.attempt(workload))
+
+    def timings(self) -> list[TimedKernel]:
+        with Children(False, 600, self._python) as children:
+            found = children.call(Task(_TIMINGS, ("cpu", _HOST_TENSOR_BYTES), {"CUDA_VISIBLE_DEVICES": ""}))
+        return [TimedKernel(**each._asdict()) for each in found]
 
     def attempt(self, workload: Workload) -> tuple[Peaks, Reading]:
         task = Task(f"{_PYTORCH}:run_on_host", (workload,), {"CUDA_VISIBLE_DEVICES": ""})

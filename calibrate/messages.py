@@ -93,6 +93,14 @@ class RecurrentProbe(NamedTuple):
     element_bytes: int
 
 
+class Timed(NamedTuple):
+    kind: str
+    dtype: str
+    operations: int
+    bytes: int
+    seconds: float
+
+
 @dataclass(frozen=True)
 class CudaDevice:
     """A card as PyTorch sees it."""

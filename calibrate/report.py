@@ -10,7 +10,8 @@ from rich.table import Table
 
 from calc.devices.correction import Margin
 from calc.devices.profile import Profile
-from calc.units import format_bytes
+from calc.devices.work import Kind
+from calc.units import format_amount, format_bytes
 from calibrate.calibration import Failure, Progress
 
 
@@ -49,6 +50,11 @@ def show_profile(profile: Profile, out: Console) -> None:
         out.print(f"workspaces: {len(sizes):,} measured, the largest {format_bytes(max(sizes))}")
     if cells := sorted({recurrence.cell for recurrence in profile.recurrences}):
         out.print(f"recurrent layers: {', '.join(cells)} measured")
+    if rates := profile.rates:
+        products = ((work.dtype, rate) for work, rate in rates.operations.items() if work.kind == Kind.PRODUCT and rate)
+        tflops = ", ".join(f"{format_amount(rate / 1e12)} in {dtype}" for dtype, rate in products if dtype.floating)
+        copies, launch = format_amount(rates.bytes / 1e9), format_amount(rates.launch_seconds * 1e6)
+        out.print(f"rates: copies {copies} GB/s; a launch {launch} microseconds; TFLOPS of products {tflops}")
     out.print(outcome_sentence(profile))
 
 

@@ -31,7 +31,7 @@ LEVELS = [
     ("calc.graph",),
     ("calc.capturing",),
     ("calc.simulate",),
-    ("calc.result", "calc.evaluation", "calc.serving", "calc.estimation"),
+    ("calc.timing", "calc.result", "calc.evaluation", "calc.serving", "calc.estimation"),
     ("calc.tables",),
     ("calc.advice",),
     ("calc",),  # the public names

@@ -4,21 +4,67 @@ from calc.advice.diagnosis import FIGURE_NAMES, Diagnosis, explain
 from calc.advice.diagnosis.dataset import DatasetMemory, dataset_memory
 from calc.advice.diagnosis.extrapolation import Curve, Extrapolation, Reading, anchor
 from calc.advice.diagnosis.reported_peaks import CarriedReading, carry_over
+from calc.advice.epochs import Epoch, epoch
 from calc.advice.estimator import Beside, Progress, estimate_beside
 from calc.advice.planning import Plan, plan
 from calc.advice.remedy.ranking import Remedies, Remedy, remedies
 from calc.advice.reports.commands import command
 from calc.advice.reports.markdown import report
-from calc.advice.reports.wording import PART_NAMES, describe, headroom_bytes, peak_sentence, verdict_sentence
+from calc.advice.reports.wording import (
+    PART_NAMES,
+    describe,
+    headroom_bytes,
+    peak_sentence,
+    time_sentence,
+    verdict_sentence,
+)
 from calc.advice.searches.cards import CardComparison, CardRow, compare_cards
 from calc.advice.searches.limits import Limit, largest_batch, limit
 from calc.advice.searches.sizes import Size, adjustable_sizes, amount_of, format_size
 from calc.advice.searches.sweeps import Point, Sweep, difference, sweep
 
 __all__ = [
-    "FIGURE_NAMES", "PART_NAMES", "Beside", "CardComparison", "CardRow", "CarriedReading", "Curve", "DatasetMemory",
-    "Diagnosis", "Extrapolation", "Limit", "Plan", "Point", "Progress", "Reading", "Remedies", "Remedy", "Size",
-    "Sweep", "adjustable_sizes", "amount_of", "anchor", "carry_over", "command", "compare_cards", "dataset_memory",
-    "describe", "difference", "estimate_beside", "explain", "format_size", "headroom_bytes", "largest_batch", "limit",
-    "peak_sentence", "plan", "remedies", "report", "sweep", "verdict_sentence",
+    "FIGURE_NAMES",
+    "PART_NAMES",
+    "Beside",
+    "CardComparison",
+    "CardRow",
+    "CarriedReading",
+    "Curve",
+    "DatasetMemory",
+    "Diagnosis",
+    "Epoch",
+    "Extrapolation",
+    "Limit",
+    "Plan",
+    "Point",
+    "Progress",
+    "Reading",
+    "Remedies",
+    "Remedy",
+    "Size",
+    "Sweep",
+    "adjustable_sizes",
+    "amount_of",
+    "anchor",
+    "carry_over",
+    "command",
+    "compare_cards",
+    "dataset_memory",
+    "describe",
+    "difference",
+    "epoch",
+    "estimate_beside",
+    "explain",
+    "format_size",
+    "headroom_bytes",
+    "largest_batch",
+    "limit",
+    "peak_sentence",
+    "plan",
+    "remedies",
+    "report",
+    "sweep",
+    "time_sentence",
+    "verdict_sentence",
 ]  # fmt: skip

@@ -27,7 +27,9 @@ def form(**asked: bool) -> str:
     return chosen[0] if chosen else "text"
 
 
-def estimate(names: Sequence[str], settings: Settings, samples: str | None, form: str, strict: bool) -> int:
+def estimate(
+    names: Sequence[str], settings: Settings, samples: str | None, price: str | None, form: str, strict: bool
+) -> int:
     request = inputs.request_from(names, settings)
     result = advice.estimate_beside(request.model, request.scenario, request.beside)
     fields, extra = _estimate_document(result), list[Block]()
@@ -35,6 +37,10 @@ def estimate(names: Sequence[str], settings: Settings, samples: str | None, form
         data = advice.dataset_memory(request.model, request.scenario, samples)
         fields["dataset"] = document(data)
         extra = [Heading("The data set"), Paragraph(data.sentence), Bullets(data.notes)]
+    if samples is not None or price is not None:
+        epoch = advice.epoch(result, samples, price)
+        fields["epoch"] = document(epoch)
+        extra += [Paragraph(epoch.sentence if epoch else advice.time_sentence(result))]
     if form == "markdown":
         write(f"{advice.report(names, result, beside=request.beside)}\n{markdown(extra)}".rstrip().encode() + b"\n")
     else:
@@ -76,7 +82,9 @@ def layers(name: str, settings: Settings, depth: int | None, top: int | None, cs
     return 0
 
 
-def gpus(names: Sequence[str], settings: Settings, allocated: str | None, reserved: str | None, form: str) -> int:
+def gpus(
+    names: Sequence[str], settings: Settings, allocated: str | None, reserved: str | None, fastest: bool, form: str
+) -> int:
     if allocated is not None or reserved is not None:
         if names or allocated is None or reserved is None:
             raise Error("A reading takes both --allocated and --reserved, and no model.")
@@ -87,6 +95,8 @@ def gpus(names: Sequence[str], settings: Settings, allocated: str | None, reserv
         request = inputs.request_from(names, settings)
         with progress_bar("Trying each card") as progress:
             comparison = advice.compare_cards(request.model, request.scenario, request.beside, progress=progress)
+        if fastest:
+            comparison = comparison.fastest_first()
         asked = advice.estimate_beside(request.model, request.scenario, request.beside)
         _show(form, document(comparison), [*layout.of_verdict(names, asked), *layout.of_comparison(comparison)])
     else:

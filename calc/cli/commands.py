@@ -50,7 +50,12 @@ def vramplan(
 def estimate(
     models: Annotated[list[str], _MODELS],
     settings: Settings,
-    samples: Annotated[str | None, typer.Option(metavar="N", help="Add a data set's host memory, like 3M.")] = None,
+    samples: Annotated[
+        str | None, typer.Option(metavar="N", help="Add an epoch's time and host memory, like 3M.")
+    ] = None,
+    price: Annotated[
+        str | None, typer.Option(metavar="AMOUNT", help="Add the cost, from one GPU's hourly price.")
+    ] = None,
     as_json: Json = False,
     markdown: Markdown = False,
     strict: Strict = False,
@@ -58,7 +63,7 @@ def estimate(
     """How much memory a job needs, and whether it fits. Exits 1 if it does not."""
     from calc.cli import answers
 
-    return answers.estimate(models, settings, samples, answers.form(json=as_json, markdown=markdown), strict)
+    return answers.estimate(models, settings, samples, price, answers.form(json=as_json, markdown=markdown), strict)
 
 
 @app.command()
@@ -102,12 +107,13 @@ def gpus(
         str | None, typer.Option(metavar="SIZE", help="In place of a model: the peak that PyTorch reported on --gpu.")
     ] = None,
     reserved: Annotated[str | None, typer.Option(metavar="SIZE", help="And its reserved, or cached, peak.")] = None,
+    fastest: Annotated[bool, typer.Option("--fastest", metavar="", help="Sort by the time of a step.")] = False,
     as_json: Json = False,
 ) -> int:
-    """The known cards; with a model, the verdict and the largest batch on each."""
+    """The known cards; with a model, the verdict, the largest batch and the time on each."""
     from calc.cli import answers
 
-    return answers.gpus(models or [], settings, allocated, reserved, answers.form(json=as_json))
+    return answers.gpus(models or [], settings, allocated, reserved, fastest, answers.form(json=as_json))
 
 
 @app.command()

@@ -11,6 +11,7 @@ from calc.result import Estimate
 from calc.scenario import Scenario
 
 _FIGURES = ("allocated_bytes", "reserved_bytes", "process_bytes", "low_bytes", "high_bytes", "fits", "verdict", "parts")
+_TIMES = ("step_seconds", "low_seconds", "high_seconds")
 _OF_A_CARD = ("id", "name", "total_bytes", "usable_bytes", "compute_capability", "calibrated", "guessed")
 
 
@@ -20,7 +21,7 @@ def document(value: Any) -> Any:
         case Scenario():
             return document(value.settings())
         case Estimate():
-            return _attributes(value, _FIGURES)
+            return _attributes(value, _FIGURES + _TIMES)
         case Card():
             return _attributes(value, _OF_A_CARD)
         case date():

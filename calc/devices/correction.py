@@ -1,9 +1,10 @@
 """What a real device adds to the simulated allocations."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from calc.devices.convolution import Convolution
+from calc.devices.rates import Rates
 from calc.devices.recurrence import Recurrence, RecurrentSpaces
 from calc.notes import Note
 
@@ -41,6 +42,7 @@ class Correction:
     torch_version: str | None = None  # that a profile was measured with
     on_host: bool = False  # there is no caching allocator, so the factor applies to the allocated tensors
     recurrent_space: Callable[[Recurrence], int] = _UNMEASURED
+    rates: Rates | None = field(default=None, compare=False)  # as measured, in place of the catalogue's
 
     @property
     def has_range(self) -> bool:

@@ -147,8 +147,9 @@ def _same_memory(one: Card, other: Card) -> bool:
 def _best_correction(card: Card, allocator: str, mode: str, store: Stored) -> Correction:
     profiles = _profiles_by_card(store).get(card, [])
     own = [profile for profile in profiles if profile.allocator == allocator and mode in profile.modes]
+    rates = next((profile.rates for profile in profiles if profile.rates), None)  # whatever its fit of memory is worth
     if profile := next((profile for profile in own if profile.used), None):
-        return _calibrated(profile, card, mode)
+        return replace(_calibrated(profile, card, mode), rates=rates)
     reasons = [problem.text for problem in store.problems if _is_about(problem.path.name, card)]
     reasons += [_unused(each) for each in _implausible(store) if matches(each.device.name, [card])][:1]
     if own:
@@ -157,7 +158,7 @@ def _best_correction(card: Card, allocator: str, mode: str, store: Stored) -> Co
         measured = ", ".join(sorted({profile.allocator for profile in profiles}))
         reasons.append(f"{card.name} is calibrated for {measured}, but not for this job, so the default is used.")
     default = default_correction(card, allocator, mode)
-    return replace(default, notes=(*default.notes, *map(Note, reasons)))
+    return replace(default, notes=(*default.notes, *map(Note, reasons)), rates=rates)
 
 
 def _unused(profile: Profile) -> str:

@@ -11,7 +11,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import AwareDatetime, Field, ValidationError, model_validator
 
+from calc.devices.measured_rates import impossibilities, measured_rates
 from calc.devices.plausibility import implausibilities
+from calc.devices.rates import Rates
 from calc.devices.records import (
     MOST_BYTES,
     Device,
@@ -21,6 +23,7 @@ from calc.devices.records import (
     Name,
     Record,
     Terms,
+    TimedKernel,
 )
 from calc.devices.recurrence import RecurrentSpaces
 from calc.devices.workspace import Rule, Workspaces
@@ -52,6 +55,7 @@ class Profile(Record):
     runs: Annotated[tuple[JudgedRun, ...], Field(min_length=1)]
     convolutions: tuple[MeasuredConvolution, ...] = ()
     recurrences: tuple[MeasuredRecurrence, ...] = ()
+    timings: tuple[TimedKernel, ...] = ()
 
     @model_validator(mode="after")
     def _has_no_absurd_terms(self) -> Self:
@@ -84,7 +88,12 @@ class Profile(Record):
     @property
     def implausibility(self) -> str | None:
         """Why this can't be a real measurement, as a clause. Such a profile opens, but nothing is taken from it."""
-        return next(implausibilities(self.measured, self.device, self.modes.values(), self.workspace_rules), None)
+        reasons = implausibilities(self.measured, self.device, self.modes.values(), self.workspace_rules)
+        return next(reasons, None) or self._impossible_rate
+
+    @cached_property
+    def _impossible_rate(self) -> str | None:
+        return next(impossibilities(self.timings, self.device), None) if self.timings else None
 
     @property
     def why_unused(self) -> str | None:
@@ -104,6 +113,10 @@ class Profile(Record):
     @cached_property
     def recurrent_spaces(self) -> RecurrentSpaces:
         return RecurrentSpaces(call for recurrence in self.recurrences for call in recurrence.calls())
+
+    @cached_property
+    def rates(self) -> Rates | None:
+        return measured_rates(self.timings, self.device, self.measured.date())
 
     def to_text(self) -> str:
         """JSON with one measurement to a line."""

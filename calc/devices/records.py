@@ -99,6 +99,14 @@ class MeasuredRecurrence(Record):
         ]
 
 
+class TimedKernel(Record):
+    kind: Name  # of work, or "launch"
+    dtype: Name
+    operations: Bytes
+    bytes: Bytes
+    seconds: Annotated[float, Field(gt=1e-12, lt=1e6)]
+
+
 class Terms(Record):
     """The fit for one mode."""
 

@@ -89,6 +89,9 @@ class Scenario:
         Switch("With padding", "No padding"), "Padding",
         "Batches hold padding, and so a mask, which FlashAttention can't take. Unset, only the range counts it.",
         Group.ASSUMPTIONS, "network", unset=_AUTOMATIC, when=_NOT_VLLM, models=["config"], pytorch_only=True)
+    channels_last: bool = setting(
+        Switch(), "Channels last", "Keep the weights and the inputs in torch.channels_last, which tensor cores prefer.",
+        Group.SHAPES, "trace", default=False, models=["image"], pytorch_only=True)
     cut: str | None = setting(
         LayerName(), "Cut the model after", "The last module or layer that runs, for a backbone without its head.",
         Group.SHAPES, "network", unset="no cut")

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from calc.devices.work import Work
 from calc.traces.events import LAYER, STEP, Buffer, Event, Part, Phase, Workspace, encode
+from calc.traces.kernels import Kernels
 from calc.traces.repeats import Repeat, with_repeats
 from calc.traces.requests import DeviceTrace
 from calc.traces.stretches import Buffers
@@ -15,6 +17,7 @@ from calc.traces.stretches import Buffers
 class Recorder:
     buffers: Buffers = field(default_factory=Buffers)
     logs: list[list[int]] = field(default_factory=lambda: [[]])  # for each GPU: event, moment, event, moment, ...
+    kernels: Kernels = field(default_factory=Kernels)
     gpu: int = 0  # the one that kernels run on
     stream: int = 0
     part: Part = Part.WEIGHTS  # of what is allocated now
@@ -60,6 +63,10 @@ class Recorder:
         numbers = [self.request(size, gpu) for size in sizes]
         for number in reversed(numbers):
             self.free(number, gpu)
+
+    def launch(self, work: Work, operations: float, moved: float) -> None:
+        """A kernel that reads and writes `moved` bytes in all."""
+        self.kernels.log += self.moment, work, operations, moved
 
     def devices(self, steps: int, repeats: Sequence[Repeat] = ()) -> list[DeviceTrace]:
         """The job has `steps` steps, and those that were not recorded are like the last. Raises NotPeriodic."""

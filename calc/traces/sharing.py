@@ -22,7 +22,8 @@ def in_one_process(named: Named, size_of: Callable[[Workspace], int]) -> Trace:
         for gpu in range(max(len(trace.devices) for _, trace in named))
     ]
     notes = tuple(replace(note, text=f"{name}: {note.text}") for name, trace in named for note in trace.notes)
-    return Trace(devices, layer_names, partial(_weights, named), partial(_layers, named), notes)
+    kernels = [each for _, trace in named for each in trace.kernels] if all(each.kernels for _, each in named) else []
+    return Trace(devices, layer_names, partial(_weights, named), partial(_layers, named), notes, kernels=kernels)
 
 
 def _events(named: Named, gpu: int, size_of: Callable[[Workspace], int]) -> Iterator[Event]:

@@ -99,6 +99,7 @@ def _verdict() -> Query | None:
             _share(query, estimate)
     with st.container(key="verdict"):
         display.alert(advice.verdict_sentence(estimate), estimate.verdict)
+    st.caption(display.plain(advice.time_sentence(estimate)))
     return query
 
 

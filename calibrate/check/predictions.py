@@ -56,7 +56,7 @@ class Predictor:
             allocated_bytes=estimate.allocated_bytes,
             reserved_bytes=None if self.target.on_host else estimate.reserved_bytes,
             process_bytes=estimate.process_bytes,
-            step_seconds=None,  # missing until an estimate has a time; the tables and the report show whatever is here
+            step_seconds=estimate.step_seconds,
             low_bytes=estimate.low_bytes,
             high_bytes=estimate.high_bytes,
             verdict=estimate.verdict,

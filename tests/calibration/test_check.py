@@ -70,6 +70,7 @@ def test_this_machines_memory_is_checked_for_real(tmp_path, monkeypatch):
     findings = findings_in(tmp_path / "vramplan-check.json")
     assert findings["complete"]
     assert all(150 * MIB < job["measured"]["process_bytes"] < 2 * GIB for job in findings["jobs"])
+    assert all(job["predicted"]["default"]["step_seconds"] is None for job in findings["jobs"])  # no rates yet
     (search,) = findings["largest_batches"]
     peaks = {trial["batch"]: trial["measured"]["process_bytes"] for trial in search["trials"]}
     assert peaks.get(search["measured"], 0) <= GIB < peaks[search["measured"] + 1]

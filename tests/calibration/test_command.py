@@ -41,7 +41,7 @@ def assert_unseen_models_are_predicted(machine, monkeypatch, **plants):
 def test_a_planted_context_and_workspace_are_recovered_for_every_allocator(tmp_path, monkeypatch):
     plants = {"context_mib": 777, "conv_workspace": 1.5}
     with Machine(tmp_path, **plants) as machine:
-        status, out, _ = machine.calibrate("--gpu", "cuda:0", "--quick")
+        status, out, errors = machine.calibrate("--gpu", "cuda:0", "--quick")
 
     profiles = machine.profiles()
     assert (status, set(profiles)) == (0, {("drycuda T4", allocator) for allocator in FRAMEWORKS})
@@ -49,6 +49,7 @@ def test_a_planted_context_and_workspace_are_recovered_for_every_allocator(tmp_p
     assert all(profile.used and profile.error_after < 0.02 for profile in profiles.values())
     assert out.count("before calibration") == 4
     native = profiles["drycuda T4", "pytorch"]
+    assert "rates are not stored" in errors and not native.timings  # the double computes nothing, and so at no cost
     assert all(native.software[name] for name in ("driver", "cuda", "cudnn", "torch"))
     assert all(run.allocated_bytes <= run.reserved_bytes == run.process_bytes - 777 * MIB for run in native.runs)
     assert_unseen_models_are_predicted(machine, monkeypatch, **plants)

@@ -27,3 +27,4 @@ def test_host_memory_is_calibrated_and_then_used(tmp_path, monkeypatch):
         )
         assert "calibrated" in estimate.correction
         assert estimate.low_bytes <= run.process_bytes <= estimate.high_bytes
+        assert estimate.step_seconds > 0 and "measured" in estimate.time_notes[0].text

@@ -174,7 +174,7 @@ EVERY_FIELD = [
         budget=8 * GIB, occupied=12345, calibration="none", batchnorm=False, attention="eager", tied_embeddings=True,
         dropout=False, loss="mse",
     ),
-    Scenario(forget_no_grad=True, kv_cache=True),
+    Scenario(forget_no_grad=True, kv_cache=True, channels_last=True),
     Scenario(quantize="int4", kv_cache=False, torch_version="2.10", last_logits=True),
     Scenario(mode="train", loop="trainer", lora=8, lora_targets="q_proj,v_proj", padding=False),
     Scenario(loop="vllm", kv_precision="fp8", memory_fraction=0.85),

@@ -275,7 +275,21 @@ def test_a_random_walk_never_crashes_or_loses_the_upload(seed):
 def test_a_hand_edited_link_never_crashes(seed):
     chance = random.Random(seed)
     names = [name for name in SETTINGS if seed % 2]
-    names += ["pinned", "depth", "search", "over", "close", "tool", "profile", "varied", "size1", "peak1", "target"]
+    names += [
+        "pinned",
+        "depth",
+        "search",
+        "over",
+        "close",
+        "speed",
+        "price",
+        "tool",
+        "profile",
+        "varied",
+        "size1",
+        "peak1",
+        "target",
+    ]
     link = {name: chance.choice(TYPED) for name in chance.sample(names, 8)}
     page = Page(**TINY | link | {"view": list(VIEWS)[seed], "unknown": "1"})
     assert page.verdict or page.errors

@@ -67,6 +67,8 @@ def _run(model, examples, scenario, blocks):
     half = DTYPES[scenario.precision[4:]] if (scenario.precision or "").startswith("amp-") else None
     autocast = torch.autocast("cuda", half, enabled=bool(half))
     model = model.to(dtype).cuda().train(scenario.training)
+    if scenario.channels_last:
+        model = model.to(memory_format=torch.channels_last)
     for block in blocks if scenario.checkpointing else ():
         block.forward = _checkpointed(block.forward)
     model = _distribute(model, scenario, blocks) if scenario.strategy else model
@@ -74,7 +76,12 @@ def _run(model, examples, scenario, blocks):
 
     def batch_of(size):
         return [
-            torch.ones(size * replicas, *x.shape[1:], dtype=dtype if x.is_floating_point() else x.dtype, device="cuda")
+            torch.empty(
+                (size * replicas, *x.shape[1:]),
+                dtype=dtype if x.is_floating_point() else x.dtype,
+                device="cuda",
+                memory_format=torch.channels_last if scenario.channels_last else torch.contiguous_format,
+            ).fill_(1)
             for x in examples
         ]
 

@@ -30,10 +30,15 @@ class DatasetMemory:
         )
 
 
-def dataset_memory(model: Model, scenario: Scenario, samples: int | str) -> DatasetMemory:
-    samples = _count(samples) if isinstance(samples, str) else samples
+def sample_count(typed: int | str) -> int:
+    samples = _count(typed) if isinstance(typed, str) else typed
     if not 1 <= samples <= 10**15:
         raise Error(f"samples can't be {samples:,}. Give the number of samples in the data set.")
+    return samples
+
+
+def dataset_memory(model: Model, scenario: Scenario, samples: int | str) -> DatasetMemory:
+    samples = sample_count(samples)
     graph = at_sizes(model, scenario)
     batch = graph.sizes.batch or 1
     inputs = [graph.tensors[name] for name in graph.inputs if name not in graph.cache_inputs]

@@ -9,7 +9,7 @@ from calc.advice.remedy.options import Settings
 from calc.result import Estimate
 from calc.scenario import Scenario
 
-NO_COST = "It costs nothing, and is faster too."
+NO_COST = "The results stay the same."
 
 _SNIPPETS = (
     *(snippets.training_pass, snippets.inference_pass, snippets.new_optimizer, snippets.from_pretrained),
@@ -34,6 +34,7 @@ class Change:
     cost: str
     code: Mapping[str, str]  # by framework or loop; the change is offered only for those
     options: Callable[[Estimate], Sequence[Settings]]  # how far it can be taken, gentlest first; none if it can't
+    timed: bool = True  # whether all that it costs in time is in the simulated step
 
 
 def filled(text: str, job: Scenario) -> str:

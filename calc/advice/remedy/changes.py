@@ -68,7 +68,7 @@ CHANGES = (
     Change(
         "Use fused attention",
         Harm.SPEED,
-        "Fused attention is usually faster, but its weights can't be read out.",
+        "Fused attention's weights can't be read out.",
         {"pytorch": "torch.nn.functional.scaled_dot_product_attention(query, key, value)"},
         options.when(lambda job: job.attention != "fused", attention="fused"),
     ),
@@ -82,7 +82,7 @@ CHANGES = (
     Change(
         "Use expandable segments",
         Harm.SPEED,
-        "Expandable segments cost nothing as a rule, but need Linux and must be set before CUDA starts.",
+        "Expandable segments need Linux, and must be set before CUDA starts.",
         _in_pytorch('import os\nos.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"'),
         options.when(lambda job: job.allocator == "pytorch", allocator="pytorch-expandable"),
     ),
@@ -107,7 +107,7 @@ CHANGES = (
     Change(
         "Use DDP instead of DataParallel",
         Harm.SPEED,
-        "DDP is faster, but the program must be started with torchrun.",
+        "With DDP the program must be started with torchrun.",
         _in_pytorch("model = torch.nn.parallel.DistributedDataParallel(model)"),
         options.when(lambda job: job.training and job.strategy == "data-parallel", strategy="ddp"),
     ),
@@ -121,7 +121,7 @@ CHANGES = (
     Change(
         "Use mixed precision ({precision})",
         Harm.SPEED,
-        "Mixed precision is usually faster and rounds differently; in fp16 it needs torch.amp.GradScaler.",
+        "Mixed precision rounds differently; in fp16 it needs torch.amp.GradScaler.",
         {
             **_in_pytorch("{training_pass}", trainer=_ARGUMENTS),
             "tensorflow": 'import keras\nkeras.mixed_precision.set_global_policy("mixed_{dtype}")',
@@ -131,7 +131,7 @@ CHANGES = (
     Change(
         "Accumulate {accumulate} steps of batch {batch}",
         Harm.SPEED,
-        "Accumulating keeps the effective batch and is a little slower; any BatchNorm sees the smaller batch.",
+        "Accumulating keeps the effective batch, but any BatchNorm sees the smaller batch.",
         {
             **_in_pytorch("{training_pass}", trainer=_ARGUMENTS),
             "tensorflow": "import keras\n"
@@ -142,7 +142,7 @@ CHANGES = (
     Change(
         "Checkpoint each block",
         Harm.SPEED,
-        "Checkpointing runs the forward pass twice, so a step takes about a third longer.",
+        "Checkpointing runs each block's forward pass twice.",
         _in_pytorch(
             "from torch.utils.checkpoint import checkpoint\nx = checkpoint(block, x, use_reentrant=False)",
             transformers="model.gradient_checkpointing_enable()",
@@ -156,6 +156,7 @@ CHANGES = (
         "Each update of the average copies the weights to the host.",
         _in_pytorch('ema = torch.optim.swa_utils.AveragedModel(model, device="cpu")'),
         options.when(lambda job: job.ema, ema=False),
+        timed=False,
     ),
     Change(
         "Shard the optimizer's state (ZeRO 1)",
@@ -174,7 +175,7 @@ CHANGES = (
     Change(
         "Convert the weights to {precision}",
         Harm.SPEED,
-        "Half precision is usually faster and rounds differently: check the outputs.",
+        "Half precision rounds differently: check the outputs.",
         {
             **_in_pytorch("model.to(torch.{dtype})  # and the inputs", transformers="{causal_lm}"),
             "onnxruntime": "from onnxruntime.transformers.float16 import convert_float_to_float16\n"
@@ -196,6 +197,7 @@ CHANGES = (
         "A single pass needs no cache, but generating text without one is far slower.",
         _in_pytorch("{inference_pass}"),
         options.no_cache,
+        timed=False,
     ),
     Change(
         "Use 8-bit Adam",

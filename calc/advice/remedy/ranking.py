@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from math import inf
 from typing import NamedTuple
 
 from calc.advice.estimator import Beside, Estimator, Progress, estimate_beside, no_progress, with_sizes
@@ -14,9 +15,11 @@ from calc.errors import Error
 from calc.network.model import Model
 from calc.result import Estimate
 from calc.scenario import Scenario
-from calc.units import format_bytes
+from calc.timing import Timing
+from calc.units import format_amount, format_bytes
 
 _WORTH_SAYING = 0.02  # of the process: a smaller saving is listed only if it changes the verdict
+_SAME_TIME = 0.04  # of the time: the estimates can't tell smaller differences apart
 _VERDICTS = ("fits", "tight", "does not fit", None)  # the best first
 
 
@@ -30,11 +33,13 @@ class Remedy:
     process_bytes: int
     verdict: str | None
     fits: bool | None
+    step_seconds: float | None = None
+    slowdown: float | None = None  # the time for each sample, as a multiple of what it was
 
 
 @dataclass(frozen=True)
 class Remedies:
-    ranked: tuple[Remedy, ...]  # those that make the job fit, mildest first; then the others, by saving
+    ranked: tuple[Remedy, ...]  # those that fit, mildest and then fastest first; then the others, by saving
     sentence: str
 
 
@@ -52,6 +57,7 @@ class _Outcome(NamedTuple):
     needed_bytes: int
     verdict: str | None
     fits: bool | None
+    timing: Timing | None
 
 
 def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Progress = no_progress) -> Remedies:
@@ -75,13 +81,17 @@ def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Pr
         found += [alone] if len(alone) > 1 else []
     progress(len(steps) + 1, len(steps) + 1)
 
-    def rank(chosen: list[_Step]) -> tuple[int, ...]:
+    def rank(chosen: list[_Step]) -> tuple[float, ...]:
         outcome = trials.outcome(chosen)
         assert outcome
         if outcome.fits is False:
             return 1, outcome.needed_bytes
         place = max([step.change for step in steps].index(step.change) for step in chosen)
-        return 0, steps[place].change.harm, _VERDICTS.index(outcome.verdict), place, len(chosen)
+        harm = steps[place].change.harm
+        # Changes to the results or to the job are not equally mild: int4 may be faster than int8, but loses more.
+        slowdown = trials.slowdown(chosen) if harm in (Harm.SPEED, Harm.HARDWARE) else None
+        speed = round(slowdown / _SAME_TIME) if slowdown else inf
+        return 0, harm, _VERDICTS.index(outcome.verdict), speed, place, len(chosen)
 
     ranked = tuple(trials.remedy(chosen) for chosen in sorted(filter(trials.helps, found), key=rank))
     return Remedies(ranked, _sentence(now, ranked, least))
@@ -95,7 +105,7 @@ class _Trials:
         @cache
         def outcome_of(changed: Scenario) -> _Outcome:
             result = Estimator(model, beside).for_verdict(changed)
-            return _Outcome(changed, result.needed_bytes, result.verdict, result.fits)
+            return _Outcome(changed, result.needed_bytes, result.verdict, result.fits, result.timing)
 
         self._outcome_of = outcome_of
 
@@ -163,6 +173,12 @@ class _Trials:
             chosen = self.gentlest(chosen, step)
         return chosen, best
 
+    def slowdown(self, steps: Sequence[_Step]) -> float | None:
+        outcome, before = self.outcome(steps), self._now.timing
+        if not (before and outcome and (after := outcome.timing) and all(step.change.timed for step in steps)):
+            return None
+        return after.seconds / (after.samples or 1) / (before.seconds / (before.samples or 1))
+
     def remedy(self, steps: Sequence[_Step]) -> Remedy:
         outcome = self.outcome(steps)
         assert outcome
@@ -170,16 +186,29 @@ class _Trials:
         titles = [filled(step.change.title, job) for step in steps]
         titles[1:] = [title[0].lower() + title[1:] for title in titles[1:]]
         costs = [filled(step.change.cost, job) for step in steps]
+        slowdown = self.slowdown(steps)
         return Remedy(
             title=" and ".join(filter(None, (", ".join(titles[:-1]), titles[-1]))),
-            cost=" ".join([cost for cost in costs if cost != NO_COST] or costs[:1]),
+            cost=" ".join([*_in_time(slowdown), *([cost for cost in costs if cost != NO_COST] or costs[:1])]),
             code=combined_code((step.code for step in steps), job),
             scenario=job,
             saved_bytes=self._now.needed_bytes - outcome.needed_bytes,
             process_bytes=outcome.needed_bytes,
             verdict=outcome.verdict,
             fits=outcome.fits,
+            step_seconds=outcome.timing.seconds if slowdown and outcome.timing else None,
+            slowdown=slowdown,
         )
+
+
+def _in_time(slowdown: float | None) -> list[str]:
+    if slowdown is None:
+        return []
+    if abs(slowdown - 1) < _SAME_TIME / 2:
+        return ["It takes about as long."]
+    if slowdown > 2:
+        return [f"A sample takes about {format_amount(slowdown)} times as long."]
+    return [f"A sample takes about {abs(slowdown - 1):.0%} {'more' if slowdown > 1 else 'less'} time."]
 
 
 def _sentence(now: Estimate, ranked: Sequence[Remedy], least: _Outcome | None) -> str:

@@ -11,7 +11,7 @@ from calc.advice.diagnosis import FIGURE_NAMES, Diagnosis
 from calc.advice.diagnosis.extrapolation import Extrapolation
 from calc.advice.planning import Plan
 from calc.advice.remedy.ranking import Remedies
-from calc.advice.reports.wording import PART_NAMES, describe, peak_sentence, verdict_sentence
+from calc.advice.reports.wording import PART_NAMES, describe, peak_sentence, time_sentence, verdict_sentence
 from calc.advice.searches.cards import TOLERANCE, CardComparison
 from calc.advice.searches.limits import MARGIN, Limit
 from calc.advice.searches.sizes import format_size
@@ -19,8 +19,8 @@ from calc.advice.searches.sweeps import Sweep
 from calc.devices import HOST, Card
 from calc.notes import Note
 from calc.result import Estimate
-from calc.tables import Row, Table, label_of
-from calc.units import format_bytes, format_shape
+from calc.tables import OPTIONAL_COLUMNS, Row, Table, label_of
+from calc.units import format_amount, format_bytes, format_operations, format_seconds, format_shape
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ Block: TypeAlias = Heading | Paragraph | Bullets | Grid | Code
 _COLUMN_NAMES = {
     "name": "Name", "module": "Module", "kind": "Kind", "shape": "Shape", "dtype": "Type", "parameters": ">Parameters",
     "bytes": ">Size", "output_bytes": ">Output", "saved_bytes": ">Kept", "live_bytes": ">Live", "tensors": ">Tensors",
-    "layers": ">Layers",
+    "layers": ">Layers", "operations": ">Operations", "seconds": ">Time",
 }  # fmt: skip
 
 
@@ -63,6 +63,8 @@ def of_verdict(names: Sequence[str], estimate: Estimate) -> Iterator[Block]:
     yield Paragraph(verdict_sentence(estimate), estimate.verdict or "strong")
     job = f": {describe(estimate.scenario)}" if len(names) == 1 else ", in one process"
     yield Paragraph(f"{' and '.join(names)}{job}.", "aside")
+    if estimate.card:
+        yield Paragraph(time_sentence(estimate), "aside")
 
 
 def of_estimate(estimate: Estimate) -> Iterator[Block]:
@@ -85,7 +87,13 @@ def of_estimate(estimate: Estimate) -> Iterator[Block]:
     yield Grid(("Part of the peak", ">Memory", ">Share"), parts)
     yield Paragraph(peak_sentence(estimate))
     yield Heading("How this was reached")
-    yield Bullets([Note(f"Correction: {estimate.correction}."), *estimate.notes])
+    yield Bullets(
+        [
+            Note(f"Correction: {estimate.correction}."),
+            *estimate.notes,
+            *(estimate.time_notes if estimate.timing else ()),
+        ]
+    )
 
 
 def of_table(title: str, table: Table, most: int | None) -> Iterator[Block]:
@@ -95,7 +103,7 @@ def of_table(title: str, table: Table, most: int | None) -> Iterator[Block]:
     rows = table.heaviest(most).rows if most and shortened else table.rows
     left_out = {"module"} if "name" in table.columns else set()
     left_out |= {"dtype"} if "kind" in table.columns else set()
-    left_out |= set() if any(row.get("saved_bytes") for row in table.rows) else {"saved_bytes"}
+    left_out |= {name for name in OPTIONAL_COLUMNS if not any(row.get(name) for row in table.rows)}
     columns = [name for name in table.columns if name in _COLUMN_NAMES and name not in left_out]
     cells = [[_cell(name, row) for name in columns] for row in rows]
     yield Grid([_COLUMN_NAMES[name] for name in columns], cells)
@@ -139,11 +147,13 @@ def of_comparison(comparison: CardComparison) -> Iterator[Block]:
             "" if row.process_bytes is None else format_bytes(row.process_bytes),
             row.verdict or row.problem or "",
             "" if row.largest_batch is None else f"{row.largest_batch:,}",
+            format_seconds(row.step_seconds) if row.step_seconds else "",
             str(row.card.calibrated or "") if row.card else "",
         )
         for row in comparison.rows
     ]
-    yield _without_empty_columns(("Card", ">Usable", ">Needs", "Verdict", ">Largest batch", "Calibrated"), rows)
+    headers = "Card", ">Usable", ">Needs", "Verdict", ">Largest batch", ">Step", "Calibrated"
+    yield _without_empty_columns(headers, rows)
     if any((row.largest_batch or 0) * TOLERANCE > 1 for row in comparison.rows):
         yield Paragraph(
             f"Each batch fits, and is within about {TOLERANCE:.0%} of the limit. It leaves no margin.", "aside"
@@ -156,11 +166,15 @@ def of_sweep(sweep: Sweep) -> Iterator[Block]:
     for point in sweep.points:
         if result := point.estimate:
             sizes = (result.allocated_bytes, result.reserved_bytes, result.process_bytes, result.high_bytes)
-            rows.append((point.label, *map(format_bytes, sizes), result.verdict or ""))
+            speed = result.timing and result.timing.samples_per_second
+            rows.append(
+                (point.label, *map(format_bytes, sizes), result.verdict or "", format_amount(speed) if speed else "")
+            )
         else:
-            rows.append((point.label, "", "", "", "", "can't run"))
+            rows.append((point.label, "", "", "", "", "can't run", ""))
     name = sweep.setting.replace("_", " ").capitalize().replace("Gpu", "GPU")
-    yield _without_empty_columns((name, ">Allocated", ">Reserved", ">Process", ">At most", "Verdict"), rows)
+    headers = name, ">Allocated", ">Reserved", ">Process", ">At most", "Verdict", ">Samples/s"
+    yield _without_empty_columns(headers, rows)
     problems = [Note(f"{point.label}: {point.problem}") for point in sweep.points if point.problem]
     yield Bullets([*sweep.notes, *problems[:3]])
 
@@ -212,6 +226,8 @@ def _cell(column: str, row: Row) -> str:
         return label_of(row)
     if column == "shape":
         return mark + format_shape(value)
+    if column in ("operations", "seconds"):
+        return (format_seconds if column == "seconds" else format_operations)(value) if value else ""
     if column.endswith("bytes"):
         return (mark if column == "output_bytes" else "") + format_bytes(value)
     return f"{value:,}" if isinstance(value, int) else str(value)

@@ -5,7 +5,7 @@ from calc.devices import HOST, Card
 from calc.result import Estimate, Server
 from calc.scenario import SETTINGS, Scenario
 from calc.text import counted
-from calc.units import format_bytes
+from calc.units import format_amount, format_bytes, format_seconds
 
 PART_NAMES = {
     "weights": "Weights",
@@ -57,6 +57,19 @@ def _server_sentence(estimate: Estimate, server: Server) -> str:
     need = format_bytes(server.needed_bytes) + " on each GPU" * (job.gpus > 1)
     reason = f"it needs about {need}, and may take {format_bytes(server.allowed_bytes)}"
     return f"{opening}: vLLM does not start, since {reason}. {longest}".strip()
+
+
+def time_sentence(estimate: Estimate) -> str:
+    if not (timing := estimate.timing):
+        return estimate.time_notes[0].text
+    what = "a step" if estimate.scenario.training else "generating" if estimate.scenario.generate else "a pass"
+    takes = f"With room for it, {what} would take" if estimate.fits is False else f"{what.capitalize()} takes"
+    likely = f"{format_seconds(timing.low_seconds)} to {format_seconds(timing.high_seconds)}"
+    rate, unit = (timing.tokens_per_second, "tokens") if timing.tokens else (timing.samples_per_second, "samples")
+    speed = f"{format_amount(rate)} {unit} a second, " if rate else ""
+    guess = "a guess: " * any(note.guess for note in timing.notes)
+    time = f"{takes} about {format_seconds(timing.seconds)} ({guess}likely {likely})"
+    return f"{time}: {speed}bound by {timing.bound}. Data loading is not counted."
 
 
 def headroom_bytes(estimate: Estimate) -> int | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 
 from calc.advice.estimator import Beside, Estimator, Progress, capacity_of, no_progress
 from calc.advice.searches.limits import fitting, search_on
@@ -28,11 +29,15 @@ class CardRow:
     verdict: str | None = None
     largest_batch: int | None = None  # it fits, and is within about TOLERANCE of where the job stops fitting
     problem: str | None = None  # why the job can't run there at all
+    step_seconds: float | None = None  # where it fits
 
 
 @dataclass(frozen=True)
 class CardComparison:
     rows: tuple[CardRow, ...]  # the smallest card first
+
+    def fastest_first(self) -> "CardComparison":
+        return CardComparison(tuple(sorted(self.rows, key=lambda row: row.step_seconds or inf)))
 
     @property
     def smallest(self) -> Card | None:
@@ -71,7 +76,8 @@ def compare_cards(
             rows.append(CardRow(card, card.usable_bytes, problem=str(error)))
             continue
         batch = searches.largest(on_card, result, exactly=card == own.card) if searches else None
-        rows.append(CardRow(card, card.usable_bytes, result.needed_bytes, result.verdict, batch))
+        seconds = result.step_seconds if result.fits else None
+        rows.append(CardRow(card, card.usable_bytes, result.needed_bytes, result.verdict, batch, None, seconds))
     progress(len(rows), len(every_card))
     return CardComparison(tuple(rows))
 
@@ -136,7 +142,7 @@ def _require_precision(card: Card, scenario: Scenario) -> None:
 
 
 def _smallest(rows: Sequence[CardRow], verdict: str) -> Card | None:
-    return next((row.card for row in rows if row.card and row.verdict == verdict), None)
+    return next(iter(by_size(row.card for row in rows if row.card and row.verdict == verdict)), None)
 
 
 def _named(card: Card) -> str:

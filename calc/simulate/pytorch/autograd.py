@@ -7,7 +7,16 @@ from typing import Any
 
 from calc.dtypes import Shape
 from calc.simulate.pytorch.runtime import Runtime
-from calc.simulate.pytorch.tensor import Backward, Edge, Function, Gradients, Tensor, pointwise, reduce
+from calc.simulate.pytorch.tensor import (
+    Backward,
+    Edge,
+    Function,
+    Gradients,
+    Tensor,
+    elementwise_kernel,
+    pointwise,
+    reduce,
+)
 from calc.traces.events import LAYER, Part
 
 
@@ -29,6 +38,8 @@ class Accumulator(Function):
             # A gradient that is laid out like its parameter is taken over, any other is copied.
             self.grad = grad if grad.has_strides(self._strides) else grad.new(grad.shape)
             self.grad.storage.relabel(Part.GRADIENTS)
+        elif grad and self.grad:
+            elementwise_kernel(self.grad, self.grad, grad)
 
 
 def fresh_gradients(grad: Tensor, edges: Sequence[Edge | None], *_: object) -> Gradients:
@@ -162,3 +173,5 @@ def _deliver(grad: Tensor, edge: Edge, ready: list[tuple[int, Function]]) -> Non
         waiting[edge.index] = grad
     elif not (earlier.is_sole_owner and earlier.is_dense):
         waiting[edge.index] = pointwise(earlier, grad)
+    else:
+        elementwise_kernel(earlier, earlier, grad)

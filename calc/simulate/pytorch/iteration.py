@@ -12,12 +12,13 @@ _MOST_STAND_INS = 256  # beyond so many iterations, one tensor stands for severa
 
 
 def finish_loop(
-    call: Call, trip_count: int, values: dict[str, Tensor], run_body: Callable[[], None]
+    call: Call, trip_count: int, values: dict[str, Tensor], run_body: Callable[[], None], body: range
 ) -> Sequence[Tensor]:
     """The loop's results, for a body that has run once."""
     layer, log = call.layer, call.runtime.logs[call.runtime.gpu]
     carried, results = layer.attributes["carried"], layer.inputs[: len(layer.outputs)]
     collected = [[values[name]] for name in results[len(carried) :]]  # in Python, lists that are stacked at the end
+    call.runtime.kernels.repeat_layers(body, max(trip_count / _SIMULATED, 1))
     marks: list[int] = []
     stand_ins: list[Tensor] = []
     for iteration in range(2, min(trip_count, _SIMULATED) + 1):
@@ -43,7 +44,7 @@ def finish_loop(
 def _stand_ins(like: Tensor, kept: Sequence[int], iterations: int) -> list[Tensor]:
     groups = min(iterations, _MOST_STAND_INS)
     counts = (iterations // groups + (group < iterations % groups) for group in range(groups))
-    return [like.new((count * size,), UINT8) for count in counts for size in kept if size]
+    return [like.blank((count * size,), UINT8) for count in counts for size in kept if size]
 
 
 def _final_state(call: Call, index: int, last: Tensor) -> Tensor:

@@ -56,15 +56,15 @@ def _cross_entropy(logits: Tensor) -> Tensor:
     """Logits per token are upcast first, as transformers does. Autocast widens only the step after the softmax."""
     if logits.rank == 3:
         logits = aten.reshape(aten.cast(logits, FLOAT32), (prod(logits.shape[:2]), logits.shape[2]))
-    target = logits.new(logits.shape[:1] + logits.shape[2:], INT64)
+    target = logits.blank(logits.shape[:1] + logits.shape[2:], INT64)
     log_probabilities = aten.to_float(softmax(logits, widen=False, logarithm=True))
-    loss, total_weight = log_probabilities.new(()), log_probabilities.new(())
+    loss, total_weight = log_probabilities.new(()), log_probabilities.blank(())
     return record(loss, [log_probabilities], saved=[log_probabilities, target, total_weight])
 
 
 def _mean_squared_error(output: Tensor) -> Tensor:
     """The loss keeps memory for every squared difference, though the kernel writes those to a temporary."""
-    target = output.new(output.shape)
+    target = output.blank(output.shape)
     wide_target, wide = aten.to_float(target), aten.to_float(output)
     loss = wide.like().view((), ())
     wide.like()

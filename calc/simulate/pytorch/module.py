@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
-from calc.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from calc.dtypes import BFLOAT16, FLOAT16, FLOAT32, Shape
 from calc.errors import Error
 from calc.network.network import Network
 from calc.network.shapes import Shapes
@@ -13,6 +13,7 @@ from calc.simulate.pytorch.iteration import finish_loop
 from calc.simulate.pytorch.rows import Result, Tables
 from calc.simulate.pytorch.rules import Call, run
 from calc.simulate.pytorch.runtime import Runtime
+from calc.simulate.pytorch.strides import channels_last
 from calc.simulate.pytorch.tensor import Tensor, empty
 from calc.simulate.pytorch.weights import WeightTypes, scales_of
 from calc.traces.events import LAYER, Part
@@ -44,6 +45,7 @@ class Module:
         self.accumulators: dict[str, Accumulator] = {}  # of the trainable parameters
         self.wrappers: dict[int, tuple[int, Wrapper]] = {}  # start: (stop, wrapper)
         self.results: dict[int, Result] = {}
+        self._channels_last = scenario.channels_last
         self._scales: list[Tensor] = []
 
     def resize(self, scenario: Scenario) -> None:
@@ -73,7 +75,8 @@ class Module:
     def load(self, name: str) -> Tensor:
         """Put a parameter or a buffer on the current GPU."""
         stored = self.architecture.stored[name]
-        tensor = self.state[name] = empty(self.runtime, *self.types.of(stored))
+        shape, dtype = self.types.of(stored)
+        tensor = self.state[name] = empty(self.runtime, shape, dtype, self._strides(shape))
         if stored.quantised:
             self._scales += (empty(self.runtime, *each) for each in scales_of(stored))
         elif stored.parameter and not stored.frozen:
@@ -98,7 +101,11 @@ class Module:
     def _new(self, name: str, copies: int = 1) -> Tensor:
         info = self.shapes.tensors[name]
         shape = tuple(extent * copies for extent in info.shape[:1]) + info.shape[1:]
-        return empty(self.runtime, shape, self.runtime.cast_with_model(info.dtype))
+        strides = self._strides(shape) if info.dtype.floating and name not in self.shapes.cache_inputs else None
+        return empty(self.runtime, shape, self.runtime.cast_with_model(info.dtype), strides)
+
+    def _strides(self, shape: Shape) -> Shape | None:
+        return channels_last(shape) if self._channels_last and len(shape) in (4, 5) else None
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Values:
         values = {**self.state, **inputs, **self.new_caches(0, len(self._indices))}
@@ -133,7 +140,8 @@ class Module:
             made = len(runtime.buffers.sizes)
             if layer.kind == "Loop":
                 body = partial(self.run_layers, values, architecture.loop_bodies[position], position)
-                outputs = finish_loop(call, self.shapes.trip_counts[layer.attributes["node"]], values, body)
+                layers = range(self._indices[architecture.loop_bodies[position]], index)
+                outputs = finish_loop(call, self.shapes.trip_counts[layer.attributes["node"]], values, body, layers)
             elif layer.kind == "Carry" and layer.output in values:  # the last iteration has handed it on
                 outputs = ()
             else:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from calc.devices.work import FOREACH, STREAM, Work
 from calc.dtypes import FLOAT32
 from calc.simulate.pytorch.runtime import Runtime
 from calc.simulate.pytorch.tensor import Tensor, reduce
@@ -19,6 +20,8 @@ class Recipe(NamedTuple):
     state: Callable[[Tensor], Sequence[int]]  # the bytes of each of one parameter's tensors
     step: Callable[[Runtime, Parameters], None]  # takes its temporaries, and gives them back
     state_copies: int  # the state's size, roughly, in copies of the parameters
+    passes: float  # how many times its kernels read or write a parameter's bytes
+    work: Work = FOREACH
 
 
 def _copies(count: int) -> Callable[[Tensor], Sequence[int]]:
@@ -74,15 +77,15 @@ def _factored_variance(parameter: Tensor) -> Sequence[int]:
 
 
 RECIPES = {
-    "sgd": Recipe(_copies(0), _foreach(0), 0),
-    "sgd-momentum": Recipe(_copies(1), _foreach(0), 1),
-    "adam": Recipe(_copies(2), _foreach(1), 2),
-    "adamw": Recipe(_copies(2), _foreach(1), 2),
-    "adamw-fused": Recipe(_fused_moments, _foreach(0), 2),
-    "rmsprop": Recipe(_copies(1), _foreach(1), 1),
-    "adagrad": Recipe(_copies(1), _foreach(2), 1),
-    "adam-8bit": Recipe(_quantised_moments, _foreach(0), 1),
-    "adafactor": Recipe(_factored_variance, _adafactor_loop, 0),
+    "sgd": Recipe(_copies(0), _foreach(0), 0, 3),
+    "sgd-momentum": Recipe(_copies(1), _foreach(0), 1, 8),
+    "adam": Recipe(_copies(2), _foreach(1), 2, 18),
+    "adamw": Recipe(_copies(2), _foreach(1), 2, 20),
+    "adamw-fused": Recipe(_fused_moments, _foreach(0), 2, 7),
+    "rmsprop": Recipe(_copies(1), _foreach(1), 1, 13),
+    "adagrad": Recipe(_copies(1), _foreach(2), 1, 13),
+    "adam-8bit": Recipe(_quantised_moments, _foreach(0), 1, 4, STREAM),
+    "adafactor": Recipe(_factored_variance, _adafactor_loop, 0, 12, STREAM),
 }
 
 
@@ -101,6 +104,8 @@ class Optimizer:
         if not self._has_state:
             self._create_state()
         self._recipe.step(self._runtime, self._parameters)
+        for parameter in self._parameters():
+            self._runtime.launch(self._recipe.work, 0, self._recipe.passes * parameter.storage.size)
 
     def _create_state(self) -> None:
         self._has_state = True

@@ -1,11 +1,15 @@
-"""Tensors without values. As in PyTorch, memory is freed when the last reference to it goes."""
+"""Tensors without values. As in PyTorch, memory is freed when the last reference to it goes.
+
+A call that makes a tensor also records the kernel that fills it. Only `blank` and `empty` leave that to the caller.
+"""
 
 import sys
 from collections.abc import Callable, Collection, Sequence
-from math import prod
+from math import isqrt, prod
 from typing import final
 
 from calc.devices.reduction import reduction_scratch
+from calc.devices.work import STREAM, STRIDED, Kind, Work
 from calc.dtypes import DType, Shape
 from calc.simulate.pytorch import strides as layout
 from calc.simulate.pytorch.runtime import Runtime
@@ -81,14 +85,29 @@ class Tensor:
     def has_strides(self, strides: Shape) -> bool:
         return self.strides == strides or layout.equivalent(self.shape, self.strides, strides)
 
-    def new(self, shape: Shape, dtype: DType | None = None, strides: Shape | None = None) -> "Tensor":
+    def blank(self, shape: Shape, dtype: DType | None = None, strides: Shape | None = None) -> "Tensor":
+        """Memory on the same GPU, which nothing has written yet."""
         dtype, source = dtype or self.dtype, self.storage
         storage = Storage(source.runtime, (prod(shape) * dtype.bits + 7) // 8, source.gpu)
         return Tensor(storage, shape, strides or layout.contiguous(shape), dtype)
 
+    def blank_like(self, dtype: DType | None = None) -> "Tensor":
+        """With the same order of axes in memory."""
+        return self.blank(self.shape, dtype, layout.preserved(self.shape, self.strides))
+
+    def new(self, shape: Shape, dtype: DType | None = None, strides: Shape | None = None) -> "Tensor":
+        """The result of a kernel that takes each element from somewhere in this tensor."""
+        output = self.blank(shape, dtype, strides)
+        if elements := prod(shape):
+            read = min(elements * self.dtype.bits // 8, self.storage.size)
+            self.storage.runtime.launch(STRIDED, 2 * elements, read + output.storage.size)
+        return output
+
     def like(self, dtype: DType | None = None) -> "Tensor":
-        """A new tensor with the same order of axes in memory."""
-        return self.new(self.shape, dtype, layout.preserved(self.shape, self.strides))
+        """The result of an elementwise kernel or a cast, with the same order of axes in memory."""
+        output = self.blank_like(dtype)
+        elementwise_kernel(output, self)
+        return output
 
     def formatted(self, shape: Shape, channels_last: bool, dtype: DType | None = None) -> "Tensor":
         return self.new(shape, dtype, layout.channels_last(shape) if channels_last else None)
@@ -156,12 +175,43 @@ def empty(runtime: Runtime, shape: Shape, dtype: DType, strides: Shape | None = 
 def pointwise(*operands: Tensor, dtype: DType | None = None) -> Tensor:
     """The result of an elementwise kernel."""
     shape, strides = layout.elementwise(tuple([(each.shape, each.strides) for each in operands]))
-    return operands[0].new(shape, dtype or result_type(*operands), strides)
+    output = operands[0].blank(shape, dtype or result_type(*operands), strides)
+    elementwise_kernel(output, *operands)
+    return output
+
+
+def elementwise_kernel(output: Tensor, *operands: Tensor) -> None:
+    """It loads whole vectors only where all its tensors are laid out alike. In place, `output` is an operand too."""
+    size = output.storage.size
+    for each in operands:
+        if each.storage.size != size or each.strides != output.strides or each.shape != output.shape:
+            return kernel(output, *operands)
+    return output.storage.runtime.launch(STREAM, 0, size * (1 + len(operands)))
+
+
+def kernel(first: Tensor, *others: Tensor | None, work: Work = STRIDED, operations: float | None = None) -> None:
+    """One that reads or writes each of these once. A tensor that it passes over twice is named twice."""
+    elements = moved = 0
+    for each in (first, *others):
+        if each:
+            count = prod(each.shape)
+            elements += count
+            moved += min(count * each.dtype.bits // 8, each.storage.size)  # a broadcast is read from the cache
+    first.storage.runtime.launch(work, elements if operations is None else operations, moved)
+
+
+def cublas_kernel(output: Tensor, a: Tensor, b: Tensor) -> None:
+    """A matrix product, or a batch of them. The sizes tell the work, however the operands are transposed."""
+    output.storage.runtime.use_cublas()
+    batch = prod(output.shape[:-2]) if len(b.shape) > 2 else 1
+    volume = isqrt(prod(output.shape + a.shape + b.shape) // max(batch, 1))  # each extent is in two of the three
+    kernel(output, a, b, work=Work(Kind.PRODUCT, a.dtype), operations=2 * volume)
 
 
 def reduce(x: Tensor, axes: Collection[int], shape: Shape, dtype: DType | None = None) -> Tensor:
     """The result of a sum or a mean."""
-    output = x.new(shape, dtype)
+    output = x.blank(shape, dtype)
+    kernel(output, x)
     if x.elements and (scratch := reduction_scratch(x.shape, x.strides, x.dtype.bits // 8 or 1, frozenset(axes))):
         x.runtime.scratch(*scratch, gpu=x.storage.gpu)
     return output

@@ -32,12 +32,12 @@ def _trace(network: Network, scenario: Scenario, hardware: Hardware) -> Trace:
     first = Runtime(hardware=hardware, doubts=Doubts(network.worst_case), torch_version=version)
     on_one_gpu = partial(_on_one_gpu, network, scenario, hardware)
     modules: list[Module] = []
-    devices = []
+    devices, repeats = [], network.abridged.repeats if network.abridged else ()
     for strategy in STRATEGIES[scenario.strategy]:
         modules.append(Module(network, first.fresh() if modules else first, scenario))
         loop = _loop_for(scenario)(strategy(modules[-1], scenario, on_one_gpu))
         loop.run()
-        devices += loop.runtime.devices(loop.steps, network.abridged.repeats if network.abridged else ())
+        devices += loop.runtime.devices(loop.steps, repeats)
     architecture, tables = network.architecture, modules[0].tables()
     # A local variable can keep an activation alive. Training keeps most of them anyway.
     certain = scenario.training or architecture.knows_lifetimes or architecture.pretrained
@@ -51,6 +51,7 @@ def _trace(network: Network, scenario: Scenario, hardware: Hardware) -> Trace:
         decisions=first.decisions,
         doubts=(*architecture.doubts, *first.doubts.readings),
         unseen_bytes=unseen,
+        kernels=(first.kernels.finish(len(architecture.layers), repeats),),
     )
 
 

@@ -54,7 +54,8 @@ def profile(model: LanguageModel, scenario: Scenario, scheduler: Scheduler) -> T
         sizes = Sizes(batch=scheduler.requests, sequence=scheduler.tokens)
         served = BuiltModel(model.name, Served(decoder, gpus, dtype, quantisation), sizes)
         plain = Scenario(kv_cache=False)
-        return replace(pytorch.trace(served.network(plain), plain, Hardware()), doubts=(), unseen_bytes=0)
+        traced = pytorch.trace(served.network(plain), plain, Hardware())
+        return replace(traced, doubts=(), unseen_bytes=0, kernels=())  # its pass tells nothing of a server's speed
 
     trace: Trace = model.simulated.get(("vllm", gpus, dtype, quantisation, scheduler), traced)
     return trace

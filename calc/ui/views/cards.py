@@ -44,12 +44,14 @@ def table(comparison: advice.CardComparison) -> None:
         "Needs": [unit.of(row.process_bytes) for row in rows],
         "Verdict": [row.verdict or printable(row.problem or "") for row in rows],
         "Largest batch": [row.largest_batch for row in rows],
+        "Step": [row.step_seconds and 1000 * row.step_seconds for row in rows],
         "Calibrated": [row.card and row.card.calibrated and str(row.card.calibrated) for row in rows],
     }
     looks = {
         "Usable": display.amounts(unit, decimals=1),
         "Needs": display.amounts(unit, "The whole process. The context and the workspaces differ from card to card."),
         "Largest batch": display.counts(f"It fits, and was searched to within {TOLERANCE:.0%}. It leaves no margin."),
+        "Step": display.milliseconds("Where the job fits. Data loading is not counted."),
     }
     filled = {heading: cells for heading, cells in columns.items() if any(cell is not None for cell in cells)}
     display.table(filled, looks, "The verdict on each card", most_rows=len(rows))

@@ -9,7 +9,7 @@ from typing import Any
 import altair as alt
 import streamlit as st
 
-from calc.tables import Table, activation_table, deepest, label_of, weight_table
+from calc.tables import OPTIONAL_COLUMNS, Table, activation_table, deepest, label_of, weight_table
 from calc.text import counted, printable
 from calc.ui import answers, charts, display, downloads, widgets
 from calc.ui.display import Unit
@@ -29,6 +29,8 @@ _COLUMNS: Mapping[str, tuple[str, str | None]] = {  # column: (heading, help), i
     "output_bytes": ("Output", "Newly allocated: nothing for a view, or for a result written in place."),
     "saved_bytes": ("Kept", "Kept for the backward pass."),
     "live_bytes": ("Live", "All that is allocated while the layer runs, weights included."),
+    "seconds": ("Time", "On the card, over a whole step."),
+    "operations": ("Operations", "Of products, convolutions and attention, over a whole step."),
     "parameters": ("Parameters", None),
     "layers": ("Layers", None),
     "tensors": ("Tensors", None),
@@ -61,7 +63,7 @@ def grid(table: Table, alt_text: str, most_rows: int = 12, least_rows: int = 1) 
     """A row's name tells its module, so that column is left to the downloads, as is one that holds only zeros."""
     hidden = {"module"} if "name" in table.columns else set()
     hidden |= {"dtype"} if "kind" in table.columns else set()
-    hidden |= {name for name in ("saved_bytes", "trainable") if not any(row.get(name) for row in table.rows)}
+    hidden |= {name for name in (*OPTIONAL_COLUMNS, "trainable") if not any(row.get(name) for row in table.rows)}
     cells, looks = {}, {}
     for name, (heading, help) in _COLUMNS.items():
         if name in table.columns and name not in hidden:
@@ -100,6 +102,10 @@ def _column(table: Table, name: str, help: str | None) -> tuple[list[Any], Any]:
     if name.endswith("bytes"):
         unit = Unit("MiB", MIB) if median([each for each in values if each] or [0]) > _SMALL else Unit("KiB", KIB)
         return [unit.of(each) for each in values], display.amounts(unit, help)
+    if name == "seconds":
+        return [1000 * each for each in values], display.milliseconds(help, decimals=3)
+    if name == "operations":
+        return [each / 1e9 for each in values], display.amounts(Unit("GFLOP", 10**9), help)
     if name in ("parameters", "layers", "tensors"):
         return values, display.counts(help)
     if name in ("shape", "module"):

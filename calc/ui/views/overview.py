@@ -7,7 +7,7 @@ from calc.devices import HOST
 from calc.notes import Note
 from calc.result import Estimate
 from calc.tables import activation_table, weight_table
-from calc.ui import answers, charts, controls, display, sidebar, state, timeline, widgets
+from calc.ui import answers, charts, controls, display, faults, sidebar, state, timeline, widgets
 from calc.ui.query import Query, own_draft
 from calc.ui.views import layers
 from calc.units import format_bytes
@@ -24,6 +24,7 @@ def show(query: Query) -> None:
     with st.container():
         _each_gpu(estimate)
     _step(estimate)
+    _epoch(estimate)
     _assumptions(query, estimate)
     display.heading("Heaviest activations")
     layers.grid(activation_table(estimate).heaviest(_HEAVIEST), "The heaviest activations")
@@ -55,6 +56,19 @@ def _step(estimate: Estimate) -> None:
         display.heading("Memory over one step", display.plain(advice.peak_sentence(estimate)))
         zoomed = estimate.verdict == "fits" and widgets.switch("zoom", "Zoom in", charts.dwarfed(estimate))
     timeline.show(estimate, with_capacity=not zoomed)
+
+
+def _epoch(estimate: Estimate) -> None:
+    if not estimate.timing:
+        return
+    display.heading("Time and cost")
+    with st.container(horizontal=True):
+        samples = widgets.text("samples", "Samples in the data set", placeholder="1 million", width=220)
+        price = widgets.text("price", "Price of one GPU for an hour", placeholder="like 2.50", width=220)
+    with faults.explained():
+        if epoch := advice.epoch(estimate, samples or None, price or None):
+            st.markdown(display.plain(epoch.sentence))
+    display.notes(estimate.time_notes)
 
 
 def _each_gpu(estimate: Estimate) -> None:

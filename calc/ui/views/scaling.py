@@ -1,4 +1,4 @@
-"""Memory against one size, with the cards' capacities."""
+"""Memory or throughput against one size."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from calc.text import printable
 from calc.ui import answers, charts, display, widgets
 from calc.ui.display import Unit
 from calc.ui.query import Query
-from calc.units import format_bytes
+from calc.units import format_bytes, format_seconds
 
 AXIS_TITLES = {"batch": "Batch", "image": "Pixels", "sequence": "Sequence, in tokens", "context": "Context, in tokens"}
 
@@ -36,13 +36,18 @@ def show(query: Query) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
         setting = widgets.segments("over", "Memory against", {size: size.capitalize() for size in sizes})
         close = setting == "batch" and widgets.switch("close", "Close up, one sample at a time")
+        speed = setting == "batch" and estimate.timing and widgets.switch("speed", "Plot throughput")
     own = getattr(at_sizes(query.model, query.scenario).sizes, setting)
     sweep = answers.sweep(query, setting=setting, values=_batches_around(own) if close else None)
-    _chart(sweep, estimate, own, close)
-    st.caption(
-        "The thick line is the whole process, the band its likely range, and the thin line the live tensors. "
-        "The ring is your setting."
-    )
+    if speed:
+        _throughput(sweep, own, close)
+        st.caption("The band is the likely range, and the ring your setting. A hollow point does not fit.")
+    else:
+        _chart(sweep, estimate, own, close)
+        st.caption(
+            "The thick line is the whole process, the band its likely range, and the thin line the live tensors. "
+            "The ring is your setting."
+        )
     problems = [Note(f"{point.label}: {point.problem}") for point in sweep.points if point.problem]
     display.notes([*(sweep.notes or [_WHY_STEPS] * close), *problems[:1]])
     _table(sweep)
@@ -115,6 +120,33 @@ def _chart(sweep: advice.Sweep, now: Estimate, own: advice.Size | None, close: b
     charts.show(layers, 380, f"Memory against {sweep.setting}")
 
 
+def _throughput(sweep: advice.Sweep, own: advice.Size | None, close: bool) -> None:
+    rows = [
+        {
+            "size": point.value,
+            "amount": timing.samples / timing.seconds,
+            "low": timing.samples / timing.high_seconds,
+            "high": timing.samples / timing.low_seconds,
+            "fits": point.estimate.fits is not False,
+            "At": point.label,
+            "Step": format_seconds(timing.seconds),
+            "Bound by": timing.bound,
+        }
+        for point in sweep.points
+        if point.estimate and (timing := point.estimate.timing) and timing.samples
+    ]
+    base = charts.of(rows).encode(x=size_axis(sweep.setting, zero=not close))
+    line = base.encode(y=alt.Y("amount:Q", title="Samples a second"), tooltip=charts.tips("At", "Step", "Bound by"))
+    layers = [
+        line.mark_line(color=charts.ACCENT, strokeWidth=2.5),
+        base.mark_area(color=charts.ACCENT, opacity=0.13).encode(y=alt.Y("low:Q"), y2=alt.Y2("high:Q")),
+        line.mark_point(color=charts.ACCENT, size=45, opacity=1),
+        line.mark_point(color=charts.ACCENT, filled=True, size=45, opacity=1).transform_filter("datum.fits"),
+        line.mark_point(color=charts.ACCENT, size=260).transform_filter(f"datum.size == {own or 0}"),
+    ]
+    charts.show(layers, 380, "Throughput against batch")
+
+
 def _table(sweep: advice.Sweep) -> None:
     estimates = [point.estimate for point in sweep.points]
     unit = Unit.suiting(max(each.process_bytes for each in estimates if each))
@@ -127,4 +159,7 @@ def _table(sweep: advice.Sweep) -> None:
         },
         "Verdict": [(each.verdict or "") if each else "can't run" for each in estimates],
     }
-    display.table(columns, dict.fromkeys(figures, display.amounts(unit)), "The same figures as a table")
+    if any(times := [each and each.step_seconds and 1000 * each.step_seconds for each in estimates]):
+        columns["Step"] = times
+    looks = dict.fromkeys(figures, display.amounts(unit)) | {"Step": display.milliseconds()}
+    display.table(columns, looks, "The same figures as a table")

@@ -18,14 +18,23 @@ def simulated_contexts(prompt: int, tokens: int) -> Sequence[int]:
     return [*(contexts[each * (len(contexts) - 2) // (_SIMULATED - 2)] for each in range(_SIMULATED - 1)), contexts[-1]]
 
 
+def _nearest_to_each(contexts: Sequence[int]) -> list[float]:
+    """How many passes each simulated one stands for."""
+    around = [contexts[0] - 1, *contexts, contexts[-1] + 1] if contexts else []
+    return [(after - before) / 2 for before, after in zip(around, around[2:], strict=False)]
+
+
 class Generation(Loop):
     def run(self) -> None:
         self.prepare()
+        self.runtime.kernels.start_step()
         self.step()
         sizes = self.module.shapes.sizes
-        for context in simulated_contexts((sizes.context or 0) + (sizes.sequence or 0), self.scenario.generate or 1):
+        contexts = simulated_contexts((sizes.context or 0) + (sizes.sequence or 0), self.scenario.generate or 1)
+        for context, passes in zip(contexts, _nearest_to_each(contexts), strict=True):
             self.module.resize(replace(self.scenario, sequence=1, context=context, shapes={}))
-            self.step()
+            with self.runtime.kernels.standing_for(passes):
+                self.step()
         self.steps = self.step_number
 
     def step(self) -> None:

@@ -7,6 +7,7 @@ zero_grad, forward, loss, backward and step, with the output held until backward
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
+from calc.devices.work import FOREACH
 from calc.simulate.pytorch.autograd import run_backward
 from calc.simulate.pytorch.checkpointing import checkpoint_blocks
 from calc.simulate.pytorch.module import Values
@@ -34,6 +35,7 @@ class Loop(ABC):
         self.prepare()
         while self.step_number < self._warm_up_steps:
             self.step_number += 1
+            self.runtime.kernels.start_step()
             self.step()
 
     def prepare(self) -> None:
@@ -79,10 +81,16 @@ class Training(Loop):
         return Optimizer(self.scenario.optimizer_used, self.runtime, self.strategy.optimised)
 
     def step(self) -> None:
-        for _ in range(min(self.scenario.accumulate, _MICRO_STEPS)):
+        for _ in range(min(self.scenario.accumulate, _MICRO_STEPS - 1)):
             self.micro_step()
+        if self.scenario.accumulate >= _MICRO_STEPS:
+            with self.runtime.kernels.standing_for(self.scenario.accumulate - _MICRO_STEPS + 1):
+                self.micro_step()
         self.runtime.enter(self.step_number, Phase.OPTIMIZER)
         self.optimizer.step()
+        self.strategy.after_step()
+        for tensor in self.strategy.averaged() if self.scenario.ema else ():
+            self.runtime.launch(FOREACH, 0, 3 * tensor.bytes)
         if self.scenario.validation_batch:
             self.validate()
         self.strategy.zero_grad()  # the next step's, here so that each step frees what it allocates

@@ -1,8 +1,10 @@
 """scaled_dot_product_attention, with the kernel that PyTorch picks (ATen/native/transformers/cuda/sdp_utils.cpp)."""
 
 from collections.abc import Sequence
+from math import prod
 
 from calc.allocators.allocator import round_up
+from calc.devices.work import Kind, Work
 from calc.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT8, Shape
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import needs_grad, record
@@ -12,7 +14,7 @@ from calc.simulate.pytorch.rules.linear import matmul
 from calc.simulate.pytorch.rules.normalisation import softmax
 from calc.simulate.pytorch.rules.registry import Call, rule
 from calc.simulate.pytorch.runtime import Runtime
-from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, pointwise
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, kernel, pointwise
 
 _HEADS_FIRST = (0, 2, 1, 3)  # the kernels write (batch, tokens, heads, width), and return that transposed
 _MASK_ALIGNMENT = _FLASH_ALIGNMENT = 8
@@ -41,10 +43,10 @@ def _split(x: Tensor, heads: int) -> Tensor:
 
 
 def _attend(call: Call, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    drops = call.attribute("dropout", False)
+    drops, causal = call.attribute("dropout", False), call.attribute("is_causal")
     if call.attribute("eager"):
         return _eager(query, key, value, mask, drops)
-    return attend(query, key, value, mask, drops, call.attribute("is_causal"))
+    return attend(query, key, value, mask, drops, causal)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drops: bool, causal: bool) -> Tensor:
@@ -56,14 +58,14 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drops
         key, value = _for_each_head(key, query), _for_each_head(value, query)
     if query.rank == 4 and all(x.strides[-1] == 1 for x in (query, key, value)):
         if not runtime.has("gpu"):
-            return _efficient(query, key, value, None)
+            return _efficient(query, key, value, None, causal)
         if _suits_cudnn(query, key, value, mask, drops):
-            return _cudnn(query, key, value, mask)
+            return _cudnn(query, key, value, mask, causal)
         if mask is None and _suits_flash(query, key, value, drops, causal):
-            return _padded_flash(query, key, value)
+            return _padded_flash(query, key, value, causal)
         if _suits_efficient(query, key, value):
             mask = mask and _aligned(mask)
-            return _efficient(query, key, value, mask)
+            return _efficient(query, key, value, mask, causal)
     return _math(query, key, value, mask, drops, causal)
 
 
@@ -114,13 +116,23 @@ def _efficient_takes_groups(runtime: Runtime) -> bool:
     return runtime.torch_version >= _GROUPED_EFFICIENT
 
 
-def _cudnn(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+def _fused(kind: Kind, causal: bool, tensors: Gradients, *, backward: bool = False) -> None:
+    """The query, the key and the value come first. Backward computes the scores again, and so takes five products."""
+    query, key, value, *others = filter(None, tensors)
+    scores, widths = prod(query.shape[:-1]) * key.shape[-2], (query.shape[-1], value.shape[-1])
+    inner = 3 * widths[0] + 2 * widths[1] if backward else sum(widths)
+    work = Work(kind, query.dtype, 0.5 if causal and query.shape[-2] > 1 else 1.0)  # it skips the masked tiles
+    kernel(query, key, value, *others, work=work, operations=2 * scores * inner)
+
+
+def _cudnn(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
     """Unlike the other kernels, it takes a mask as it is, and results keep the layout of their operands."""
     batch, heads, tokens, width = query.shape
 
     def backward(grad: Tensor, edges: Sequence[Edge | None], *saved: Tensor) -> Gradients:
         query, key, value, *_ = saved
-        gradients = [x.like() for x in (query, key, value)]
+        gradients = [x.blank_like() for x in (query, key, value)]
+        _fused(Kind.FLASH_ATTENTION, causal, (*saved, grad, *gradients), backward=True)
         float_sums = 4 * batch * heads * tokens * (width + 1)  # the query's gradient, and a sum for each row
         # A guess: as in FlashAttention, shared keys and values get a gradient for each head, to be summed.
         grouped = sum(x.bytes * heads // x.shape[1] for x in (key, value) if x.shape[1] != heads)
@@ -128,38 +140,45 @@ def _cudnn(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Te
         return [*gradients, None]
 
     query.runtime.note("cuDNN's attention kernel runs on this card, and what its engine needs of its own is a guess.")
-    output = query.like() if value.shape[-1] == width else _tokens_first(query, (*query.shape[:3], value.shape[-1]))
-    sums = query.new((batch, heads, tokens * any(map(needs_grad, (query, key, value)))), FLOAT32)
+    output = (
+        query.blank_like() if value.shape[-1] == width else _tokens_first(query, (*query.shape[:3], value.shape[-1]))
+    )
+    _fused(Kind.FLASH_ATTENTION, causal, (query, key, value, mask, output))
+    sums = query.blank((batch, heads, tokens * any(map(needs_grad, (query, key, value)))), FLOAT32)
     return record(output, [query, key, value, mask], backward, saved=[query, key, value, mask, output, sums])
 
 
-def _padded_flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _padded_flash(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
     """A head size that 8 doesn't divide is padded in copies, and the result is a slice."""
 
     def cut_back(grad: Tensor, edges: Sequence[Edge]) -> Gradients:
         return [grad.new(edges[0].shape)]
 
     if not query.shape[-1] % _FLASH_ALIGNMENT:
-        return _flash(query, key, value)
+        return _flash(query, key, value, causal)
     width = round_up(query.shape[-1], _FLASH_ALIGNMENT)
-    output = _flash(*(record(x.new((*x.shape[:-1], width)), [x], cut_back) for x in (query, key, value)))
+    padded = [record(x.new((*x.shape[:-1], width)), [x], cut_back) for x in (query, key, value)]
+    output = _flash(padded[0], padded[1], padded[2], causal)
+    del padded
     return record(output.view(query.shape, output.strides), [output])
 
 
-def _flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _flash(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
     batch, heads, tokens, width = query.shape
 
     def backward(grad: Tensor, edges: Sequence[Edge | None], *saved: Tensor) -> Gradients:
         query, key, value, output, _ = saved
         packed = grad.permute(_HEADS_FIRST).contiguous(), output.permute(_HEADS_FIRST).contiguous()
-        gradients = [x.like() for x in (query, key, value)]
+        gradients = [x.blank_like() for x in (query, key, value)]
+        _fused(Kind.FLASH_ATTENTION, causal, (*saved, grad, *gradients), backward=True)
         rows = batch * heads * round_up(tokens, 128)
         grouped = [grad.dtype.bytes_for(batch * heads * key.shape[2] * width)] * 2 * (key.shape[1] != heads)
         grad.runtime.scratch(4 * rows, 4 * rows * round_up(width, 32 if width <= 128 else 64), *grouped)
         del packed
         return [gradient.view(gradient.shape, gradient.strides) for gradient in gradients]
 
-    output, sums = query.like(), query.new((batch, heads, tokens), FLOAT32)
+    output, sums = query.blank_like(), query.blank((batch, heads, tokens), FLOAT32)
+    _fused(Kind.FLASH_ATTENTION, causal, (query, key, value, output))
     return record(output, [query, key, value], backward, saved=[query, key, value, output, sums])
 
 
@@ -171,7 +190,7 @@ def _aligned(mask: Tensor) -> Tensor:
     return record(padded.view(mask.shape, padded.strides), [mask])
 
 
-def _efficient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+def _efficient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
     batch, heads, tokens, width = query.shape
 
     def backward(grad: Tensor, edges: Sequence[Edge | None], *saved: Tensor) -> Gradients:
@@ -193,15 +212,17 @@ def _efficient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -
         ):  # the keys' and values' gradients are summed in float32 too, in splits
             splits = max(min(round_up(key.shape[2], 64) // 64, _MOST_SPLITS // (batch * heads)), 1)
             workspace += splits * 2 * 4 * 64 * round_up(width, 128)
-        sums.new((batch * heads * workspace,), UINT8)
+        sums.blank((batch * heads * workspace,), UINT8)
+        _fused(Kind.EFFICIENT_ATTENTION, causal, (*saved, grad, *gradients), backward=True)
         del repeated
         return [*gradients, bias and bias.view((batch, heads, tokens, key.shape[2]), bias.strides)]
 
     output = _tokens_first(query, (batch, heads, tokens, value.shape[-1]))
     trains = any(map(needs_grad, (query, key, value)))
-    sums = query.new((batch, heads, round_up(tokens, 32) * trains), FLOAT32)
+    sums = query.blank((batch, heads, round_up(tokens, 32) * trains), FLOAT32)
+    _fused(Kind.EFFICIENT_ATTENTION, causal, (query, key, value, mask, output))
     if query.dtype in _HALVES and max(width, value.shape[-1]) > 128:  # too wide to be summed in registers
-        output.like(FLOAT32)
+        output.blank_like(FLOAT32)
     return record(output, [query, key, value, mask], backward, saved=[query, key, value, mask, output, sums])
 
 
@@ -247,4 +268,4 @@ def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
 
 
 def _tokens_first(like: Tensor, shape: Shape) -> Tensor:
-    return like.new(tuple(shape[axis] for axis in _HEADS_FIRST)).permute(_HEADS_FIRST)
+    return like.blank(tuple(shape[axis] for axis in _HEADS_FIRST)).permute(_HEADS_FIRST)

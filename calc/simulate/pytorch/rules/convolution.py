@@ -1,15 +1,21 @@
 """Convolutions (aten/src/ATen/native/Convolution.cpp)."""
 
 from collections.abc import Sequence
+from math import prod
 
+from calc.allocators.allocator import round_up
 from calc.devices import Convolution
 from calc.devices.convolution import Direction
-from calc.dtypes import FLOAT16, Shape
+from calc.devices.work import Kind, Work
+from calc.dtypes import FLOAT16, DType, Shape
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, reduce
+from calc.simulate.pytorch.runtime import Runtime
+from calc.simulate.pytorch.strides import channels_last
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, kernel, reduce
 
+_TILE_INPUTS, _TILE_OUTPUTS = 8, 32  # channels: fewer are padded to the smallest tile that tensor cores multiply
 _BACKWARD: tuple[Direction, ...] = ("input-gradient", "weight-gradient")
 _TRANSPOSED: dict[Direction, Direction] = {
     "forward": "input-gradient",
@@ -30,16 +36,20 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
     geometry = ends[0], weight.shape, ends[1], groups, *steps, x.dtype.bits // 8, last
     native = groups == x.shape[1] > 1 and not transposed and not last and not _suits_cudnn(x, weight, steps[0])
 
+    dtype = x.dtype
+
     def launch(direction: Direction) -> None:
+        convolved = Convolution(_TRANSPOSED[direction] if transposed else direction, *geometry)
+        _record_kernels(runtime, convolved, dtype)
         if not native:
-            runtime.use_cudnn(Convolution(_TRANSPOSED[direction] if transposed else direction, *geometry))
+            runtime.use_cudnn(convolved)
 
     def backward(grad: Tensor, edges: Sequence[Edge | None], x: Tensor, weight: Tensor) -> Gradients:
         operands = weight.contiguous(last), x.contiguous(last), grad.contiguous(last)
         gradients: list[Tensor | None] = [None, None, None]
         for index, direction in enumerate(_BACKWARD):
             if edge := edges[index]:
-                gradients[index] = grad.formatted(edge.shape, last)
+                gradients[index] = grad.blank(edge.shape, strides=channels_last(edge.shape) if last else None)
                 launch(direction)
         del operands
         if edges[2]:
@@ -47,10 +57,24 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
         return gradients
 
     operands = x.contiguous(last), weight.contiguous(last)
-    output = x.formatted(shape, last)
+    output = x.blank(shape, strides=channels_last(shape) if last else None)
     launch("forward")
+    if bias and not native:
+        kernel(output, output)
     del operands
     return record(output, [x, weight, bias], backward, saved=[x, weight])
+
+
+def _record_kernels(runtime: Runtime, call: Convolution, dtype: DType) -> None:
+    """Each direction multiplies as much. A 1×1 kernel is a matrix product, which takes either layout as it is."""
+    outputs, inputs, area = call.weight[0] // call.groups, call.weight[1], prod(call.weight[2:])
+    operations, moved = 2 * prod(call.output) * inputs * area, sum(call.tensor_bytes)
+    if call.groups > 1 and inputs == 1:
+        return runtime.launch(Work(Kind.DEPTHWISE, dtype), operations, moved)
+    if area > 1 and not call.channels_last:
+        runtime.launch(Work(Kind.RELAYOUT, dtype, launches=0), 0, 2 * moved)
+    padding = round_up(inputs, _TILE_INPUTS) * round_up(outputs, _TILE_OUTPUTS) / max(inputs * outputs, 1)
+    return runtime.launch(Work(Kind.CONVOLUTION, dtype, padding), operations, moved)
 
 
 def _suits_cudnn(x: Tensor, weight: Tensor, strides: Shape) -> bool:

@@ -12,7 +12,7 @@ from calc.simulate.pytorch.rules.normalisation import softmax
 from calc.simulate.pytorch.rules.reductions import mean
 from calc.simulate.pytorch.rules.registry import Call, rule
 from calc.simulate.pytorch.rules.views import cat, narrow
-from calc.simulate.pytorch.tensor import Tensor
+from calc.simulate.pytorch.tensor import Tensor, kernel
 
 _HEADS_FIRST = (0, 2, 1, 3)
 _WIDEST_GROUPED = 256  # beyond it, transformers repeats keys and values itself
@@ -59,7 +59,8 @@ def cache_update(call: Call, past_key: Tensor, past_value: Tensor, key: Tensor, 
     """DynamicCache concatenates. A sliding layer keeps a view of the result, and so all of it."""
     longer = []
     for past, new, shape in zip((past_key, past_value), (key, value), call.shapes, strict=True):
-        longer.append(record(new.new(shape), [new]))
+        longer.append(record(new.blank(shape), [new]))
+        kernel(longer[-1], past, new)
         if not call.attribute("sliding"):
             past.storage.release()
     return longer

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from calc.allocators.allocator import round_up
+from calc.devices.work import Kind, Work
 from calc.dtypes import FLOAT32
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import needs_grad, record
@@ -15,6 +16,7 @@ from calc.simulate.pytorch.rules.views import narrow, split_last
 from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor
 
 _CHUNK = 64  # tokens
+_KERNELS_PER_CHUNK, _STATE_PASSES = 12, 10  # of the loop; the times that they read or write the state
 _MOST_STAND_INS = 16  # beyond so many chunks, one tensor stands for what several of them keep
 
 
@@ -102,14 +104,22 @@ def _scanned(output: Tensor, state: Tensor, new_values: Tensor, factors: Sequenc
 
     def backward(grad: Tensor, edges: Sequence[Edge | None], *_: Tensor) -> Gradients:
         _one_chunks = grad.like(), grad.like()  # a chunk's gradient is written into zeros of the whole size
+        grad.runtime.launch(
+            work._replace(launches=2 * work.launches), 2 * operations, 2 * moved + count * 4 * grad.bytes
+        )
         return [edge and grad.new(edge.shape, edge.dtype) for edge in edges]
 
     # One chunk's corrected values and what it reads from the state; the state decayed, its update, and their sum.
     _steps = [output.new((output.elements // output.shape[2],)) for _ in range(2)] + [state.like() for _ in range(3)]
     count, kept = output.shape[2], list[Tensor]()
+    # Each chunk multiplies by the state three times, and by its own scores once.
+    work = Work(Kind.PRODUCT, factors[0].dtype, launches=_KERNELS_PER_CHUNK * count)
+    operations = 2 * output.elements * (3 * state.shape[-2] + _CHUNK)
+    moved = _STATE_PASSES * count * state.bytes + sum(each.bytes for each in (output, new_values, *factors))
+    state.runtime.launch(work, operations, moved)
     if needs_grad(new_values):
         groups, half = min(count, _MOST_STAND_INS), state.runtime.autocast
         for size in (count // groups + (group < count % groups) for group in range(groups)):
-            kept += state.new((size, *state.shape)), state.new((size, output.elements // count), half)
-            kept += [state.new((2, size, *state.shape), half)] if half else []
+            kept += state.blank((size, *state.shape)), state.blank((size, output.elements // count), half)
+            kept += [state.blank((2, size, *state.shape), half)] if half else []
     return record(output, [new_values, *factors], backward, saved=[*factors, *kept])

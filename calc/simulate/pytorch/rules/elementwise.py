@@ -8,7 +8,7 @@ from calc.dtypes import BOOL, FLOAT32
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import needs_grad, record
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Backward, Edge, Gradients, Tensor, pointwise
+from calc.simulate.pytorch.tensor import Backward, Edge, Gradients, Tensor, elementwise_kernel, kernel, pointwise
 
 Edges = Sequence[Edge | None]
 
@@ -58,6 +58,7 @@ def unary(call: Call, x: Tensor, *_: Tensor | None) -> Tensor:
     x = aten.to_float(x) if in_float32 else x
     output = x.detach()
     copies = keeps == "input" and call.layer.kind not in _RECOVERABLE_FROM_OUTPUT and needs_grad(x)
+    elementwise_kernel(x, x)
     temporaries += 2 * x.is_view  # backward copies the base's gradient, and then the view's part of it
     return record(output, [x], _CHAINS[temporaries], saved=[x.like() if copies else output])
 
@@ -97,8 +98,10 @@ def add(call: Call, *operands: Tensor | None) -> Tensor:
         return reduce(lambda total, operand: add(call, total, operand), operands[2:], add(call, *operands[:2]))
     tensors = _tensors(call, operands)
     first = tensors[0]
-    output = first.detach() if call.layer.in_place and first.shape == call.shape else pointwise(*tensors)
-    return record(output, tensors, aten.pass_through)
+    if not (call.layer.in_place and first.shape == call.shape):
+        return record(pointwise(*tensors), tensors, aten.pass_through)
+    elementwise_kernel(first, *tensors)
+    return record(first.detach(), tensors, aten.pass_through)
 
 
 rule("Add", "Sum")(add)  # as a decorator it would hide that `add` returns one tensor
@@ -205,8 +208,15 @@ def dropout_layer(call: Call, x: Tensor) -> Tensor:
 
 def dropout(x: Tensor) -> Tensor:
     """The fused kernel keeps a mask of one byte an element."""
-    mask = x.like(BOOL)
-    return record(x.like(), [x], lambda grad, _, mask: [grad.like()], saved=[mask])
+    mask, output = x.blank_like(BOOL), x.blank_like()
+    kernel(output, x, mask)
+    return record(output, [x], _masked, saved=[mask])
+
+
+def _masked(grad: Tensor, _: Edges, mask: Tensor) -> Gradients:
+    result = grad.blank_like()
+    kernel(result, grad, mask)
+    return [result]
 
 
 @rule("Glu")

@@ -3,7 +3,8 @@ and one grouped product serves all the experts (transformers/integrations/moe.py
 
 from collections.abc import Sequence
 
-from calc.dtypes import FLOAT32, INT64
+from calc.devices.work import Kind, Work
+from calc.dtypes import FLOAT32, INT64, Shape
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import needs_grad, record
 from calc.simulate.pytorch.rules.elementwise import apply, plus, times
@@ -68,13 +69,21 @@ def _rows(table: Tensor, indices: Tensor) -> Tensor:
 def _grouped(rows: Tensor, weight: Tensor, biases: Tensor | None) -> Tensor:
     """grouped_mm, which autocast leaves alone. `weight` is (experts, outputs, inputs)."""
 
+    (count, outputs, inputs), tokens, weight_bytes = weight.shape, rows.shape[0], weight.bytes
+    chosen = 1 - (1 - 1 / count) ** tokens  # the share of the experts that are read, if routing is even
+
+    def product(like: Tensor, shape: Shape) -> Tensor:
+        moved = like.dtype.bytes_for(tokens * (inputs + outputs)) + chosen * weight_bytes
+        like.runtime.launch(Work(Kind.PRODUCT, like.dtype), 2 * tokens * inputs * outputs, moved)
+        return like.blank(shape)
+
     def backward(grad: Tensor, edges: Sequence[Edge | None], *_: Tensor | None) -> Gradients:
         grad.runtime.use_cublas()
-        of_weight = edges[1] and grad.new(edges[1].shape)
-        return [edges[0] and grad.new(edges[0].shape), of_weight, grad]
+        of_weight = edges[1] and product(grad, edges[1].shape)
+        return [edges[0] and product(grad, edges[0].shape), of_weight, grad]
 
     rows = aten.cast(rows, weight.dtype) if weight.dtype.floating else rows
-    output = rows.new((rows.shape[0], weight.shape[1]))
+    output = product(rows, (tokens, outputs))
     rows.runtime.use_cublas()
     saved = [rows if needs_grad(weight) else None, weight if needs_grad(rows) else None]
     return record(output, [rows, weight, biases], backward, saved)

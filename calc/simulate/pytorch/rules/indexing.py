@@ -6,7 +6,7 @@ from calc.dtypes import FLOAT32, INT64
 from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.rules.dispatch import one_kernel
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, kernel
 
 # aten/src/ATen/native/cuda/Embedding.cu and EmbeddingBackwardKernel.cu
 _MOST_INDICES_UNSORTED = 3072
@@ -64,6 +64,7 @@ def assign(call: Call, x: Tensor, values: Tensor) -> Tensor:
         whole, part = grad.like(), edges[1] and grad.new(edges[1].shape)
         return [whole, part and part.like()]
 
+    kernel(values, values)
     return record(x.detach() if x.is_dense else x.like(), [x, values], backward)
 
 

@@ -12,7 +12,7 @@ from calc.simulate.pytorch.autograd import needs_grad, record
 from calc.simulate.pytorch.rules.dispatch import one_kernel
 from calc.simulate.pytorch.rules.quantised import quantised_linear
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, cublas_kernel, elementwise_kernel
 
 
 @rule("Linear")
@@ -36,6 +36,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None = None, axis: int = 0
         return aten.reshape(product(rows, matrix, bias), shape)
     output = aten.reshape(product(rows, matrix), shape)
     del rows
+    elementwise_kernel(output, output, bias)
     return record(output.detach(), [output, bias], aten.pass_through)
 
 
@@ -113,9 +114,9 @@ def _gradient(edge: Edge, grad: Tensor, other: Tensor) -> Tensor:
 
 
 def _gemm(shape: Shape, strides: Shape | None, a: Tensor, b: Tensor) -> Tensor:
-    output = a.new(shape, strides=strides)
+    output = a.blank(shape, strides=strides)
     copies = [x.new(x.shape) for x in (a, b) if not _suits_cublas(x)]
-    a.runtime.use_cublas()
+    cublas_kernel(output, a, b)
     del copies
     return output
 

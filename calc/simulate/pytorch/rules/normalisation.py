@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from calc.dtypes import FLOAT16, FLOAT32, Shape
 from calc.simulate.pytorch import aten
-from calc.simulate.pytorch.autograd import fresh_gradients, record
+from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, elementwise_kernel, kernel
 
 Edges = Sequence[Edge | None]
 
@@ -19,10 +19,13 @@ def batch_norm(call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None
 
     def backward(grad: Tensor, edges: Edges, x: Tensor, *_: Tensor) -> Gradients:
         packed = grad.contiguous(last) if cudnn else grad
-        return [x.like() if edges[0] or cudnn else None, *fresh_gradients(packed, edges[1:])]
+        result = x.blank_like() if edges[0] or cudnn else None
+        kernel(x, packed, x, packed, result)  # one pass for the sums, and one for the gradient
+        return [result, *_blank_gradients(packed, edges[1:])]
 
     kept = x.contiguous(last) if cudnn else x
-    output = kept.like()
+    output = kept.blank_like()
+    kernel(output, kept, kept if call.runtime.training else None)
     statistics = _statistics(x, x.shape[1:2]) if call.runtime.training or not cudnn else []
     return record(output, [x, weight, bias], backward, saved=[kept, *statistics])
 
@@ -34,7 +37,8 @@ def layer_norm(
     """An input that is not contiguous is copied for the kernel, in backward again."""
     x = aten.to_float(x)
     packed = x.contiguous()
-    output = packed.like()
+    output = packed.blank_like()
+    kernel(output, packed)
     statistics = _statistics(x, x.shape[: call.attribute("axis", -1)])
     return [record(output, [x, weight, bias], _from_packed, saved=[x, *statistics]), *statistics]
 
@@ -44,7 +48,8 @@ def group_norm(call: Call, x: Tensor, weight: Tensor | None = None, bias: Tensor
     if call.layer.kind == "GroupNormalization":
         x = aten.to_float(x)
     x = aten.contiguous(x)
-    output = x.like()
+    output = x.blank_like()
+    kernel(output, x, x)
     statistics = _statistics(x, (x.shape[0], call.attribute("num_groups", x.shape[1])))
     if call.layer.kind == "InstanceNormalization":  # it is BatchNorm over a batch of one, reshaped
         output = output.view(output.shape, output.strides)
@@ -61,9 +66,13 @@ def softmax(x: Tensor, *, widen: bool, logarithm: bool = False) -> Tensor:
     """The kernel can read float16 and write float32; bfloat16 is cast first."""
 
     def backward(grad: Tensor, edges: Sequence[Edge], output: Tensor) -> Gradients:
-        weighted = grad if logarithm else grad.like()  # grad * output
+        weighted = grad if logarithm else grad.blank_like()  # grad * output
+        if not logarithm:
+            elementwise_kernel(weighted, grad, output)
         packed = weighted.contiguous()
-        return [packed.like(edges[0].dtype)]
+        result = packed.blank_like(edges[0].dtype)
+        kernel(result, packed, output)
+        return [result]
 
     if widen and x.dtype != FLOAT16 and x.dtype.bits < FLOAT32.bits:
         x = aten.cast(x, FLOAT32)
@@ -80,9 +89,18 @@ def stepwise_norm(call: Call, x: Tensor) -> Tensor:
 
 
 def _statistics(x: Tensor, shape: Shape) -> list[Tensor]:
-    return [x.new(shape, FLOAT32), x.new(shape, FLOAT32)]
+    return [x.blank(shape, FLOAT32), x.blank(shape, FLOAT32)]
 
 
 def _from_packed(grad: Tensor, edges: Edges, x: Tensor, *_: Tensor) -> Gradients:
     packed = x.contiguous(), grad.contiguous()
-    return fresh_gradients(packed[1], edges)
+    gradients = _blank_gradients(packed[1], edges)
+    if edges[0]:
+        kernel(*packed, gradients[0])
+    if any(edges[1:]):
+        kernel(*packed)
+    return gradients
+
+
+def _blank_gradients(grad: Tensor, edges: Edges) -> Gradients:
+    return [edge and grad.blank(edge.shape, edge.dtype) for edge in edges]

@@ -22,7 +22,7 @@ from calc.simulate.pytorch.rules.dispatch import from_any_gradient
 from calc.simulate.pytorch.rules.elementwise import dropout
 from calc.simulate.pytorch.rules.linear import linear, product
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, pointwise, reduce
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, elementwise_kernel, pointwise, reduce
 
 _LONGEST_MASKED_ROW = 1024
 
@@ -57,6 +57,7 @@ def _outputs(call: Call, inputs: Sequence[Tensor | None]) -> list[Tensor]:
     if results := call.attribute("results"):  # of a custom Function, whose forward has run as layers of its own
         return [each.detach() for each in tensors[-results:]]
     if call.layer.in_place:
+        elementwise_kernel(tensors[0], *tensors)
         return [tensors[0].detach()]
     if call.attribute("oversized"):
         return [tensors[0].like(call.dtype()).view((), ())]
@@ -123,6 +124,7 @@ def clone(call: Call, x: Tensor) -> Tensor:
 
 @rule("Overwrite")
 def overwrite(call: Call, x: Tensor, source: Tensor | None) -> Tensor:
+    elementwise_kernel(x, source or x)
     return record(x.detach(), [source], aten.pass_through)
 
 
@@ -194,4 +196,4 @@ def fused_cell(
 @rule("FusedRMSNorm")
 def rms_norm(call: Call, x: Tensor, weight: Tensor | None) -> Tensor:
     packed = x.contiguous()
-    return record(packed.like(), [x, weight], saved=[x, x.new(x.shape[: call.attribute("axis")], FLOAT32)])
+    return record(packed.like(), [x, weight], saved=[x, x.blank(x.shape[: call.attribute("axis")], FLOAT32)])

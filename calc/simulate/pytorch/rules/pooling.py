@@ -2,26 +2,27 @@
 
 from collections.abc import Sequence
 
-from calc.dtypes import INT64
+from calc.dtypes import INT64, DType
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.rules.reductions import mean
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor
+from calc.simulate.pytorch.strides import channels_last
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, kernel
 
 
 @rule("MaxPool", "GlobalMaxPool")
 def max_pool(call: Call, x: Tensor) -> Sequence[Tensor]:
     """The kernel writes an int64 index beside each maximum, even without gradients."""
-    output, indices = (x.formatted(call.shape, x.is_channels_last, dtype) for dtype in (x.dtype, INT64))
-    x.contiguous(x.is_channels_last)
+    output, indices = (_pooled(call, x, dtype) for dtype in (x.dtype, INT64))
+    kernel(x.contiguous(x.is_channels_last), output, indices)
     return record(output, [x], _spread, saved=[x, indices]), indices
 
 
 @rule("AveragePool", "LpPool", "GlobalLpPool")
 def average_pool(call: Call, x: Tensor) -> Tensor:
-    output = x.formatted(call.shape, x.is_channels_last)
-    x.contiguous(x.is_channels_last)
+    output = _pooled(call, x, x.dtype)
+    kernel(x.contiguous(x.is_channels_last), output)
     return record(output, [x], _spread, saved=[x])
 
 
@@ -53,9 +54,13 @@ def sample(call: Call, *inputs: Tensor | None) -> Tensor:
     return record(x.new(call.shape), [x, *others], saved=[x, *others])
 
 
-def _spread(grad: Tensor, edges: Sequence[Edge], x: Tensor, *_: Tensor) -> Gradients:
+def _pooled(call: Call, x: Tensor, dtype: DType) -> Tensor:
+    return x.blank(call.shape, dtype, channels_last(call.shape) if x.is_channels_last else None)
+
+
+def _spread(grad: Tensor, edges: Sequence[Edge], x: Tensor, *indices: Tensor) -> Gradients:
     last = x.is_channels_last
     result = grad.formatted(x.shape, last)
     packed = x.contiguous(last), grad.contiguous(last)
-    del packed
+    kernel(result, packed[1], *indices)  # after the one that fills it with zeros
     return [result]

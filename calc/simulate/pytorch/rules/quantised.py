@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 
+from calc.devices.work import Kind, Work
 from calc.dtypes import FLOAT32, INT8, INT32, DType, Shape
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.runtime import Runtime
-from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, cublas_kernel, kernel
 from calc.simulate.pytorch.weights import FORMATS
 
 _FEW_ROWS = 4  # up to so many, a 4-bit kernel multiplies without expanding the weight
+# A guess: each of its calls passes through a custom Function and ctypes, which takes as long as a few launches.
+_THROUGH_PYTHON = Work(Kind.STRIDED, launches=4)
 
 
 def quantised_linear(x: Tensor, weight: Tensor, width: int, layout: str | None) -> Tensor:
@@ -35,18 +38,20 @@ def _in_4_bits(x: Tensor, weight: Tensor, shape: Shape, double: bool) -> Tensor:
 
     def expanded(like: Tensor) -> Tensor:
         _scales = [like.new((blocks,), FLOAT32) for _ in range(2)][1] if double else None
-        return like.new(extents)
+        return _dequantised(like, extents, bits=4)
 
     def backward(grad: Tensor, edges: Sequence[Edge]) -> Gradients:
-        _operands = expanded(grad), grad.contiguous()
-        grad.runtime.use_cublas()
-        return [grad.new(edges[0].shape)]
+        whole, packed = expanded(grad), grad.contiguous()
+        result = grad.blank(edges[0].shape)
+        cublas_kernel(result, packed, whole)
+        return [result]
 
     if x.elements <= _FEW_ROWS * x.shape[-1]:
-        return record(x.new(shape), [x], backward)
-    _operands = expanded(x), x.contiguous()
-    output = x.new(shape)
-    x.runtime.use_cublas()
+        x.runtime.launch(_THROUGH_PYTHON, 0, weight.bytes)
+        return record(x.blank(shape), [x], backward)
+    whole, packed = expanded(x), x.contiguous()
+    output = x.blank(shape)
+    cublas_kernel(output, packed, whole)
     return record(output, [x], backward)
 
 
@@ -55,11 +60,18 @@ def _in_8_bits(x: Tensor, weight: Tensor, shape: Shape) -> Tensor:
     extents = weight.shape
 
     def backward(grad: Tensor, edges: Sequence[Edge], _: Tensor) -> Gradients:
-        _expanded = grad.new(extents)
-        grad.runtime.use_cublas()
-        return [grad.new(edges[0].shape)]
+        whole, result = _dequantised(grad, extents, bits=8), grad.blank(edges[0].shape)
+        cublas_kernel(result, grad, whole)
+        return [result]
 
-    _temporaries = x.like(INT8), x.new(x.shape[:-1], FLOAT32), x.new(shape, INT32)
-    output = x.new(shape)
-    x.runtime.use_cublas()
+    rounded, _scales, sums = x.like(INT8), x.new(x.shape[:-1], FLOAT32), x.blank(shape, INT32)
+    output = x.blank(shape)
+    cublas_kernel(sums, rounded, weight)
+    kernel(output, sums, work=_THROUGH_PYTHON)
     return record(output, [x], backward, saved=[x])
+
+
+def _dequantised(like: Tensor, extents: Shape, bits: int) -> Tensor:
+    whole = like.blank(extents)
+    like.runtime.launch(_THROUGH_PYTHON, whole.elements, whole.bytes + whole.elements * bits // 8)
+    return whole

@@ -2,14 +2,26 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import NamedTuple
 
 from calc.devices.recurrence import GATES, Recurrence
+from calc.devices.work import Kind, Work
 from calc.dtypes import UINT8
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import needs_grad, record_several
 from calc.simulate.pytorch.rules.dispatch import from_any_gradient
 from calc.simulate.pytorch.rules.registry import Call, rule
 from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor
+
+_LAUNCHES_PER_STEP = 0.5  # a product and the gates, which cuDNN launches without Python
+
+
+class _Size(NamedTuple):
+    cell: str
+    layers: int
+    steps: int
+    values: int  # in one layer's output
+    weights: int  # elements, of all the layers
 
 
 @rule(*GATES)
@@ -18,7 +30,9 @@ def one_layer(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
     assert x and others[1]
     x = aten.contiguous(x)
     directions, _, hidden = others[1].shape
-    return _in_cudnn(call, call.layer.kind, 1, prod(x.shape[:2]) * directions * hidden, x, [x, *others])
+    weights = sum(each.elements for each in others[:2] if each)
+    size = _Size(call.layer.kind, 1, x.shape[0], prod(x.shape[:2]) * directions * hidden, weights)
+    return _in_cudnn(call, size, x, [x, *others])
 
 
 @rule("Recurrent")
@@ -26,23 +40,30 @@ def all_layers(call: Call, x: Tensor, *others: Tensor) -> Sequence[Tensor]:
     """A captured nn.LSTM, nn.GRU or nn.RNN, which cuDNN runs in one call."""
     operands = [aten.to_half(each) for each in (x, *others)]
     packed = operands[0].like() if call.attribute("batch_first") else operands[0].contiguous()
-    return _in_cudnn(call, call.attribute("cell"), call.attribute("layers"), prod(call.shape), packed, operands)
+    steps = x.shape[1 if call.attribute("batch_first") and x.rank == 3 else 0]
+    weights = sum(each.elements for each in others if each.rank == 2)
+    size = _Size(call.attribute("cell"), call.attribute("layers"), steps, prod(call.shape), weights)
+    return _in_cudnn(call, size, packed, operands)
 
 
-def _in_cudnn(call: Call, cell: str, layers: int, values: int, x: Tensor, operands: Gradients) -> Sequence[Tensor]:
-    """`values` are in one layer's output."""
-    runtime = call.runtime
+def _in_cudnn(call: Call, size: _Size, x: Tensor, operands: Gradients) -> Sequence[Tensor]:
+    runtime, (cell, layers, steps, values, weights) = call.runtime, size
     runtime.note(f"{cell} layers are approximate: cuDNN doesn't publish the sizes of its workspace and reserve.")
-    outputs, trains = [x.new(shape) for shape in call.shapes], any(map(needs_grad, operands))
+    outputs, trains = [x.blank(shape) for shape in call.shapes], any(map(needs_grad, operands))
     space = Recurrence("forward" if trains else "inference", cell, values, x.dtype.bits // 8)
+    # Every weight multiplies every token, in TF32 where a convolution would. Each step reads the weights again.
+    work = Work(Kind.CONVOLUTION, x.dtype, launches=_LAUNCHES_PER_STEP * layers * steps)
+    operations, moved = 2 * prod(x.shape[:-1]) * weights, space.element_bytes * (2 * layers * values + steps * weights)
+    runtime.launch(work, operations, moved)
 
     def backward(grads: Tensor | Gradients, edges: Sequence[Edge | None], *_: Tensor) -> Gradients:
         gradients = from_any_gradient(grads, edges)
         runtime.scratch(space._replace(space="backward"))
+        runtime.launch(work, 2 * operations, 2 * moved)
         return gradients
 
     reserved = space._replace(space="reserve", values=layers * values)
-    reserve = x.new((reserved.likely_bytes * trains,), UINT8)
+    reserve = x.blank((reserved.likely_bytes * trains,), UINT8)
     if reserve.storage.buffer is not None:
         runtime.buffers.workspaces[reserve.storage.buffer] = reserved
     runtime.scratch(space)

@@ -10,7 +10,7 @@ from calc.network.layers import Layer
 from calc.network.registry import Registry
 from calc.network.shapes import TensorInfo
 from calc.simulate.pytorch.runtime import Runtime
-from calc.simulate.pytorch.tensor import Tensor, empty
+from calc.simulate.pytorch.tensor import Tensor, empty, kernel
 
 # A rule takes a Call and the layer's inputs, None for a Python number, and returns the layer's outputs.
 Rule = Callable[..., Tensor | Sequence[Tensor]]
@@ -47,10 +47,12 @@ class Call:
         return self.runtime.cast_with_model(self.tensors[self.shaped_like[index]].dtype)
 
     def new(self, index: int = 0) -> Tensor:
-        """An output as the network has it."""
+        """An output as the network has it, from a kernel that reads as much as it writes."""
         if not self.layer.outputs[index]:
             return empty(self.runtime, (0,), self.runtime.float_type)
-        return empty(self.runtime, self.shapes[index], self.dtype(index))
+        output = empty(self.runtime, self.shapes[index], self.dtype(index))
+        kernel(output, output)
+        return output
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return self.layer.attributes.get(name, default)

@@ -7,7 +7,8 @@ from calc.dtypes import Shape
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import record, record_several
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, reduce, result_type
+from calc.simulate.pytorch.strides import channels_last
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, kernel, reduce, result_type
 from calc.traces.events import Part
 
 
@@ -136,7 +137,10 @@ def _in_the_gradients_format(grad: Tensor, edges: Sequence[Edge], *_: object) ->
 
 
 def _concatenated(pieces: Sequence[Tensor], shape: Shape) -> Tensor:
-    return pieces[0].formatted(shape, all(piece.is_channels_last for piece in pieces), result_type(*pieces))
+    strides = channels_last(shape) if all(piece.is_channels_last for piece in pieces) else None
+    output = pieces[0].blank(shape, result_type(*pieces), strides)
+    kernel(output, *pieces)
+    return output
 
 
 def _with(extents: Shape, axis: int, value: int) -> Shape:

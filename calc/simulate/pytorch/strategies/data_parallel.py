@@ -33,6 +33,8 @@ class DataParallel(Strategy):
         for bucket in closed_when_full(self.module.state.values(), _BUCKET_BYTES, _BUCKET_BYTES):
             if len(bucket) > 1:
                 flat(bucket)
+        returning = self.trainable() if self.scenario.training else []  # as gradients
+        self.exchange(sum(each.bytes for each in (*self.module.state.values(), *returning)))
         # The first GPU's replica and its slice of the batch are views.
         own = {name: x.view(self.module.shapes.tensors[name].shape, x.strides) for name, x in inputs.items()}
         if parameters := self.trainable():

@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Sequence
 from functools import cached_property
 
+from calc.simulate.pytorch.autograd import when_backward_returns_here
 from calc.simulate.pytorch.module import Values
 from calc.simulate.pytorch.strategies.buckets import closed_when_full, flat
 from calc.simulate.pytorch.strategies.single import Strategy
@@ -32,7 +33,12 @@ class DistributedDataParallel(Strategy):
             self.runtime.part = Part.GRADIENTS
             self._buckets.clear()
             self._buckets += map(flat, closed_when_full(reversed(self.trainable()), _FIRST_BUCKET, _LATER_BUCKETS))
+        when_backward_returns_here(self.runtime, lambda: self.exchange(2 * self._gradient_bytes))
         return super().forward(inputs)
+
+    @property
+    def _gradient_bytes(self) -> int:
+        return sum(parameter.bytes for parameter in self.trainable())
 
 
 class ShardedOptimizer(DistributedDataParallel):
@@ -40,6 +46,9 @@ class ShardedOptimizer(DistributedDataParallel):
 
     def optimised(self) -> Sequence[Tensor]:
         return self._fullest_share
+
+    def after_step(self) -> None:
+        self.exchange(self._gradient_bytes)
 
     @cached_property
     def _fullest_share(self) -> list[Tensor]:

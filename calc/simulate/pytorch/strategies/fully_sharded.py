@@ -129,6 +129,8 @@ class FullySharded(Strategy):
         buffer = self._shards[names[0]].new((copies * sum(self._shards[name].bytes for name in names),), UINT8)
         self.runtime.stream = 0
         buffer.storage.relabel(part)
+        if copies > 1:
+            self.exchange(buffer.bytes)
         return buffer
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
+from calc.devices.work import TRANSFER
 from calc.errors import Error
 from calc.scenario import Scenario
 from calc.simulate.pytorch.losses import total_loss
@@ -61,6 +62,13 @@ class Strategy:
     def averaged(self) -> Iterable[Tensor]:
         """What an EMA copies."""
         return map(self.module.state.__getitem__, self.module.each(self.module.state))
+
+    def after_step(self) -> None:
+        """The optimizer has updated this GPU's parameters."""
+
+    def exchange(self, size: int) -> None:
+        """Gathering or scattering so many bytes in a ring. Summing them everywhere is one of each."""
+        self.runtime.launch(TRANSFER, 0, size * (1 - 1 / self.scenario.gpus))
 
     def after_validation(self) -> None:
         """No backward pass follows that forward pass."""

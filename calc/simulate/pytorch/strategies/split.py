@@ -4,8 +4,9 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+from calc.devices.work import TRANSFER
 from calc.errors import Error
-from calc.simulate.pytorch.autograd import record
+from calc.simulate.pytorch.autograd import needs_grad, record
 from calc.simulate.pytorch.module import Values
 from calc.simulate.pytorch.optimizers import RECIPES
 from calc.simulate.pytorch.strategies.single import Strategy
@@ -78,6 +79,7 @@ class SplitByLayers(Strategy):
 def _moved_here(x: Tensor) -> Tensor:
     source = x.storage.gpu
     copy = empty(x.runtime, x.shape, x.dtype)
+    x.runtime.launch(TRANSFER, 0, x.bytes * (1 + needs_grad(x)))
     return record(copy, [x], lambda grad, _: [empty(grad.runtime, grad.shape, grad.dtype, gpu=source)])
 
 

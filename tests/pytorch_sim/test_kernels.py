@@ -1,0 +1,90 @@
+"""The kernels that rules record, against what real PyTorch runs."""
+
+from copy import deepcopy
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import calc
+from calc.graph import example
+from tests import drycuda
+from tests.pytorch_sim.export import export
+from tests.pytorch_sim.real import carry_out
+from tests.pytorch_sim.rule_cases import CASES, IMAGE, TOKENS, Case, on
+from tests.pytorch_sim.test_rules import NEGLIGIBLE, examples, peak
+from tests.tools.compare import comparable, differences, simulated
+
+STEPS = 3  # that `carry_out` takes
+WORDS = ("linear", "product", "einsum", "convolution", "attention", "folded")
+BLOCKS = on(TOKENS, *(nn.Sequential(nn.Linear(256, 512), nn.Linear(512, 256), nn.Tanh()) for _ in range(9)))
+COUNTED = {name: case for name, case in CASES.items() if any(word in name for word in WORDS)} | {"blocks": BLOCKS}
+TRAINING = calc.Scenario(mode="train", batch=8, gpu="a100-80gb", optimizer="sgd", loss="mse", dropout=False)
+JOBS = [
+    *((name, job) for name in COUNTED for job in (calc.Scenario(batch=8, gpu="a100-80gb"), TRAINING)),
+    ("causal attention", replace(TRAINING, precision="amp-bf16")),
+    ("blocks", replace(TRAINING, checkpointing="blocks")),
+    ("blocks", replace(TRAINING, accumulate=7)),
+]
+IMAGES = {
+    "stem": on(IMAGE, nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(32, 32, 1)),
+    "depthwise": on(IMAGE, nn.Conv2d(16, 16, 3, groups=16), nn.Upsample(scale_factor=2), nn.Flatten(), nn.Tanh()),
+    "permuted": Case(IMAGE, lambda x, c, n: n(c(x).permute(0, 2, 3, 1)), nn.Conv2d(16, 64, 1), nn.Linear(64, 64)),
+}
+LAST = [replace(job, batch=32, channels_last=True) for job in (calc.Scenario(gpu="a100-80gb"), TRAINING)]
+
+
+def measure_all():
+    counts, events = {}, {}
+    for name, job in JOBS:
+        case = COUNTED[name] if not job.checkpointing else deepcopy(BLOCKS)
+        with FlopCounterMode(display=False) as counter:
+            carry_out(case, examples(case), job, blocks=case.formula.inner[0] if job.checkpointing else ())
+        counts[name, job] = counter.get_total_flops() // STEPS
+    for name, case in IMAGES.items():
+        for job in LAST:
+            torch._C._cuda_clearCublasWorkspaces()
+            events[name, job] = carry_out(case, examples(case), job, record=True).events
+            torch.cuda.memory._record_memory_history(None)
+            case.zero_grad()
+            case.cpu()
+    return counts, events
+
+
+@pytest.fixture(scope="module")
+def measured():
+    return drycuda.call(measure_all)
+
+
+@pytest.mark.parametrize("name", COUNTED)
+def test_the_operations_are_those_that_pytorch_counts(name, measured):
+    model = calc.load(export(COUNTED[name], examples(COUNTED[name])))
+    real = {job: count for (each, job), count in measured[0].items() if each == name}
+    if "depthwise" in name:  # the counter takes no notice of groups in the weight's gradient
+        real[TRAINING] = 3 * min(real.values())
+    assert {job: calc.estimate(model, job).timing.operations for job in real} == real
+    assert all(real.values())
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_channels_last_allocates_what_pytorch_does(name, measured):
+    content = export(IMAGES[name], examples(IMAGES[name]))
+    for job in LAST:
+        real, ours = (comparable(each, NEGLIGIBLE) for each in (measured[1][name, job], simulated(content, job)))
+        assert peak(ours) == pytest.approx(peak(real), rel=0.01), "\n".join(list(differences(real, ours))[:40])
+
+
+@pytest.mark.parametrize("name", ["bert", "smollm2"])
+def test_blocks_that_are_left_out_count_as_if_each_were_simulated(name, monkeypatch):
+    job = replace(TRAINING, loss=None, optimizer="adamw", precision="amp-bf16", checkpointing="blocks", sequence=128)
+    abridged = calc.estimate(example(name), job)
+    monkeypatch.setattr("calc.network.network.abridge", lambda *_: None)
+    whole = calc.estimate(example(name), job)
+
+    assert len(abridged._trace.kernels[0].log) < 0.6 * len(whole._trace.kernels[0].log)
+    assert abridged.step_seconds == pytest.approx(whole.step_seconds)
+    assert [row.operations for row in abridged.activations] == [row.operations for row in whole.activations]
+    assert [row.seconds for row in abridged.activations] == pytest.approx([row.seconds for row in whole.activations])
+    assert sum(row.operations for row in abridged.activations) == abridged.timing.operations

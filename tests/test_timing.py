@@ -1,0 +1,171 @@
+"""How the time follows from the job and the card. tests/pytorch_sim/test_kernels.py checks what is counted."""
+
+import json
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+import calc
+from calc import advice, tables
+from calc.cli import main
+from calc.devices import cards
+from calc.devices.rates import published_peaks
+from calc.devices.store import save
+from calc.graph import example, mlp
+from tests.devices.profiles import profile
+
+model = cache(example)
+WIDE = "8192,8192,8192,8192"
+
+
+def timed(name, **settings):
+    job = calc.Scenario(**{"gpu": "a100-80gb", **settings})
+    return calc.estimate(mlp(name) if "," in name else model(name), job)
+
+
+def seconds(name, **settings):
+    return timed(name, **settings).step_seconds
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "bound"),
+    [(WIDE, 8192, "compute"), (WIDE, 1, "memory bandwidth"), ("resnet18", 1, "the host")],
+)
+def test_what_bounds_a_job(name, batch, bound):
+    result = timed(name, batch=batch, precision="fp16")
+    assert result.timing.bound == bound
+    assert result.low_seconds < result.step_seconds < result.high_seconds
+    assert any(note.guess for note in result.time_notes) == (bound == "the host")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_no_card_beats_its_peaks_or_falls_far_below_them(precision):
+    for card in cards():
+        peaks = published_peaks()[card.id]
+        if (peak := peaks.fp32 if precision == "fp32" or peaks.half == 0 else peaks.half) is not None:
+            large, small = (timed(WIDE, batch=batch, precision=precision, gpu=card.id) for batch in (16384, 1))
+            assert 0.25 < large.timing.operations / large.step_seconds / peak < 1, card.id
+            assert small.parts["weights"] / small.step_seconds < peaks.bandwidth, card.id
+
+
+def test_tensor_cores_serve_only_the_types_that_a_card_has():
+    def gain(name, gpu, precision):
+        return seconds(name, batch=256, gpu=gpu) / seconds(name, batch=256, gpu=gpu, precision=precision)
+
+    assert gain(WIDE, "t4", "fp16") > 2 and gain(WIDE, "a100-80gb", "bf16") > 8
+    assert gain(WIDE, "t4", "bf16") < 1.1 and gain(WIDE, "gtx-1080-ti", "fp16") < 1.1
+    assert gain("vgg16", "a100-80gb", "fp16") < 2.2  # its fp32 convolutions are TF32 already
+
+
+def test_channels_last_saves_time_only_on_tensor_cores():
+    def gain(gpu):
+        return seconds("vgg16", batch=64, gpu=gpu) / seconds("vgg16", batch=64, gpu=gpu, channels_last=True)
+
+    assert gain("a100-80gb") > 1.15 and gain("v100-16gb") == pytest.approx(1, abs=0.02)
+
+
+def test_a_step_holds_its_micro_steps_and_no_validation():
+    job = {"mode": "train", "batch": 128}
+    one, many = timed("resnet18", **job), timed("resnet18", **job, accumulate=100)
+    assert many.timing.samples == 12800
+    assert many.timing.samples_per_second == pytest.approx(one.timing.samples_per_second, rel=0.05)
+    assert seconds("resnet18", **job, validation_batch=512) == one.step_seconds
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2", "fsdp", "data-parallel", "split"])
+def test_communication_is_a_marked_guess(strategy):
+    job = {"mode": "train", "batch": 1, "gpu": "rtx-4090", "precision": "amp-bf16"}
+    alone, shared = timed("vgg16", **job), timed("vgg16", **job, gpus=4, strategy=strategy)
+    assert any(note.guess and "exchange" in note.text for note in shared.time_notes)
+    assert shared.timing.samples == (1 if strategy == "split" else 4)
+    if strategy != "split":  # half a gigabyte of gradients takes far longer over PCIe than one image does
+        assert shared.timing.bound == "communication" and shared.step_seconds > 2 * alone.step_seconds
+
+
+def test_models_in_one_process_take_turns():
+    jobs = [(model("resnet18"), calc.Scenario(batch=batch, gpu="t4")) for batch in (8, 64)]
+    together = calc.estimate_together(jobs)
+    assert together.step_seconds == pytest.approx(sum(calc.estimate(*job).step_seconds for job in jobs))
+    assert sum(row["operations"] for row in tables.activation_table(together, 1).rows) == together.timing.operations
+
+
+@pytest.mark.parametrize(
+    ("settings", "why"),
+    [
+        ({"gpu": None}, "without a card"),
+        ({"gpu": "cpu"}, "calibrate"),
+        ({"gpu": "gb10", "precision": "fp16"}, "no known rate"),
+        ({"allocator": "onnxruntime"}, "only PyTorch"),
+        ({"allocator": "tensorflow"}, "only PyTorch"),
+    ],
+)
+def test_what_nothing_backs_has_no_time_and_says_why(settings, why):
+    result = timed("784,100,10", **settings)
+    assert (result.step_seconds, result.low_seconds, result.timing, advice.epoch(result, 10, 1)) == (None,) * 4
+    assert why in advice.time_sentence(result)
+    assert {row["seconds"] for row in tables.activation_table(result, 1).rows} == {None}
+
+
+@pytest.mark.parametrize("price", [2.5, "2.5", "$2.50/h", "2,50 €", " 2.5 USD per hour"])
+def test_an_epoch_costs_its_hours_on_every_gpu(price):
+    result = timed("resnet18", mode="train", batch=100, gpus=2)
+    epoch = advice.epoch(result, "1,000,001", price)
+    assert (epoch.steps, epoch.seconds) == (5001, 5001 * result.step_seconds)
+    assert epoch.cost == pytest.approx(2 * 2.5 * epoch.seconds / 3600)
+
+
+@pytest.mark.parametrize("price", ["cheap", "-1", "1,200", "2/day", float("nan"), ""])
+def test_what_is_no_price_is_refused(price):
+    with pytest.raises(calc.Error, match="price"):
+        advice.epoch(timed("784,10"), 10, price)
+
+
+def test_remedies_state_their_time_and_the_faster_of_the_mildest_comes_first():
+    job = calc.Scenario(mode="train", batch=256, gpu="t4")
+    before = calc.estimate(model("resnet50"), job).timing.samples_per_second
+    mildest = advice.remedies(model("resnet50"), job).ranked[:3]
+    assert [each.title.split()[0] for each in mildest] == ["Use", "Accumulate", "Checkpoint"]
+    for each in mildest:
+        after = calc.estimate(model("resnet50"), each.scenario).timing.samples_per_second
+        assert each.slowdown == pytest.approx(before / after)
+    assert "less time" in mildest[0].cost and f"{mildest[2].slowdown - 1:.0%} more time" in mildest[2].cost
+
+
+def test_the_faster_remedy_comes_first_whatever_the_lists_order():
+    job = calc.Scenario(batch=1100, gpu="t4")
+    assert [each.title.split()[0] for each in advice.remedies(model("resnet50"), job).ranked[:2]] == ["Convert", "Run"]
+
+
+def test_the_commands_give_the_time(capsys):
+    main(["gpus", WIDE, "--batch", "200000", "--fastest", "--json"])
+    times = [row["step_seconds"] for row in json.loads(capsys.readouterr().out)["rows"]]
+    known = sorted(filter(None, times))
+    assert times == known + [None] * (len(times) - len(known)) and 0 < len(known) < len(times)
+
+    main(["estimate", WIDE, "--batch", "50", "--gpu", "t4", "--samples", "1k", "--price", "3600", "--json"])
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["epoch"]["cost"] == pytest.approx(20 * printed["step_seconds"])
+
+
+def timings(product_seconds):
+    rows = [("stream", 0, 10**9, 0.01), ("strided", 10**9, 0, 0.01), ("launch", 6, 0, 6e-5)]
+    rows.append(("product", 10**12, 0, product_seconds))
+    return [dict(zip(("kind", "operations", "bytes", "seconds"), row, strict=True), dtype="float32") for row in rows]
+
+
+def test_a_profiles_rates_replace_the_catalogues(tmp_path, monkeypatch):
+    monkeypatch.setenv("VRAMPLAN_HOME", str(tmp_path))
+    job, listed = {"batch": 8192, "gpu": "t4"}, seconds(WIDE, batch=8192, gpu="t4")
+    t4 = {"name": "Tesla T4", "total_bytes": 15 * 2**30, "usable_bytes": 14 * 2**30}
+    save(profile(t4))  # as version 1 stored it, without rates
+    assert seconds(WIDE, **job) == listed
+
+    save(profile(t4, timings=timings(1.0)))
+    measured = timed(WIDE, **job)
+    assert measured.step_seconds == pytest.approx(measured.timing.operations / 10**12, rel=0.02)
+    assert "measured on 2026-03-14" in measured.time_notes[0].text
+    assert calc.estimate(mlp(WIDE), replace(measured.scenario, calibration="default")).step_seconds == listed
+
+    save(too_fast := profile(t4, timings=timings(0.01)))
+    assert "can't pass" in too_fast.implausibility and seconds(WIDE, **job) == listed
