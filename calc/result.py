@@ -61,6 +61,7 @@ class Estimate:
     _histories: Sequence[History] = field(repr=False, compare=False)  # the fullest GPU's first
     _rates: Rates | None = field(default=None, repr=False, compare=False)
     server: Server | None = None  # under vLLM, on a card or a budget
+    _paged_bytes: int = field(default=0, repr=False, compare=False)  # vLLM's cache, which is beside the trace
 
     @property
     def cache_tokens(self) -> int | None:
@@ -117,14 +118,19 @@ class Estimate:
             most, left = levels.get(layer.name, (left, left))  # a view has no events of its own
             operations, seconds = next(costs, (None, None))
             own = {each.name: getattr(layer, each.name) for each in fields(layer)}
-            rows.append(ActivationRow(**own, live_bytes=most, operations=operations, seconds=seconds))
+            rows.append(
+                ActivationRow(**own, live_bytes=most + self._paged_bytes, operations=operations, seconds=seconds)
+            )
         return rows
 
     @cached_property
     @gc_paused()
     def timeline(self) -> Sequence[Point]:
         """Memory by part over one step: a point for each layer in each phase, at that layer's fullest."""
-        return self._histories[0].timeline(self._step_shown, self._trace.layer_names)
+        points, paged = self._histories[0].timeline(self._step_shown, self._trace.layer_names), self._paged_bytes
+        if paged:
+            return [Point(moment, {**parts, "kv_cache": paged}, reserved + paged) for moment, parts, reserved in points]
+        return points
 
     @property
     def _step_shown(self) -> int:

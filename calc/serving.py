@@ -66,6 +66,7 @@ class Deployment:
             parts={**profiled.parts, Part.KV_CACHE.value: cache, "slack": 0, "context": outside},
             gpu_bytes=(allocated + outside,),
             notes=tuple(self._notes()),
+            _paged_bytes=cache,
             server=self._server if self._capacity is not None else None,
         )
 

@@ -69,12 +69,13 @@ class Scenario:
         Group.JOB, "sizes", models=["context"])
     shapes: Mapping[str, Shape] = setting(
         Shapes(), "Shapes", "The shape of an input, or of a tensor whose size the file leaves open, like x=1x3x48x320.",
-        Group.SHAPES, "sizes", default={})
+        Group.SHAPES, "sizes", default={}, when=_NOT_VLLM, models=["graph"])
 
     precision: str | None = setting(
         Choice({"fp32": "fp32", "fp16": "Pure fp16", "bf16": "Pure bf16", "amp-fp16": "Autocast fp16",
                 "amp-bf16": "Autocast bf16"},
-               synonyms={"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}),
+               synonyms={"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"},
+               when=dict.fromkeys(("amp-fp16", "amp-bf16"), _NOT_VLLM)),
         "Precision", "Autocast (amp) keeps the weights in fp32. The others cast them too.", Group.JOB, "trace",
         unset="as stored")
     quantize: str | None = setting(
@@ -94,7 +95,7 @@ class Scenario:
         Group.SHAPES, "trace", default=False, models=["image"], pytorch_only=True)
     cut: str | None = setting(
         LayerName(), "Cut the model after", "The last module or layer that runs, for a backbone without its head.",
-        Group.SHAPES, "network", unset="no cut")
+        Group.SHAPES, "network", unset="no cut", when=_NOT_VLLM)
 
     # Training
     optimizer: str | None = setting(
@@ -163,7 +164,7 @@ class Scenario:
                 "onnxruntime": "ONNX Runtime", "onnxruntime-exact": "ONNX Runtime, exact arena",
                 "tensorflow": "TensorFlow (approximate)"}),
         "Framework and allocator", "Automatic is PyTorch, or ONNX Runtime for a graph that only it can run.",
-        Group.MACHINE, "trace", unset=_AUTOMATIC)
+        Group.MACHINE, "trace", unset=_AUTOMATIC, when=_NOT_VLLM, ignored_elsewhere=True)
     gpu: str | None = setting(
         CardName(), "Card", "One that 'vramplan gpus' lists, like t4 or 'RTX 4090'; or cpu.", Group.JOB, "card")
     budget: int | None = setting(
@@ -179,20 +180,20 @@ class Scenario:
         Group.MACHINE, "card", default="auto")
     torch_version: str | None = setting(
         TorchVersion(), "PyTorch version", "The release, like 2.13. It decides which attention kernel runs.",
-        Group.MACHINE, "trace", unset="the profile's or the file's")
+        Group.MACHINE, "trace", unset="the profile's or the file's", when=_NOT_VLLM, ignored_elsewhere=True)
 
     # What the export hid. Left out, each is read from the evidence in the file.
     batchnorm: bool | None = setting(
         Switch("Folded by the export", "None was folded"), "BatchNorm",
         "The export folded BatchNorm into the convolutions, though PyTorch runs it as a layer of its own.",
-        Group.ASSUMPTIONS, "network", unset=_AUTOMATIC)
+        Group.ASSUMPTIONS, "network", unset=_AUTOMATIC, when=_NOT_VLLM, models=["graph"])
     attention: str | None = setting(
         Choice({"fused": "Fused", "eager": "Eager"}), "Attention",
         "Eager attention keeps a square matrix for each head. The fused kernel does not.",
-        Group.ASSUMPTIONS, "network", unset=_AUTOMATIC)
+        Group.ASSUMPTIONS, "network", unset=_AUTOMATIC, when=_NOT_VLLM)
     tied_embeddings: bool | None = setting(
         Switch("Tied", "Not tied"), "Embeddings", "The output layer shares the embedding table.",
-        Group.ASSUMPTIONS, "network", unset=_AUTOMATIC)
+        Group.ASSUMPTIONS, "network", unset=_AUTOMATIC, when=_NOT_VLLM)
     dropout: bool | None = setting(
         Switch("With dropout", "No dropout"), "Dropout", "The model trains with dropout, which an export drops.",
         Group.ASSUMPTIONS, "network", unset=_AUTOMATIC, when=_TRAINING, ignored_elsewhere=True)
@@ -276,8 +277,8 @@ class Scenario:
             for name in _PYTORCH_ONLY:
                 if getattr(self, name):
                     raise Error(f"{name} is simulated for PyTorch only. Choose the pytorch allocator, or leave it out.")
-        if self.serving and (self.autocast or self.gpu == "cpu" or self.framework != "pytorch"):
-            raise Error("vLLM runs on a GPU, in PyTorch and without autocast. Choose a card, and bf16 or fp16.")
+        if self.serving and (self.gpu == "cpu" or self.allocator not in (None, "pytorch")):
+            raise Error("vLLM runs on a GPU, with PyTorch's allocator. Choose a card, and leave allocator out.")
         if self.generate and self.kv_cache is False:
             raise Error("generate is simulated with its cache. Leave kv_cache out, or estimate one forward pass.")
         if self.training and self.quantize and not self.lora:

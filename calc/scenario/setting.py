@@ -103,6 +103,8 @@ def _refusal(subject: str, name: str, other: str, allowed: Collection[Any]) -> s
         (mode,) = allowed
         activity = "training" if mode == "train" else "inference"
         return f"{subject} applies to {activity} only. Set mode to {mode}, or leave {name} out."
+    if other == "loop" and None in allowed:
+        return f"{subject} does not apply under vLLM. Leave {name} out, or change loop."
     values = (allowed.start, "more") if isinstance(allowed, range) else allowed
     words = ("unset" if each is None else str(each) for each in values)
     return f"{subject} applies only where {other} is {' or '.join(words)}. Change {other}, or leave {name} out."

@@ -52,11 +52,11 @@ class Query:
 
 
 def traits_of(model: Model, serving: bool = False) -> set[str]:
-    """What a field's `models` can ask for: each size that it has, "no cache" if it takes none, and "config"."""
+    """What a field's `models` can ask for: each size that it has, "no cache" if it takes none, "graph" or "config"."""
     sizes = advice.adjustable_sizes(model)
     if model.from_config:
         return {"batch", "sequence", "config", "no cache", *(("context",) if serving else ())}
-    return {*sizes, *(() if "context" in sizes else ("no cache",))}
+    return {"graph", *sizes, *(() if "context" in sizes else ("no cache",))}
 
 
 class Draft:

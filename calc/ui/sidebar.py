@@ -47,7 +47,7 @@ model.export("model.onnx", format="onnx")""",
 def essentials() -> None:
     st.title("vramplan", anchor=False)
     with st.container(gap=None, key="uploading"):
-        st.file_uploader("Upload an ONNX file or a config.json", key="upload", on_change=_take_upload)
+        st.file_uploader("ONNX file or config.json", key="upload", on_change=_take_upload)
         with st.popover("No ONNX file?", type="tertiary"):
             _export_help()
     draft = own_draft(state.settings())

@@ -13,10 +13,15 @@ from calc.ui import state
 _SWITCH = Switch()
 
 
+class _Labels(dict[str, str]):
+    def __missing__(self, typed: str) -> str:
+        return typed
+
+
 def choice(name: str, label: str, options: Mapping[str, str], shown: str | None = None, **looks: Any) -> str:
     """`options` holds each text's label. One that isn't among them shows as the first."""
     picked = _among(options, name, shown)
-    st.selectbox(label, list(options), format_func=lambda each: options.get(each, each), **_tied(name, picked, looks))
+    st.selectbox(label, list(options), format_func=_Labels(options).__getitem__, **_tied(name, picked, looks))
     return picked
 
 

@@ -35,6 +35,7 @@ def test_the_cache_is_as_published(name, settings, tokens):
     assert result.cache_tokens == pytest.approx(tokens, rel=0.005)
     assert result.server.low_cache_tokens <= tokens <= result.server.high_cache_tokens
     assert sum(result.parts.values()) == result.process_bytes <= result.capacity_bytes
+    assert max(sum(point.parts.values()) for point in result.timeline) == result.allocated_bytes
 
 
 def test_a_server_that_was_published_as_failing_is_not_said_to_fit():

@@ -12,6 +12,9 @@ KINDS = {
     "encoder": {"model": "bert_base"},
     "decoder": {"model": "gpt2", "mode": "infer"},
     "widths": TINY,
+    "fine-tuning": {"model": "llama3_2_1b", "lora": 8},
+    "generating": {"model": "llama3_2_1b", "mode": "infer", "generate": 2},
+    "serving": {"model": "llama3_2_1b", "mode": "infer", "loop": "vllm"},
 }
 
 

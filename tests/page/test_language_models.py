@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 import calc
 from calc import advice
+from calc.ui.faults import FAULT
 from tests.language_models.configs import LLAMA, model_of
 from tests.language_models.hub import stand_in
 from tests.page import browser
@@ -47,6 +48,7 @@ def shows(page, **settings):
     sentence = advice.verdict_sentence(calc.estimate(model_of(), calc.Scenario(gpu="a10", **settings)))
     expect(page.locator(".st-key-verdict")).to_contain_text(sentence)
     browser.settle(page)
+    assert FAULT not in page.inner_text("body")
 
 
 def offered(page):

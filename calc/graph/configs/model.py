@@ -50,13 +50,13 @@ class LanguageModel(Model):
         sizes, notes = sizes_asked(self, scenario)
         if scenario.serving:
             sizes, notes = self._served_sizes(scenario)
-        elif sizes.context and not variant.cache:
+            as_prompts = Sizes(batch=sizes.batch, sequence=sizes.context)
+            return replace(shapes_of(self._net(variant), as_prompts, notes, variant), sizes=sizes)
+        if sizes.context and not variant.cache:
             raise Error(
                 "context is what a KV cache holds, and this job keeps none. Set sequence for a sample's length."
             )
-        elif (
-            length := (sizes.context or 0) + (sizes.sequence or 0) + (scenario.generate or 0)
-        ) > self.decoder.positions:
+        if (length := (sizes.context or 0) + (sizes.sequence or 0) + (scenario.generate or 0)) > self.decoder.positions:
             text = f"{length:,} tokens are more than the {self.decoder.positions:,} that the model was made for."
             notes += (Note(f"{text} It runs, but it may write nonsense.", setting="sequence"),)
         return shapes_of(self._net(variant), sizes, notes, variant)
