@@ -154,7 +154,7 @@ def _widths() -> None:
 
 
 def _export_help() -> None:
-    st.markdown("**Capture** a PyTorch module where its code runs, and upload that file. Either way needs no GPU.")
+    st.markdown("**Capture** a PyTorch module where its code runs, and upload that file. It needs no GPU.")
     for language, code in _CAPTURES.items():
         st.code(code, language)
     st.markdown("Or **export** it, which leaves more to guess. Weights aren't read, so leave out any `.data` file.")

@@ -37,7 +37,7 @@ def trace(model: Model, scenario: Scenario) -> Trace:
     """It runs the file's own graph, not the layers that were recovered from it."""
     file = model.exported if isinstance(model, Perceptron) else model
     if not isinstance(file, OnnxModel):
-        raise Error(f"ONNX Runtime runs ONNX files, and {model.name} is not one. Choose the pytorch allocator.")
+        raise Error(f"ONNX Runtime runs exported graphs, and {model.name} is not one. Choose the pytorch allocator.")
     graph, dtype = file.shapes(scenario), scenario.float_type
     plan = _plan(file, graph, scenario)
 

@@ -84,7 +84,7 @@ def _each_gpu(estimate: Estimate) -> None:
 
 def _assumptions(query: Query, estimate: Estimate) -> None:
     """Each that can be overruled has its control beside it."""
-    display.heading("What was assumed", "An export hides some of what PyTorch does. Overrule what you know better.")
+    display.heading("What was assumed", "No file shows all that a job does. Overrule what you know better.")
     draft = own_draft(state.settings())
     offered = [] if query.beside else draft.applicable(controls.ASSUMPTIONS)  # a note might be about another model
     overrulable = {control.name: control for control in offered}
