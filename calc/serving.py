@@ -9,6 +9,7 @@ from calc.allocators import replay
 from calc.devices import Card, Correction
 from calc.devices.hardware import Hardware
 from calc.dtypes import FLOAT32
+from calc.errors import Error
 from calc.evaluation import Placement, Probe, evaluate, workspace_sizes
 from calc.graph.configs.model import LanguageModel
 from calc.notes import Note
@@ -30,6 +31,10 @@ _GRAPHS, _MOST_GRAPHS = 600 * MIB, 1950 * MIB  # half as much under the smaller 
 _PROFILE_MARGIN = 0.1  # torch.compile plans the pass's buffers in its own way
 
 
+def runs_vllm(card: Card | None) -> bool:
+    return card is None or card.compute_capability >= (7, 0)
+
+
 @dataclass(frozen=True)
 class Deployment:
     """`scenario` has its sizes filled in."""
@@ -38,6 +43,10 @@ class Deployment:
     scenario: Scenario
     card: Card | None
     correction: Correction
+
+    def __post_init__(self) -> None:
+        if self.card and not runs_vllm(self.card):
+            raise Error(f"vLLM needs compute capability 7.0, which the {self.card.name} lacks. Use generate instead.")
 
     def probe(self) -> Probe:
         return Probe(bool(self._fits), self._server.needed_bytes, self._server.allowed_bytes)

@@ -6,6 +6,7 @@ from calc.advice.diagnosis.extrapolation import Curve, Extrapolation, Reading, a
 from calc.advice.diagnosis.reported_peaks import CarriedReading, carry_over
 from calc.advice.epochs import Epoch, epoch
 from calc.advice.estimator import Beside, Progress, estimate_beside
+from calc.advice.fits import Fits, ModelRow, Way, fits
 from calc.advice.planning import Plan, plan
 from calc.advice.remedy.ranking import Remedies, Remedy, remedies
 from calc.advice.reports.commands import command
@@ -24,47 +25,10 @@ from calc.advice.searches.sizes import Size, adjustable_sizes, amount_of, format
 from calc.advice.searches.sweeps import Point, Sweep, difference, sweep
 
 __all__ = [
-    "FIGURE_NAMES",
-    "PART_NAMES",
-    "Beside",
-    "CardComparison",
-    "CardRow",
-    "CarriedReading",
-    "Curve",
-    "DatasetMemory",
-    "Diagnosis",
-    "Epoch",
-    "Extrapolation",
-    "Limit",
-    "Plan",
-    "Point",
-    "Progress",
-    "Reading",
-    "Remedies",
-    "Remedy",
-    "Size",
-    "Sweep",
-    "adjustable_sizes",
-    "amount_of",
-    "anchor",
-    "carry_over",
-    "command",
-    "compare_cards",
-    "dataset_memory",
-    "describe",
-    "difference",
-    "epoch",
-    "estimate_beside",
-    "explain",
-    "format_size",
-    "headroom_bytes",
-    "largest_batch",
-    "limit",
-    "peak_sentence",
-    "plan",
-    "remedies",
-    "report",
-    "sweep",
-    "time_sentence",
-    "verdict_sentence",
+    "FIGURE_NAMES", "PART_NAMES", "Beside", "CardComparison", "CardRow", "CarriedReading", "Curve", "DatasetMemory",
+    "Diagnosis", "Epoch", "Extrapolation", "Fits", "Limit", "ModelRow", "Plan", "Point", "Progress", "Reading",
+    "Remedies", "Remedy", "Size", "Sweep", "Way", "adjustable_sizes", "amount_of", "anchor", "carry_over", "command",
+    "compare_cards", "dataset_memory", "describe", "difference", "epoch", "estimate_beside", "explain", "fits",
+    "format_size", "headroom_bytes", "largest_batch", "limit", "peak_sentence", "plan", "remedies", "report", "sweep",
+    "time_sentence", "verdict_sentence",
 ]  # fmt: skip

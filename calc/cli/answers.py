@@ -105,6 +105,14 @@ def gpus(
     return 0
 
 
+def fits(gpu: str | None, budget: str | None, occupied: str | None, form: str) -> int:
+    place: Settings = {"gpu": gpu, "budget": budget, "occupied": occupied}
+    with progress_bar("Trying each model") as progress:
+        found = advice.fits(Scenario(**place), progress)
+    _show(form, document(found), layout.of_fits(found))
+    return 0
+
+
 def sweep(name: str, settings: Settings, setting: str, words: Sequence[str], form: str) -> int:
     request, field = inputs.request_from([name], settings), inputs.field_from(setting)
     with progress_bar("Sweeping") as progress:

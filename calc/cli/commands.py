@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from calc.cli.flags import Settings, with_scenario_flags
+from calc.scenario import SETTINGS
 
 app = typer.Typer(
     add_completion=False,
@@ -42,7 +43,7 @@ def vramplan(
         bool, typer.Option("--version", metavar="", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """How much GPU memory a model needs, whether it fits, and what to change: from its ONNX file alone."""
+    """How much GPU memory a model needs, whether it fits, and what to change. It needs no GPU."""
 
 
 @app.command()
@@ -114,6 +115,19 @@ def gpus(
     from calc.cli import answers
 
     return answers.gpus(models or [], settings, allocated, reserved, fastest, answers.form(json=as_json))
+
+
+@app.command()
+def fits(
+    gpu: Annotated[str | None, typer.Option(metavar="CARD", help=SETTINGS["gpu"].help)] = None,
+    budget: Annotated[str | None, typer.Option(metavar="SIZE", help=SETTINGS["budget"].help)] = None,
+    occupied: Annotated[str | None, typer.Option(metavar="SIZE", help=SETTINGS["occupied"].help)] = None,
+    as_json: Json = False,
+) -> int:
+    """What a card can run: the mildest way to serve and to fine-tune each language model of the gallery."""
+    from calc.cli import answers
+
+    return answers.fits(gpu, budget, occupied, answers.form(json=as_json))
 
 
 @app.command()

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from calc.advice.diagnosis import FIGURE_NAMES, Diagnosis
 from calc.advice.diagnosis.extrapolation import Extrapolation
+from calc.advice.fits import HOW_IT_IS_RUN, Fits, Way
 from calc.advice.planning import Plan
 from calc.advice.remedy.ranking import Remedies
 from calc.advice.reports.wording import PART_NAMES, describe, peak_sentence, time_sentence, verdict_sentence
@@ -159,6 +160,18 @@ def of_comparison(comparison: CardComparison) -> Iterator[Block]:
             f"Each batch fits, and is within about {TOLERANCE:.0%} of the limit. It leaves no margin.", "aside"
         )
     yield Paragraph(comparison.sentence, "strong")
+
+
+def of_fits(found: Fits) -> Iterator[Block]:
+    def cells(way: Way | None) -> tuple[str, str]:
+        return (way.label + " (tight)" * (way.verdict == "tight"), f"{way.longest:,}") if way else ("no", "")
+
+    rows = [
+        (row.name, f"{row.parameters / 1e9:.1f}B", *cells(row.serving), *cells(row.fine_tuning)) for row in found.rows
+    ]
+    yield Grid(("Model", ">Size", "Serve", ">Context", "Fine-tune", ">Sequence"), rows)
+    yield Paragraph(HOW_IT_IS_RUN, "aside")
+    yield Paragraph(found.sentence, "strong")
 
 
 def of_sweep(sweep: Sweep) -> Iterator[Block]:

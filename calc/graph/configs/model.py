@@ -1,6 +1,8 @@
 """A language model, known by its config alone."""
 
 from dataclasses import replace
+from functools import cached_property
+from math import prod
 
 from calc.dtypes import INT64
 from calc.errors import Error
@@ -35,6 +37,10 @@ class LanguageModel(Model):
     @property
     def default_sizes(self) -> Sizes:
         return Sizes(batch=1, sequence=min(_USUAL_SEQUENCE, self.decoder.positions), context=0)
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(prod(each.shape) for each in self._net(self._variant(Scenario(mode="train"))).stored.values())
 
     def shapes(self, scenario: Scenario) -> Shapes:
         if scenario.framework == "onnxruntime":

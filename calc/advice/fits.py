@@ -1,0 +1,122 @@
+"""What one card can run: the gallery's language models, each with the mildest way to serve it and to fine-tune it."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from functools import cache
+
+from calc.advice.estimator import Estimator, Progress, no_progress
+from calc.advice.searches.cards import has_bf16
+from calc.devices import HOST, Card, find_card
+from calc.errors import Error
+from calc.graph import example, gallery, gallery_names
+from calc.graph.configs.model import LanguageModel
+from calc.scenario import Scenario
+from calc.serving import runs_vllm
+from calc.text import counted
+
+SHORTEST_SERVED, SHORTEST_TUNED = 4096, 1024  # tokens: a way that leaves room for fewer is of little use
+HOW_IT_IS_RUN = (
+    f"Each is the mildest way that leaves room for {SHORTEST_SERVED:,} tokens to serve or {SHORTEST_TUNED:,} to "
+    "fine-tune, at batch 1. Serving is with vLLM, or with generate on a card too old for that. Fine-tuning is with "
+    "Trainer in half precision, with checkpointing."
+)
+
+_LENGTHS = sorted(length << doublings for length in (1024, 1536) for doublings in range(18))
+_PLACE = ("gpu", "budget", "occupied", "calibration")
+
+
+@dataclass(frozen=True)
+class Way:
+    label: str
+    longest: int  # tokens, at batch 1: a round number, or the model's own limit
+    verdict: str  # at that length. It is tight only where no way fits
+    scenario: Scenario
+
+
+@dataclass(frozen=True)
+class ModelRow:
+    name: str  # in the gallery
+    title: str
+    parameters: int
+    serving: Way | None
+    fine_tuning: Way | None
+
+
+@dataclass(frozen=True)
+class Fits:
+    rows: tuple[ModelRow, ...]  # the smallest model first
+
+    @property
+    def sentence(self) -> str:
+        served = [row for row in self.rows if row.serving]
+        tuned = [row for row in self.rows if row.fine_tuning]
+        if not (served or tuned):
+            return "None of these models fits."
+        serves = f"serves {counted(len(served), 'model')}" + (f", up to {served[-1].title}" if served else "")
+        tunes = f"fine-tunes {len(tuned)}, up to {tuned[-1].title}" if tuned else "fine-tunes none"
+        return f"Of these {len(self.rows)}, it {serves}, and {tunes}."
+
+
+def fits(scenario: Scenario, progress: Progress = no_progress) -> Fits:
+    """Of the scenario it reads only where the jobs run: the card, the budget, and what others hold."""
+    if not (scenario.gpu or scenario.budget) or scenario.gpu == HOST:
+        raise Error("There is no card to fill. Set gpu to a card, like rtx-4090, or budget to an amount, like 8GiB.")
+    place = Scenario(**{name: getattr(scenario, name) for name in _PLACE})
+    card = find_card(scenario.gpu, scenario.calibration) if scenario.gpu else None
+    names = [name for name, path in zip(gallery_names(), gallery().values(), strict=True) if path.suffix == ".json"]
+    rows: list[ModelRow] = []
+    for name in names:
+        progress(len(rows), len(names))
+        model = example(name)
+        assert isinstance(model, LanguageModel)
+        serving = _mildest(model, _ways_to_serve(place, card, bool(model.decoder.quantisation)), SHORTEST_SERVED)
+        tuning = _mildest(model, _ways_to_tune(place, card, bool(model.decoder.quantisation)), SHORTEST_TUNED)
+        rows.append(ModelRow(name, model.name, model.parameters, serving, tuning))
+    progress(len(names), len(names))
+    return Fits(tuple(sorted(rows, key=lambda row: row.parameters)))
+
+
+def _ways_to_serve(place: Scenario, card: Card | None, quantised: bool) -> dict[str, Scenario]:
+    if runs_vllm(card):
+        job, narrower = replace(place, loop="vllm"), ("fp8" if not card or has_bf16(card) else "int8", "gptq-int4")
+    else:
+        job, narrower = replace(place, generate=1, precision="fp16"), ("int8", "int4")
+    formats = {"as stored": None} | ({} if quantised else dict(zip(("8-bit", "4-bit"), narrower, strict=True)))
+    return {label: replace(job, quantize=each) for label, each in formats.items()}
+
+
+def _ways_to_tune(place: Scenario, card: Card | None, quantised: bool) -> dict[str, Scenario]:
+    """Under Trainer, with checkpointing. fp16 weights don't train, so without bf16 the full way keeps them in fp32."""
+    half = "bf16" if not card or has_bf16(card) else "fp16"
+    job = replace(place, mode="train", loop="trainer", checkpointing="blocks", precision=half)
+    ways = {"full": job if half == "bf16" else replace(job, precision="amp-fp16"), "LoRA": replace(job, lora=16)}
+    return ways if quantised else ways | {"QLoRA": replace(job, lora=16, quantize="int4-double")}
+
+
+def _mildest(model: LanguageModel, ways: dict[str, Scenario], shortest: int) -> Way | None:
+    most = model.decoder.positions
+    lengths = [*(length for length in _LENGTHS if shortest <= length < most), most]
+
+    @cache
+    def verdict(job: Scenario) -> str | None:
+        return None if _weights_alone_overflow(model, job) else Estimator(model, ()).for_verdict(job).verdict
+
+    for enough in (("fits",), ("fits", "tight")):
+        for label, job in ways.items():
+            jobs = [_of_length(job, length) for length in lengths]
+            if verdict(jobs[0]) in enough:
+                last = bisect_left(jobs, True, lo=1, key=lambda each: verdict(each) not in enough) - 1
+                return Way(label, lengths[last], str(verdict(jobs[last])), jobs[last])
+    return None
+
+
+def _of_length(job: Scenario, tokens: int) -> Scenario:
+    return replace(job, context=tokens) if job.serving else replace(job, sequence=tokens - (job.generate or 0))
+
+
+def _weights_alone_overflow(model: LanguageModel, job: Scenario) -> bool:
+    """It spares the simulations of the largest models, which are the slowest."""
+    room = find_card(job.gpu, job.calibration).usable_bytes if job.gpu else job.budget or 0
+    if job.training and not job.quantize:
+        return model.parameters * (2 if job.lora else 8) > room  # the full way has gradients and two moments too
+    return model.parameters // 2 > room
