@@ -62,11 +62,13 @@ class Model(ABC):
         """With `worst_case`, each guess is taken the way that needs more memory."""
         shapes = self.shapes(scenario)
         shapes_given = not scenario.shapes.keys() <= {*shapes.inputs}
-        key = shapes.branches, worst_case, shapes_given, scenario.key("network")
-        finished = self._architectures.get(
-            key, lambda: finish(self._adapted(shapes, scenario, worst_case, shapes_given))
-        )
-        return Network(*finished, shapes, self.shapes, worst_case)
+
+        def finished(worst: bool) -> tuple[Architecture, Abridged | None]:
+            key = shapes.branches, worst, shapes_given, scenario.key("network")
+            return self._architectures.get(key, lambda: finish(self._adapted(shapes, scenario, worst, shapes_given)))
+
+        # Where only the simulation has doubts, the likeliest network is the worst too.
+        return Network(*finished(worst_case and bool(finished(False)[0].doubts)), shapes, self.shapes, worst_case)
 
     def _adapted(self, shapes: Shapes, scenario: Scenario, worst_case: bool, shapes_given: bool) -> Draft:
         key = shapes.branches, worst_case, scenario.mode, *(getattr(scenario, name) for name in _OVERRULED)

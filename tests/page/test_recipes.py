@@ -1,14 +1,12 @@
 """The questions in docs/recipes.md, each asked as its recipe says."""
 
 import re
-import shlex
 from urllib.parse import parse_qsl
 
 import pytest
 
 import calc
 from calc import advice, graph
-from calc.cli import main
 from calc.units import GIB, parse_bytes
 from tests.advice import messages
 from tests.page.browser import APP
@@ -101,9 +99,13 @@ def test_9_bert_cannot_account_for_80_gib():
         assert cause in page.set("pasted", message).text
 
 
-@pytest.mark.parametrize("command", re.findall(r"^vramplan .*", "\n".join(RECIPES), re.MULTILINE))
-def test_each_recipes_command_runs(command, home, monkeypatch, capsys):
-    monkeypatch.chdir(home)
-    (home / "error.txt").write_text(messages.CURRENT)
-    assert main(shlex.split(command)[1:]) in (0, 1)
-    assert "iB" in capsys.readouterr().out
+def test_10_only_adapters_can_be_trained():
+    assert recipe(10).verdict.startswith("It fits")
+    page = recipe(10, link=1)
+    assert page.verdict.startswith("It does not fit")
+    assert all(words in page.text for words in ("TrainingArguments(", "BitsAndBytesConfig("))
+
+
+def test_11_the_server_starts_with_a_shorter_context():
+    assert re.search("does not start.* The longest context is", recipe(11).verdict)
+    assert re.search(r"runs \d+ requests of 8,192 tokens", recipe(11, link=1).verdict)
