@@ -66,12 +66,13 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
 
 
 def _record_kernels(runtime: Runtime, call: Convolution, dtype: DType) -> None:
-    """Each direction multiplies as much. A 1×1 kernel is a matrix product, which takes either layout as it is."""
+    """Each direction multiplies as much. Tensor cores want channels last, unless it is a plain matrix product."""
     outputs, inputs, area = call.weight[0] // call.groups, call.weight[1], prod(call.weight[2:])
     operations, moved = 2 * prod(call.output) * inputs * area, sum(call.tensor_bytes)
     if call.groups > 1 and inputs == 1:
         return runtime.launch(Work(Kind.DEPTHWISE, dtype), operations, moved)
-    if area > 1 and not call.channels_last:
+    plain_product = call.direction == "forward" and area == prod(call.strides) == 1
+    if not (call.channels_last or plain_product):
         runtime.launch(Work(Kind.RELAYOUT, dtype, launches=0), 0, 2 * moved)
     padding = round_up(inputs, _TILE_INPUTS) * round_up(outputs, _TILE_OUTPUTS) / max(inputs * outputs, 1)
     return runtime.launch(Work(Kind.CONVOLUTION, dtype, padding), operations, moved)
