@@ -90,7 +90,7 @@ def kernel_seconds(kernels: Columns, rates: Rates) -> KernelSeconds:
     costs = []
     for work in kernels.works:
         if not (cost := rates.of(work)):
-            raise Untimed(f"No time is given, since this card has no known rate for a {work.kind} in {work.dtype}.")
+            raise Untimed(f"No time is given, since there is no known rate here for a {work.kind} in {work.dtype}.")
         costs.append((*cost, work.launches, work.kind == Kind.TRANSFER, work.kind in ARITHMETIC))
     per_operation, per_byte, launches, transfers, arithmetic = np.array(costs).reshape(-1, 5)[kernels.work].T
     computing, moving = kernels.operations * per_operation, kernels.bytes * per_byte

@@ -1,7 +1,9 @@
 """From the kernels that `calibrate` timed to a device's rates, and whether its hardware can have reached them."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import date
+from statistics import median
 
 from calc.devices.catalogue import catalogue
 from calc.devices.names import matches
@@ -64,12 +66,9 @@ def impossibilities(timings: Sequence[TimedKernel], device: Device) -> Iterator[
 
 
 def _rates(timings: Sequence[TimedKernel]) -> dict[tuple[str, str], float]:
-    """For each kind and type, all that its kernels did over all the time that they took."""
-    groups: dict[tuple[str, str], list[TimedKernel]] = {}
+    """For each kind and type, the median: one kernel may be disturbed, or be one that the library does badly."""
+    rates = defaultdict(list)
     for each in timings:
-        groups.setdefault((each.kind, each.dtype), []).append(each)
-    return {
-        key: done / sum(each.seconds for each in group)
-        for key, group in groups.items()
-        if (done := sum(each.operations or each.bytes for each in group))
-    }
+        if done := each.operations or each.bytes:
+            rates[each.kind, each.dtype].append(done / each.seconds)
+    return {key: median(each) for key, each in rates.items()}

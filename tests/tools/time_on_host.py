@@ -40,7 +40,7 @@ def measured(name, job):
 
 def main():
     errors = []
-    for name in gallery_names():
+    for name in filter(ZOO.__contains__, gallery_names()):
         model = example(name)
         sizes = {"sequence": SEQUENCE} if calc.sizes(model).sequence else {}
         for mode in "infer", "train":
