@@ -37,7 +37,7 @@ def _peak(config, job):
     hf.masking_utils.fast_all = lambda mask: not job.padding
     with tempfile.TemporaryDirectory() as folder:
         built(config).save_pretrained(folder)
-        (_train if job.training else _generate)(_loaded(folder, job), job, Path(folder))
+        (_train if job.training else generate)(_loaded(folder, job), job, Path(folder))
     return torch.cuda.max_memory_allocated()
 
 
@@ -56,7 +56,7 @@ def _loaded(folder, job):
     return with_lora(model, job) if job.lora else model
 
 
-def _generate(model, job, _):
+def generate(model, job, _=None):
     steps = iter([True] * job.generate + [False])
     hf.GenerationMixin._has_unfinished_sequences = lambda *_, **__: next(steps)
     prompt = torch.ones(job.batch, job.sequence, dtype=torch.long, device="cuda")

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import calc
 from calc.graph import example
 from tests import drycuda
+from tests.pytorch_sim import hidden_models
 from tests.pytorch_sim.export import export
 from tests.pytorch_sim.real import carry_out
 from tests.pytorch_sim.rule_cases import CASES, IMAGE, TOKENS, Case, on
@@ -74,6 +75,22 @@ def test_channels_last_allocates_what_pytorch_does(name, measured):
     for job in LAST:
         real, ours = (comparable(each, NEGLIGIBLE) for each in (measured[1][name, job], simulated(content, job)))
         assert peak(ours) == pytest.approx(peak(real), rel=0.01), "\n".join(list(differences(real, ours))[:40])
+
+
+def test_a_loop_and_a_captured_module_count_every_iteration():
+    module, x = hidden_models.Recurrent(), torch.zeros(8, 20, 32)
+    with FlopCounterMode(display=False) as counter:
+        module(x)
+    for model in calc.load(export(module, (x[:2],), scripted=True)), calc.capture(module, x[:2]):
+        assert calc.estimate(model, calc.Scenario(batch=8, gpu="t4")).timing.operations == counter.get_total_flops()
+
+
+@pytest.mark.parametrize("cell", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_multiplies_every_token_by_every_weight(cell):
+    module, x = cell(32, 64, 2), torch.zeros(50, 2, 32)
+    weights = sum(each.numel() for each in module.parameters() if each.ndim == 2)
+    for model in calc.load(export(module, (x,), free_axes={})), calc.capture(module, x):
+        assert calc.estimate(model, calc.Scenario(batch=2, gpu="t4")).timing.operations == 2 * 50 * 2 * weights
 
 
 @pytest.mark.parametrize("name", ["bert", "smollm2"])
