@@ -5,6 +5,7 @@ A call that makes a tensor also records the kernel that fills it. Only `blank` a
 
 import sys
 from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
 from math import isqrt, prod
 from typing import final
 
@@ -202,10 +203,17 @@ def kernel(first: Tensor, *others: Tensor | None, work: Work = STRIDED, operatio
 
 def cublas_kernel(output: Tensor, a: Tensor, b: Tensor) -> None:
     """A matrix product, or a batch of them. The sizes tell the work, however the operands are transposed."""
-    output.storage.runtime.use_cublas()
-    batch = prod(output.shape[:-2]) if len(b.shape) > 2 else 1
-    volume = isqrt(prod(output.shape + a.shape + b.shape) // max(batch, 1))  # each extent is in two of the three
-    kernel(output, a, b, work=Work(Kind.PRODUCT, a.dtype), operations=2 * volume)
+    runtime = output.storage.runtime
+    runtime.use_cublas()
+    runtime.launch(*_product_cost(output.shape, a.shape, b.shape, a.dtype, output.dtype))
+
+
+@lru_cache(maxsize=4096)
+def _product_cost(output: Shape, a: Shape, b: Shape, dtype: DType, output_type: DType) -> tuple[Work, int, int]:
+    batch = prod(output[:-2]) if len(b) > 2 else 1
+    volume = isqrt(prod(output + a + b) // max(batch, 1))  # each extent is in two of the three
+    moved = dtype.bytes_for(prod(a) + prod(b)) + output_type.bytes_for(prod(output))
+    return Work(Kind.PRODUCT, dtype), 2 * volume, moved
 
 
 def reduce(x: Tensor, axes: Collection[int], shape: Shape, dtype: DType | None = None) -> Tensor:
