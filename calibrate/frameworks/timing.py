@@ -31,9 +31,8 @@ def timings(device: str, tensor_bytes: int) -> Iterator[list[Timed]]:
         make, name = partial(torch.randn, dtype=dtype, device=device), str(dtype).removeprefix("torch.")
         elements = tensor_bytes // (torch.finfo(dtype).bits // 8)
         attention = "flash attention" if major >= 8 and dtype != torch.float32 else "efficient attention"
-        groups = [
-            _arithmetic(make, elements // (2 if major else 8), attention)
-        ]  # on a card, enough to hide the launches
+        operand = elements // (2 if major else 8)  # on a card, enough to hide the launches
+        groups = [_arithmetic(make, operand, attention)]
         groups += [_moving(make, elements), _launching(make)] if dtype == dtypes[-1] else []
         for kind, operations, moved, call in (probe for group in groups for probe in group):
             found.append(Timed(kind, name, operations, moved, _seconds(call, device)))

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import calc
+from calc.devices.rates import published_peaks
 from calc.graph import example
 from tests import drycuda
 from tests.pytorch_sim import hidden_models
@@ -23,8 +24,9 @@ WORDS = ("linear", "product", "einsum", "convolution", "attention", "folded")
 BLOCKS = on(TOKENS, *(nn.Sequential(nn.Linear(256, 512), nn.Linear(512, 256), nn.Tanh()) for _ in range(9)))
 COUNTED = {name: case for name, case in CASES.items() if any(word in name for word in WORDS)} | {"blocks": BLOCKS}
 TRAINING = calc.Scenario(mode="train", batch=8, gpu="a100-80gb", optimizer="sgd", loss="mse", dropout=False)
+PASSES = calc.Scenario(batch=8, gpu="a100-80gb"), TRAINING
 JOBS = [
-    *((name, job) for name in COUNTED for job in (calc.Scenario(batch=8, gpu="a100-80gb"), TRAINING)),
+    *((name, job) for name in COUNTED for job in PASSES),
     ("causal attention", replace(TRAINING, precision="amp-bf16")),
     ("blocks", replace(TRAINING, checkpointing="blocks")),
     ("blocks", replace(TRAINING, accumulate=7)),
@@ -91,6 +93,48 @@ def test_a_recurrent_layer_multiplies_every_token_by_every_weight(cell):
     weights = sum(each.numel() for each in module.parameters() if each.ndim == 2)
     for model in calc.load(export(module, (x,), free_axes={})), calc.capture(module, x):
         assert calc.estimate(model, calc.Scenario(batch=2, gpu="t4")).timing.operations == 2 * 50 * 2 * weights
+
+
+class Multiplying(nn.Module):
+    def __init__(self, formula, *shape):
+        super().__init__()
+        self.formula, self.weight = formula, nn.Parameter(torch.zeros(shape))
+
+    def forward(self, x):
+        return self.formula(x, self.weight)
+
+
+def grouped(x, weight):
+    return torch._grouped_mm(x, weight, offs=torch.zeros(len(weight), dtype=torch.int32, device=x.device))
+
+
+@pytest.mark.parametrize(
+    ("formula", "shape", "weights_for_a_row"),
+    [
+        (torch.mv, (64,), 64),
+        (lambda x, w: torch.addmv(w[0], x, w), (64,), 64),
+        (lambda x, w: torch.addbmm(w[0, 0], x.expand(3, -1, -1), w), (3, 64, 32), 3 * 64 * 32),
+        (grouped, (8, 64, 32), 64 * 32),
+        (torch.cdist, (32, 64), 32 * 64),
+        (lambda x, w: nn.functional.bilinear(x, x, w), (8, 64, 64), 8 * 64 * 64),
+    ],
+)
+def test_observed_products_count_forward_and_backward(formula, shape, weights_for_a_row):
+    model = calc.capture(Multiplying(formula, *shape), torch.zeros(2, 64))
+    inference, training = (calc.estimate(model, replace(job, batch=100)).timing.operations for job in PASSES)
+    assert (inference, training) == (2 * 100 * weights_for_a_row, 4 * 100 * weights_for_a_row)
+
+
+@pytest.mark.parametrize(
+    ("module", "example"),
+    [
+        (nn.EmbeddingBag(10**5, 256), torch.zeros(2, 500, dtype=torch.long)),
+        (Multiplying(lambda x, w: x.argmax(1) * w, 256), torch.zeros(2, 500, 256)),
+    ],
+)
+def test_a_small_result_costs_all_that_is_read_for_it(module, example):
+    result = calc.estimate(calc.capture(module, example), calc.Scenario(batch=4096, gpu="t4"))
+    assert result.step_seconds > 4096 * 500 * 256 * 4 / published_peaks()["t4"].bandwidth
 
 
 @pytest.mark.parametrize("name", ["bert", "smollm2"])

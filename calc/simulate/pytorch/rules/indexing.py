@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from calc.devices.work import STRIDED
 from calc.dtypes import FLOAT32, INT64
 from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.rules.dispatch import one_kernel
@@ -33,7 +34,15 @@ def embedding_bag(call: Call, table: Tensor, indices: Tensor, offsets: Tensor) -
         return [_summed_by_row(grad.contiguous(), edges[0], indices.elements, sorts=True)]
 
     bags = [call.new(index) for index in range(1, len(call.shapes))]
-    return record(table.new(call.shape), [table], backward, saved=[indices, offsets, *bags]), *bags
+    output = table.blank(call.shape)
+    _rows_kernel(output, indices.elements)
+    return record(output, [table], backward, saved=[indices, offsets, *bags]), *bags
+
+
+def _rows_kernel(x: Tensor, count: int) -> None:
+    """One that reads a row for each of `count` indices, and writes their sums to `x`."""
+    elements = count * x.shape[-1] + x.elements
+    x.runtime.launch(STRIDED, elements, x.dtype.bytes_for(elements))
 
 
 def _summed_by_row(grad: Tensor, table: Edge, count: int, sorts: bool) -> Tensor:
@@ -41,7 +50,7 @@ def _summed_by_row(grad: Tensor, table: Edge, count: int, sorts: bool) -> Tensor
     sorted_indices = [grad.new((count,), INT64) for _ in range(2 * sorts)]
     result = grad.new((rows, width))
     if sorted_indices:
-        grad.new((count // _ROWS_PER_PARTIAL_SUM + min(count, rows), width), FLOAT32)
+        _rows_kernel(grad.blank((count // _ROWS_PER_PARTIAL_SUM + min(count, rows), width), FLOAT32), count)
     return result
 
 

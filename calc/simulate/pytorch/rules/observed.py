@@ -10,9 +10,10 @@ An observed layer's attributes refer to its operands by position: first its inpu
     gradients  for each input, which of those allocations is its gradient, or PASSED_ON, or NO_GRADIENT
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 
+from calc.devices.work import Kind, Work
 from calc.dtypes import FLOAT32, DType, Shape
 from calc.network.layers import NO_GRADIENT, PASSED_ON, SCALAR
 from calc.simulate.pytorch import aten
@@ -22,16 +23,32 @@ from calc.simulate.pytorch.rules.dispatch import from_any_gradient
 from calc.simulate.pytorch.rules.elementwise import dropout
 from calc.simulate.pytorch.rules.linear import linear, product
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, elementwise_kernel, pointwise, reduce
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, elementwise_kernel, empty, kernel, pointwise, reduce
 
 _LONGEST_MASKED_ROW = 1024
+
+# Products that have no rule of their own: where the first factor is, and the multiplications by the operands' shapes.
+_PRODUCTS: dict[str, tuple[int, Callable[..., int]]] = {
+    **dict.fromkeys(("mv", "dot", "vdot"), (0, lambda a, *_: prod(a))),
+    "addmv": (1, lambda a, *_: prod(a)),
+    "addbmm": (1, lambda a, b, *_: prod(a) * b[-1]),
+    "_grouped_mm": (0, lambda a, b, *_: prod(a[-len(b) :]) * b[-1]),
+    "_euclidean_dist": (0, lambda a, b, *_: prod(a) * b[-2]),
+    "_trilinear": (0, lambda a, weight, *_: prod(a[:-1]) * prod(weight)),  # nn.Bilinear
+}
 
 rule("Affine")(linear)  # F.linear on a computed weight, which LoRA and quantising leave alone
 
 
 @rule("Observed")
 def observed(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
-    outputs = _outputs(call, inputs)
+    first, multiplications = _PRODUCTS.get(call.attribute("operator"), (0, None))
+    cost = _product_cost(call, inputs[first:], multiplications) if multiplications else None
+    if cost:
+        outputs = [empty(call.runtime, call.shape, call.dtype())]
+        call.runtime.launch(*cost)
+    else:
+        outputs = _outputs(call, inputs)
     if call.attribute("cublas"):
         call.runtime.use_cublas()
     operands = [*inputs, *outputs]
@@ -43,13 +60,26 @@ def observed(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
 
     def backward(grads: Tensor | Gradients, edges: Sequence[Edge | None], *_: object) -> Gradients:
         grad = grads if isinstance(grads, Tensor) else next(filter(None, grads))
+        for edge in edges[first : first + 2]:
+            if cost and edge:
+                grad.runtime.launch(*cost)
+        if not gradients:
+            return from_any_gradient(grad, edges)
         made = _replay(events, shapes, grad)
         sources = [grad if index == PASSED_ON else None if index == NO_GRADIENT else made[index] for index in gradients]
         return [edge and each and _as_gradient(each, edge) for edge, each in zip(edges, sources, strict=False)]
 
     saved = [operands[index] for index in call.attribute("keeps", ())]
     saved += [_new(outputs[0], shapes[operand], bits) for operand, bits in _pairs(call.attribute("copies", ()))]
-    return record_several(outputs, inputs, backward if gradients else from_any_gradient, saved)
+    return record_several(outputs, inputs, backward, saved)
+
+
+def _product_cost(
+    call: Call, factors: Sequence[Tensor | None], multiplications: Callable[..., int]
+) -> tuple[Work, int, int]:
+    tensors = [each for each in factors if each]
+    moved = sum(each.bytes for each in tensors) + call.dtype().bytes_for(prod(call.shape))
+    return Work(Kind.PRODUCT, tensors[0].dtype), 2 * multiplications(*(each.shape for each in tensors)), moved
 
 
 def _outputs(call: Call, inputs: Sequence[Tensor | None]) -> list[Tensor]:
@@ -142,10 +172,11 @@ def active_dropout(call: Call, x: Tensor) -> Tensor:
 @rule("MaskedSoftmax")
 def masked_softmax(call: Call, x: Tensor, mask: Tensor) -> Tensor:
     """Long rows fall back to masked_fill and softmax (aten/src/ATen/native/cuda/SoftMax.cu)."""
-    output = x.like()
-    _packed = mask.contiguous()
+    output = x.blank_like()
+    packed = mask.contiguous()
     if x.shape[-1] > _LONGEST_MASKED_ROW:
-        _filled, output = x.like(), x.like()
+        _filled, output = x.like(), x.blank_like()
+    kernel(output, x, packed)
     return record(output, [x], saved=[output, mask])
 
 
@@ -188,7 +219,8 @@ def fused_cell(
         return [first, second, gates.new(state_shape), *sums]
 
     state_shape = state.shape
-    outputs = [state.new(shape) for shape in call.shapes]  # the last is a workspace
+    outputs = [state.blank(shape) for shape in call.shapes]  # the last is a workspace
+    kernel(gates, hidden_gates, state, *outputs)
     saved = [gates, hidden_gates, state, *outputs[1:]]
     return record_several(outputs, [gates, hidden_gates, state, *biases], backward, saved)
 

@@ -6,7 +6,7 @@ from calc.dtypes import FLOAT32, INT64, Shape
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, pointwise, reduce
+from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, kernel, pointwise, reduce
 
 
 @rule("ReduceMean")
@@ -49,12 +49,15 @@ def extremum(call: Call, x: Tensor) -> Tensor:
 
 @rule("ArgMax", "ArgMin")
 def position(call: Call, x: Tensor) -> Tensor:
-    return call.new()
+    output = x.blank(call.shape, call.dtype())
+    kernel(output, x)
+    return output
 
 
 @rule("TopK")
 def top(call: Call, x: Tensor) -> Sequence[Tensor]:
-    values, indices = x.new(call.shape), x.new(call.shape, INT64)
+    values, indices = x.blank(call.shape), x.blank(call.shape, INT64)
+    kernel(values, indices, x)
     return record(values, [x], saved=[indices]), indices
 
 
