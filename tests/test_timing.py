@@ -96,7 +96,6 @@ def test_models_in_one_process_take_turns():
     [
         ({"gpu": None}, "without a card"),
         ({"gpu": "cpu"}, "calibrate"),
-        ({"gpu": "gb10", "precision": "fp16"}, "no known rate"),
         ({"allocator": "onnxruntime"}, "only PyTorch"),
         ({"allocator": "tensorflow"}, "only PyTorch"),
     ],
@@ -133,6 +132,15 @@ def test_remedies_state_their_time_and_the_faster_of_the_mildest_comes_first():
     assert "less time" in mildest[0].cost and f"{mildest[2].slowdown - 1:.0%} more time" in mildest[2].cost
 
 
+def test_a_remedys_time_is_marked_where_it_is_a_guess_and_left_out_where_no_step_shows_it():
+    job = calc.Scenario(mode="train", batch=32, sequence=512, validation_batch=512, gpu="t4")
+    ranked = advice.remedies(model("bert"), job).ranked
+    (validating,) = (each for each in ranked if each.title == f"Validate at batch {each.scenario.validation_batch}")
+    assert validating.slowdown is None and "about" not in validating.cost
+    marked = {(each.scenario.gpus > 1, "(a guess)" in each.cost) for each in ranked if each.slowdown}
+    assert marked == {(False, False), (True, True)}
+
+
 def test_the_faster_remedy_comes_first_whatever_the_lists_order():
     job = calc.Scenario(batch=1100, gpu="t4")
     assert [each.title.split()[0] for each in advice.remedies(model("resnet50"), job).ranked[:2]] == ["Convert", "Run"]
@@ -147,6 +155,10 @@ def test_the_commands_give_the_time(capsys):
     main(["estimate", WIDE, "--batch", "50", "--gpu", "t4", "--samples", "1k", "--price", "3600", "--json"])
     printed = json.loads(capsys.readouterr().out)
     assert printed["epoch"]["cost"] == pytest.approx(20 * printed["step_seconds"])
+
+    for flags in [], ["--gpu", "t4", "--allocator", "onnxruntime"]:
+        main(["estimate", WIDE, "--price", "1", *flags])
+        assert capsys.readouterr().out.count("No time is given") == 1
 
 
 def timings(product_seconds):
@@ -166,6 +178,7 @@ def test_a_profiles_rates_replace_the_catalogues(tmp_path, monkeypatch):
     measured = timed(WIDE, **job)
     assert measured.step_seconds == pytest.approx(measured.timing.operations / 10**12, rel=0.02)
     assert "measured on 2026-03-14" in measured.time_notes[0].text
+    assert "no known rate" in advice.time_sentence(timed(WIDE, **job, precision="fp16"))  # which was not timed
     assert calc.estimate(mlp(WIDE), replace(measured.scenario, calibration="default")).step_seconds == listed
 
     save(too_fast := profile(t4, timings=timings(0.01)))

@@ -64,6 +64,7 @@ CHANGES = (
             trainer=_ARGUMENTS,
         ),
         options.halvings("validation_batch", lambda job: True),
+        timed=False,
     ),
     Change(
         "Use fused attention",
@@ -237,7 +238,7 @@ CHANGES = (
     Change(
         "Quantise the frozen weights to 4 bits (QLoRA)",
         Harm.RESULTS,
-        "It needs bitsandbytes, is slower, and costs a little accuracy.",
+        "It needs bitsandbytes, and costs a little accuracy.",
         _LOADING,
         options.when(lambda job: job.lora and job.quantize != "int4-double", quantize="int4-double"),
     ),
@@ -293,7 +294,7 @@ CHANGES = (
     Change(
         "Train LoRA adapters of rank {lora} on 4-bit weights (QLoRA)",
         Harm.JOB,
-        "QLoRA is for fine-tuning only. It needs bitsandbytes, is slower, and may learn less.",
+        "QLoRA is for fine-tuning only. It needs bitsandbytes, and may learn less.",
         dict.fromkeys(("transformers", "trainer"), "{causal_lm}"),
         options.when(lambda job: job.training and not job.lora and not job.freeze, lora=16, quantize="int4-double"),
     ),

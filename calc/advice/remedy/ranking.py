@@ -187,9 +187,11 @@ class _Trials:
         titles[1:] = [title[0].lower() + title[1:] for title in titles[1:]]
         costs = [filled(step.change.cost, job) for step in steps]
         slowdown = self.slowdown(steps)
+        guessed = any(note.guess for timing in (self._now.timing, outcome.timing) if timing for note in timing.notes)
+        in_time = [f"{_in_time(slowdown)}{' (a guess)' * guessed}."] if slowdown else []
         return Remedy(
             title=" and ".join(filter(None, (", ".join(titles[:-1]), titles[-1]))),
-            cost=" ".join([*_in_time(slowdown), *([cost for cost in costs if cost != NO_COST] or costs[:1])]),
+            cost=" ".join([*in_time, *([cost for cost in costs if cost != NO_COST] or costs[:1])]),
             code=combined_code((step.code for step in steps), job),
             scenario=job,
             saved_bytes=self._now.needed_bytes - outcome.needed_bytes,
@@ -201,14 +203,12 @@ class _Trials:
         )
 
 
-def _in_time(slowdown: float | None) -> list[str]:
-    if slowdown is None:
-        return []
+def _in_time(slowdown: float) -> str:
     if abs(slowdown - 1) < _SAME_TIME / 2:
-        return ["It takes about as long."]
+        return "It takes about as long"
     if slowdown > 2:
-        return [f"A sample takes about {format_amount(slowdown)} times as long."]
-    return [f"A sample takes about {abs(slowdown - 1):.0%} {'more' if slowdown > 1 else 'less'} time."]
+        return f"A sample takes about {format_amount(slowdown)} times as long"
+    return f"A sample takes about {abs(slowdown - 1):.0%} {'more' if slowdown > 1 else 'less'} time"
 
 
 def _sentence(now: Estimate, ranked: Sequence[Remedy], least: _Outcome | None) -> str:
