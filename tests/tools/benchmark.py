@@ -7,6 +7,9 @@ Times are of the processor, the best of several. `benchmark_graph` has the figur
 
 import gc
 import json
+import os
+import subprocess
+import sys
 import tracemalloc
 from functools import partial
 from itertools import count
@@ -93,6 +96,15 @@ def planning(unit_seconds):
         print(f"{title}: {taken:.1f} s, {unit_seconds / taken:.1f} times faster than MemTracker")
 
 
+def what_fits(unit_seconds):
+    """The whole command, in a process of its own."""
+    before = os.times()
+    subprocess.run([sys.executable, "-m", "calc.cli", "fits", "--gpu", "rtx-4090"], check=True, capture_output=True)
+    after = os.times()
+    taken = after.children_user + after.children_system - before.children_user - before.children_system
+    print(f"vramplan fits: {taken:.1f} s, {taken / unit_seconds:.2f} of MemTracker's time")
+
+
 def language_models():
     """The same job on both, in turns."""
     for mode in ("infer", "train"):
@@ -149,7 +161,9 @@ def scaling():
 
 
 if __name__ == "__main__":
-    planning(against_mem_tracker())
+    llama_seconds = against_mem_tracker()
+    planning(llama_seconds)
+    what_fits(llama_seconds)
     language_models()
     depth()
     capturing()
