@@ -1,6 +1,6 @@
 """Add the card's rates to a trace's kernels: how long a step takes, and what bounds it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -65,7 +65,7 @@ def time_step(trace: Trace, card: Card | None, rates: Rates | None, scenario: Sc
     columns = [kernels.columns for kernels in trace.kernels]
     timed = [kernel_seconds(each, rates) for each in columns]
 
-    def spent(host_slowness: float) -> dict[str, float]:
+    def spent(host_slowness: float, timed: Sequence[KernelSeconds] = timed) -> dict[str, float]:
         each = [elapsed(*pair, rates, host_slowness) for pair in zip(columns, timed, strict=True)]
         return {cause: sum(shares[cause] for shares in each) for cause in each[0]}
 
@@ -74,14 +74,16 @@ def time_step(trace: Trace, card: Card | None, rates: Rates | None, scenario: Sc
         raise Untimed("No time is given, since this model launches no kernel.")
     fast, slow = (1, 1) if rates.measured else (_FAST_HOST, _SLOW_HOST)
     seconds, links = sum(shares.values()), float(sum(each.links.sum() for each in timed))
+    # The links' speed is a guess, so the range reaches down to the kernels alone.
+    unlinked = sum(spent(1, [each._replace(links=0 * each.links) for each in timed]).values()) if links else seconds
     return Timing(
         seconds,
-        min(fitted().low * (seconds - shares[LINKS]), sum(spent(fast).values())),
+        min(fitted().low * unlinked, sum(spent(fast).values())),
         max(fitted().high * seconds, sum(spent(slow).values())) + links,  # transfers may not overlap at all
         bound,
         round(sum(float(each.arithmetic @ each.times) for each in columns)),
         *_taken_in(scenario),
-        tuple(_notes(rates, bound, links)),
+        tuple(_notes(rates, bound, links, scenario)),
     )
 
 
@@ -149,11 +151,13 @@ def _taken_in(scenario: Scenario) -> tuple[int | None, int | None]:
     return samples, samples and tokens and samples * tokens
 
 
-def _notes(rates: Rates, bound: str, links: float) -> Iterator[Note]:
+def _notes(rates: Rates, bound: str, links: float, scenario: Scenario) -> Iterator[Note]:
     source = f"the rates that were measured on {rates.measured}" if rates.measured else "the card's published rates"
     yield Note(f"The time comes from {source}, for a batch that is already loaded.")
     if bound == LAUNCHES and not rates.measured:
         yield Note("The card waits for Python's launches, and the processor is taken to be a typical one.", guess=True)
+    if scenario.quantize == "int8":
+        yield Note("Each 8-bit layer is taken to find a few outliers, which it multiplies apart.", guess=True)
     if links:
         speed = f"{rates.link_bytes / 1e9:,.0f} GB/s"
         yield Note(f"The GPUs are taken to exchange {speed}, alongside their kernels.", guess=True)

@@ -82,6 +82,14 @@ def test_communication_is_a_marked_guess(strategy):
     assert shared.timing.samples == (1 if strategy == "split" else 4)
     if strategy != "split":  # half a gigabyte of gradients takes far longer over PCIe than one image does
         assert shared.timing.bound == "communication" and shared.step_seconds > 2 * alone.step_seconds
+        assert 0.1 * alone.step_seconds < shared.low_seconds < shared.step_seconds  # its kernels still have to run
+
+
+@pytest.mark.parametrize(
+    ("gpu", "nvlink"), [("h100-sxm", True), ("h100-pcie", False), ("h200-nvl", False), ("a30", False)]
+)
+def test_a_pcie_board_has_no_nvlink_to_all_others(gpu, nvlink):
+    assert ("exchange 10 GB/s" in timed(WIDE, mode="train", gpu=gpu, gpus=8).time_notes[-1].text) != nvlink
 
 
 def test_models_in_one_process_take_turns():

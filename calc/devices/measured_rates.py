@@ -40,7 +40,7 @@ def measured_rates(timings: Sequence[TimedKernel], device: Device, day: date) ->
         launch_seconds=1 / of_any_type[LAUNCH],
         least_seconds=0 if on_host else fitted().least_seconds,
         tensor_core_types=tensor_core_types(capability),
-        link_bytes=link_bytes(capability, of_any_type[Kind.STREAM]),
+        link_bytes=link_bytes(device.name, capability, of_any_type[Kind.STREAM]),
         measured=day,
         on_host=on_host,
     )

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
@@ -21,6 +22,7 @@ _LANES = {(3, 7): 192, (6, 0): 64, (7, 0): 64, (7, 5): 64, (8, 0): 64}
 # Guesses at what NCCL reaches, in bytes a second. Only cards with stacked memory are taken to have NVLink.
 _PCIE, _NVLINK_SHARE_OF_MEMORY = 10e9, 0.1
 _NVLINK_CAPABILITIES = ((7, 0), (8, 0), (9, 0), (10, 0), (10, 3))
+_PCIE_BOARD = re.compile(r"PCIe|NVL\b|A30\b", re.IGNORECASE)  # its bridge, if it has one, joins only its neighbours
 
 
 class Peaks(NamedTuple):
@@ -102,7 +104,7 @@ class Efficiencies:
             self.launch_seconds,
             self.least_seconds,
             tensor_core_types(capability) if peaks.half else frozenset(),
-            link_bytes(capability, bandwidth),
+            link_bytes(card.name, capability, bandwidth),
         )
 
     def _achieved(self, efficiency: float, peaks: Peaks, tensor_rate: float | None, dtype: DType) -> float:
@@ -127,8 +129,9 @@ def tensor_core_types(capability: tuple[int, int]) -> frozenset[DType]:
     return frozenset((FLOAT16, BFLOAT16, FLOAT32) if capability >= (8, 0) else (FLOAT16,) * (capability >= (7, 0)))
 
 
-def link_bytes(capability: tuple[int, int], bandwidth: float) -> float:
-    return _NVLINK_SHARE_OF_MEMORY * bandwidth if capability in _NVLINK_CAPABILITIES else _PCIE
+def link_bytes(name: str, capability: tuple[int, int], bandwidth: float) -> float:
+    nvlink = capability in _NVLINK_CAPABILITIES and not _PCIE_BOARD.search(name)
+    return _NVLINK_SHARE_OF_MEMORY * bandwidth if nvlink else _PCIE
 
 
 @cache

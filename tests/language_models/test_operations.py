@@ -69,7 +69,8 @@ def test_quantised_layers_multiply_as_much_and_also_expand_their_weights():
 
     plain = timed(None)
     assert timed("int4").operations == timed("int8").operations == plain.operations
-    assert timed("int4").seconds > plain.seconds
+    assert min(timed("int4").seconds, timed("int8").seconds) > plain.seconds
+    assert any(note.guess and "outliers" in note.text for note in timed("int8").notes)
 
 
 def test_generating_counts_the_tokens_that_it_makes_and_a_server_has_no_time():

@@ -1,15 +1,21 @@
 """The kernels that rules record, against what real PyTorch runs."""
 
+import re
 from copy import deepcopy
 from dataclasses import replace
+from itertools import product
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import calc
 from calc.devices.rates import published_peaks
+from calc.devices.work import Kind
 from calc.graph import example
 from tests import drycuda
 from tests.pytorch_sim import hidden_models
@@ -20,9 +26,8 @@ from tests.pytorch_sim.test_rules import NEGLIGIBLE, examples, peak
 from tests.tools.compare import comparable, differences, simulated
 
 STEPS = 3  # that `carry_out` takes
-WORDS = ("linear", "product", "einsum", "convolution", "attention", "folded")
 BLOCKS = on(TOKENS, *(nn.Sequential(nn.Linear(256, 512), nn.Linear(512, 256), nn.Tanh()) for _ in range(9)))
-COUNTED = {name: case for name, case in CASES.items() if any(word in name for word in WORDS)} | {"blocks": BLOCKS}
+COUNTED = CASES | {"blocks": BLOCKS}
 TRAINING = calc.Scenario(mode="train", batch=8, gpu="a100-80gb", optimizer="sgd", loss="mse", dropout=False)
 PASSES = calc.Scenario(batch=8, gpu="a100-80gb"), TRAINING
 JOBS = [
@@ -39,13 +44,34 @@ IMAGES = {
 LAST = [replace(job, batch=32, channels_last=True) for job in (calc.Scenario(gpu="a100-80gb"), TRAINING)]
 
 
+class Traffic(TorchDispatchMode):
+    """The bytes that ATen's calls read and write on the card, each tensor once."""
+
+    bytes = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result, name = function(*arguments, **(keywords or {})), function.__name__
+        tensors = [each for each in tree_leaves((arguments, keywords, result)) if isinstance(each, torch.Tensor)]
+        uploads = name.startswith("_to_copy") and not tensors[0].is_cuda
+        if not (function.is_view or uploads or re.search("empty|unsafe", name)):
+            used = tensors[1:] if re.search("_like|new_", name) else tensors
+            self.bytes += sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in used if each.is_cuda)
+        return result
+
+
 def measure_all():
-    counts, events = {}, {}
+    counts, events, moved = {}, {}, {}
     for name, job in JOBS:
         case = COUNTED[name] if not job.checkpointing else deepcopy(BLOCKS)
         with FlopCounterMode(display=False) as counter:
             carry_out(case, examples(case), job, blocks=case.formula.inner[0] if job.checkpointing else ())
         counts[name, job] = counter.get_total_flops() // STEPS
+    for (name, case), job in product(CASES.items(), PASSES):
+        with Traffic() as traffic:
+            carry_out(case, examples(case), job)
+        moved[name, job] = traffic.bytes / STEPS
+        case.zero_grad()
+        case.cpu()
     for name, case in IMAGES.items():
         for job in LAST:
             torch._C._cuda_clearCublasWorkspaces()
@@ -53,7 +79,7 @@ def measure_all():
             torch.cuda.memory._record_memory_history(None)
             case.zero_grad()
             case.cpu()
-    return counts, events
+    return counts, events, moved
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +94,17 @@ def test_the_operations_are_those_that_pytorch_counts(name, measured):
     if "depthwise" in name:  # the counter takes no notice of groups in the weight's gradient
         real[TRAINING] = 3 * min(real.values())
     assert {job: calc.estimate(model, job).timing.operations for job in real} == real
-    assert all(real.values())
+    assert any(measured[0].values())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_rule_moves_about_the_bytes_that_atens_calls_do(name, measured):
+    model = calc.load(export(CASES[name], examples(CASES[name])))
+    for job in PASSES:
+        kernels = calc.estimate(model, job)._trace.kernels[0].columns
+        outside_cudnn = np.array([work.kind != Kind.RELAYOUT for work in kernels.works])[kernels.work]
+        # One call may pass over a tensor twice, as a convolution does to add its bias.
+        assert 0.75 < (kernels.bytes * outside_cudnn) @ kernels.times / measured[2][name, job] < 1.6, job.mode
 
 
 @pytest.mark.parametrize("name", IMAGES)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from calc.devices.work import Kind, Work
+from calc.devices.work import STREAM, Kind, Work
 from calc.dtypes import FLOAT32, INT8, INT32, DType, Shape
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import record
@@ -13,6 +13,8 @@ from calc.simulate.pytorch.weights import FORMATS
 _FEW_ROWS = 4  # up to so many, a 4-bit kernel multiplies without expanding the weight
 # A guess: each of its calls passes through a custom Function and ctypes, which takes as long as a few launches.
 _THROUGH_PYTHON = Work(Kind.STRIDED, launches=4)
+# LLM.int8 seeks its input's outliers, gathers their columns and the weight's, and adds their product: a kernel each.
+_SPLITTING_OUTLIERS = Work(Kind.STRIDED, launches=14)
 
 
 def quantised_linear(x: Tensor, weight: Tensor, width: int, layout: str | None) -> Tensor:
@@ -61,6 +63,7 @@ def _in_8_bits(x: Tensor, weight: Tensor, shape: Shape) -> Tensor:
 
     def backward(grad: Tensor, edges: Sequence[Edge], _: Tensor) -> Gradients:
         whole, result = _dequantised(grad, extents, bits=8), grad.blank(edges[0].shape)
+        kernel(whole, whole)  # it is cast, and then scaled
         cublas_kernel(result, grad, whole)
         return [result]
 
@@ -68,6 +71,8 @@ def _in_8_bits(x: Tensor, weight: Tensor, shape: Shape) -> Tensor:
     output = x.blank(shape)
     cublas_kernel(sums, rounded, weight)
     kernel(output, sums, work=_THROUGH_PYTHON)
+    kernel(x, x, x, rounded, rounded, rounded, work=_SPLITTING_OUTLIERS)  # abs, a comparison, and `any` twice
+    x.runtime.launch(STREAM, 0, 4 * output.bytes)  # addmm copies the output, and adds to the copy
     return record(output, [x], backward, saved=[x])
 
 
