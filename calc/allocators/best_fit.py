@@ -62,8 +62,11 @@ class BestFit(Allocator[Block]):
 
     def add_segment(self, size: int, pool: Pool) -> None:
         """Addresses rise, so the oldest segment wins a tie. A gap keeps blocks from merging across segments."""
-        self.segments[self.next_address] = size
-        self.add_free((size, self.next_address, pool))
+        address = self.next_address
+        self.segments[address] = size
+        self.free_from[address] = self.free_until[address + size] = block = size, address, pool
+        insort(pool, block)
+        self.reserved += size
         self.next_address += size + 1
 
     def free_segments(self) -> list[Block]:

@@ -66,8 +66,8 @@ class History:
         parts = self.requests.buffers.parts
         held = np.zeros(len(parts), self._steps.dtype)
         np.add.at(held, numbers_of(events) % len(parts), self._steps[: len(events)])
-        for number in np.flatnonzero(held).tolist():
-            totals[parts[number]] += int(held[number])
+        for part, size in zip(parts, held.tolist(), strict=True):
+            totals[part] += size
         return Point(decode(int(events[-1, 1]), layer_names), _by_name(totals), self.reserved_bytes)
 
     def timeline(self, step: int, layer_names: Sequence[str]) -> list[Point]:

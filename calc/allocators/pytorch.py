@@ -54,31 +54,35 @@ class CachingAllocator(BestFit):
         """`allocate` and `free` written out in one loop, since most of a search is spent here."""
         if not self._requests:
             self._requests = [*map(cache(self._request), ledger.sizes, ledger.streams)] * ledger.copies
-        requests, live, changed = self._requests, ledger.live, ledger.changes.append
+        requests, live, changes = self._requests, ledger.live, ledger.changes
         free_from, free_until = self.free_from, self.free_until
         for event in events:
             if event >= 0:
                 size, pool, least_remainder, key = requests[event]
-                index = bisect_left(pool, key)
-                if index == len(pool):
-                    if not super().run((event,), ledger):
-                        return False
+                if pool and pool[-1][0] >= size:
+                    index = bisect_left(pool, key)
+                elif self._has_room(whole := segment_size(size)):
+                    self.add_segment(whole, pool)
+                    index, ledger.levels[len(changes)] = len(pool) - 1, self.reserved
+                elif super().run((event,), ledger):
                     continue
+                else:
+                    return False
                 block = pool.pop(index)
                 found, start, _ = block
                 del free_from[start]
                 if found - size < least_remainder:
                     del free_until[start + found]
                     live[event] = block
-                    changed(found)
+                    changes.append(found)
                 else:
                     free_from[start + size] = free_until[start + found] = block = found - size, start + size, pool
                     insort(pool, block, 0, index)
                     live[event] = size, start, pool
-                    changed(size)
+                    changes.append(size)
             elif block := live[~event]:
                 size, start, pool = block
-                changed(-size)
+                changes.append(-size)
                 end = start + size
                 if start in free_until:
                     block = free_until.pop(start)
@@ -91,7 +95,7 @@ class CachingAllocator(BestFit):
                 free_from[start] = free_until[end] = block = end - start, start, pool
                 insort(pool, block)
             else:
-                changed(0)
+                changes.append(0)
         return True
 
     def grow(self, size: int, pool: Pool) -> bool:

@@ -60,7 +60,7 @@ class Replays:
 
     def fitting(self, capacity: int | None) -> History | None:
         """None where it runs out, which takes no replay where the tensors alone are too much."""
-        if capacity is not None and self.requests.most_required > capacity:
+        if capacity is not None and self.requests.exceed(capacity):
             return None
         history = self.under(capacity)
         return history if history.fits else None

@@ -32,10 +32,14 @@ class Requests:
     @cached_property
     def most_required(self) -> int:
         """The same without the workspaces that a library can do without."""
-        optional = self.buffers.optional
-        if not optional:
-            return self.most_requested
-        return self._peak([0 if row in optional else size for row, size in enumerate(self.sizes)])
+        sizes = [*self.sizes]
+        for row in self.buffers.optional:
+            sizes[row] = 0
+        return self._peak(sizes)
+
+    def exceed(self, capacity: int) -> bool:
+        """Whether the tensors alone are too much. On a roomy card, the sum of them all settles that."""
+        return sum(self.sizes) * self.copies > capacity and self.most_required > capacity
 
     def _peak(self, sizes: Sequence[int]) -> int:
         events = np.concatenate([self.opening[:, 0], self.steady[:, 0]])

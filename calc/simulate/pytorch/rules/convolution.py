@@ -1,7 +1,9 @@
 """Convolutions (aten/src/ATen/native/Convolution.cpp)."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
+from typing import Any
 
 from calc.allocators.allocator import round_up
 from calc.devices import Convolution
@@ -11,9 +13,10 @@ from calc.dtypes import FLOAT16, DType, Shape
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.runtime import Runtime
 from calc.simulate.pytorch.strides import channels_last
 from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, kernel, reduce
+
+_Kernel = tuple[Work, int, int]  # with its operations and the bytes that it moves
 
 _TILE_INPUTS, _TILE_OUTPUTS = 8, 32  # channels: fewer are padded to the smallest tile that tensor cores multiply
 _BACKWARD: tuple[Direction, ...] = ("input-gradient", "weight-gradient")
@@ -39,8 +42,9 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
     dtype = x.dtype
 
     def launch(direction: Direction) -> None:
-        convolved = Convolution(_TRANSPOSED[direction] if transposed else direction, *geometry)
-        _record_kernels(runtime, convolved, dtype)
+        convolved, kernels = _cudnn_call(dtype, _TRANSPOSED[direction] if transposed else direction, geometry)
+        for each in kernels:
+            runtime.launch(*each)
         if not native:
             runtime.use_cudnn(convolved)
 
@@ -65,17 +69,19 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
     return record(output, [x, weight, bias], backward, saved=[x, weight])
 
 
-def _record_kernels(runtime: Runtime, call: Convolution, dtype: DType) -> None:
+@lru_cache(maxsize=1024)
+def _cudnn_call(dtype: DType, direction: Direction, geometry: tuple[Any, ...]) -> tuple[Convolution, Sequence[_Kernel]]:
     """Each direction multiplies as much. Tensor cores want channels last, unless it is a plain matrix product."""
+    call = Convolution(direction, *geometry)
     outputs, inputs, area = call.weight[0] // call.groups, call.weight[1], prod(call.weight[2:])
     operations, moved = 2 * prod(call.output) * inputs * area, sum(call.tensor_bytes)
     if call.groups > 1 and inputs == 1:
-        return runtime.launch(Work(Kind.DEPTHWISE, dtype), operations, moved)
-    plain_product = call.direction == "forward" and area == prod(call.strides) == 1
-    if not (call.channels_last or plain_product):
-        runtime.launch(Work(Kind.RELAYOUT, dtype, launches=0), 0, 2 * moved)
+        return call, [(Work(Kind.DEPTHWISE, dtype), operations, moved)]
     padding = round_up(inputs, _TILE_INPUTS) * round_up(outputs, _TILE_OUTPUTS) / max(inputs * outputs, 1)
-    return runtime.launch(Work(Kind.CONVOLUTION, dtype, padding), operations, moved)
+    product = Work(Kind.CONVOLUTION, dtype, padding), operations, moved
+    if call.channels_last or (direction == "forward" and area == prod(call.strides) == 1):
+        return call, [product]
+    return call, [(Work(Kind.RELAYOUT, dtype, launches=0), 0, 2 * moved), product]
 
 
 def _suits_cudnn(x: Tensor, weight: Tensor, strides: Shape) -> bool:
