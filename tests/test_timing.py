@@ -123,6 +123,11 @@ def test_an_epoch_costs_its_hours_on_every_gpu(price):
     assert epoch.cost == pytest.approx(2 * 2.5 * epoch.seconds / 3600)
 
 
+@pytest.mark.parametrize(("cost", "printed"), [(0, "$0.00"), (0.0000042, "$0.0000042"), (1234.5, "$1,234.50")])
+def test_a_small_cost_keeps_its_digits(cost, printed):
+    assert replace(advice.epoch(timed("784,10"), 1, "$1"), cost=cost).sentence.endswith(f"costs about {printed}.")
+
+
 @pytest.mark.parametrize("price", ["cheap", "-1", "1,200", "2/day", float("nan"), ""])
 def test_what_is_no_price_is_refused(price):
     with pytest.raises(calc.Error, match="price"):

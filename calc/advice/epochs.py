@@ -2,10 +2,12 @@
 
 import re
 from dataclasses import dataclass
+from math import floor, log10
 
 from calc.advice.diagnosis.dataset import sample_count
 from calc.errors import Error
 from calc.result import Estimate
+from calc.text import counted
 from calc.units import format_seconds
 
 _CURRENCY = r"[$€£¥₹₩]|[A-Za-z]{3}"
@@ -27,10 +29,12 @@ class Epoch:
     @property
     def sentence(self) -> str:
         likely = f"{format_seconds(self.low_seconds)} to {format_seconds(self.high_seconds)}"
-        time = f"A pass over {self.samples:,} samples takes about {format_seconds(self.seconds)} (likely {likely})"
+        samples = counted(self.samples, "sample")
+        time = f"A pass over {samples} takes about {format_seconds(self.seconds)} (likely {likely})"
         if self.cost is None:
             return f"{time}."
-        amount = f"{self.cost:,.2f}" if self.cost >= 0.1 else f"{self.cost:.4f}"
+        decimals = max(2, 1 - floor(log10(self.cost or 1)))  # for two significant digits
+        amount = f"{self.cost:,.{decimals}f}"
         money = f"{amount} {self.currency}" if self.currency.isalpha() else self.currency + amount
         return f"{time}, and costs about {money}."
 

@@ -31,11 +31,13 @@ def _recurrence(probe: RecurrentProbe) -> dict[str, int]:
         x = next(layer.parameters()).new_zeros(probe.steps, probe.batch, probe.inputs).requires_grad_()
         before = _requested_bytes()
         output = layer(x)[0]
-        found: dict[str, int | None] = {"reserve": _requested_bytes() - before - output.numel() * probe.element_bytes}
+        reserve = _requested_bytes() - before - output.numel() * probe.element_bytes
         wanted, gradient = [x, *layer.parameters()], torch.zeros_like(output)
     except RuntimeError:
         return {}
-    found["backward"] = _scratch(partial(torch.autograd.grad, output, wanted, gradient, retain_graph=True))
+    # Backward gives the reserve back too. Retaining the graph would not help, since PyTorch then copies the reserve.
+    returned = _scratch(partial(torch.autograd.grad, output, wanted, gradient))
+    found = {"reserve": reserve, "backward": returned and max(returned - reserve, 0)}
     del output
     found["forward"] = _scratch(partial(layer, x))
     with torch.no_grad():
