@@ -11,6 +11,8 @@ KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 
 _LEAST_USUAL_SIDE = 32
 _FLOP_UNITS = ((15, "P"), (12, "T"), (9, "G"), (6, "M"), (3, "k"))
+_MOST_DIGITS = 12  # beyond the usual: they tell one byte in a TiB
+_COUNTS = ((12, "T"), (9, "B"), (6, "M"))
 _PREFIXES = "kmgt"
 _UNITS = {"b": 1, "byte": 1, "bytes": 1}
 for _power, _prefix in enumerate(_PREFIXES, 1):
@@ -42,13 +44,26 @@ def _number(digits: str, unit: int, typed: str) -> Decimal:
     raise Error(f"The number in {typed!r} is unclear. Write it without separators, like 7.5 GiB or 8192 MiB.")
 
 
-def format_bytes(size: int) -> str:
+def format_bytes(size: int, more_digits: int = 0) -> str:
     """Three significant figures or more, always in binary units."""
     for unit, name in ((TIB, "TiB"), (GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
         if abs(size) >= unit:
             amount = size / unit
-            return f"{amount:,.{2 if abs(amount) < 10 else 1 if abs(amount) < 100 else 0}f} {name}"
+            return f"{amount:,.{more_digits + (2 if abs(amount) < 10 else 1 if abs(amount) < 100 else 0)}f} {name}"
     return f"{size} B"
+
+
+def format_apart(*sizes: int) -> list[str]:
+    """Sizes that are read against each other. Those that differ get the digits that it takes to show it."""
+
+    def text(size: int) -> str:
+        digits = 0
+        while any(format_bytes(size, digits) == format_bytes(other, digits) for other in sizes if other != size):
+            if (digits := digits + 1) > _MOST_DIGITS:
+                break
+        return format_bytes(size, digits)
+
+    return [*map(text, sizes)]
 
 
 def format_seconds(seconds: float) -> str:
@@ -61,6 +76,12 @@ def format_seconds(seconds: float) -> str:
 def format_amount(amount: float) -> str:
     amount = float(f"{amount:.3g}")
     return f"{amount:,.0f}" if amount >= 9.95 else f"{amount:.1f}" if amount >= 1 else f"{amount:.2g}"
+
+
+def format_count(count: int) -> str:
+    """As models are named: 25.6M, 8.03B."""
+    rounded = float(f"{count:.3g}")
+    return next((f"{rounded / 10**power:g}{name}" for power, name in _COUNTS if rounded >= 10**power), f"{count:,}")
 
 
 def format_operations(count: int) -> str:
@@ -76,15 +97,15 @@ def parse_shape(text: str) -> Shape:
     return extents
 
 
-def parse_image(text: str) -> tuple[int, int]:
-    """Read height by width, `540x960` or `540 × 960`, or one number for a square."""
+def parse_image(text: str) -> Shape:
+    """Read height by width, `540x960` or `540 × 960`, or one number for a square. A volume has its depth first."""
     extents = _extents(text)
-    if len(extents) not in (1, 2) or (len(extents) == 1 and re.search(r",\d+,\d", text)):  # 1,024,768 is no square
-        raise Error(f"{text!r} is not an image size. Write height by width, like 540x960.")
+    if len(extents) not in (1, 2, 3) or (len(extents) == 1 and re.search(r",\d+,\d", text)):  # 1,024,768 is no square
+        raise Error(f"{text!r} is not an image size. Write height by width, like 540x960, or a volume like 64x128x128.")
     if len(extents) == 2 and extents[0] < _LEAST_USUAL_SIDE and re.fullmatch(r"\d+[,\s]\d{3}", text.strip()):
         height, width = extents
         raise Error(f"{text!r} is ambiguous. Write {height}{width} for a square, or {height}x{width} for a strip.")
-    return extents[0], extents[-1]
+    return extents * 2 if len(extents) == 1 else extents
 
 
 def _extents(text: str) -> Shape:

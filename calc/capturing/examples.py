@@ -83,6 +83,9 @@ class Examples:
                 return ("batch", *group, *shape[2:])
         if 0 in shape or len(shape) not in (2, 3, *_SPATIAL):
             return ("batch", *shape[1:])
+        if len(shape) == 5 and shape[2] in (1, 3) and shape[1] > 4:  # a clip, with its frames before its channels
+            frames, *sides = self._new_axes(path, _SPATIAL[5], (shape[1], *shape[3:]))
+            return ("batch", frames, shape[2], *sides)
         if len(shape) in _SPATIAL:
             return ("batch", shape[1], *self._new_axes(path, _SPATIAL[len(shape)], shape[2:]))
         if len(shape) == 3 and shape[2] > 8 * shape[1]:  # channels, then a long signal

@@ -1,6 +1,6 @@
 """A model's tensors at the sizes asked."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from calc.dtypes import DType, Shape
 from calc.errors import Error
 from calc.notes import Note
+from calc.units import format_shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,9 +47,20 @@ class Sizes:
     """The size controls that a model has, and their values. One that it lacks is None."""
 
     batch: int | None = None
-    image: tuple[int, int] | None = None
+    image: Shape | None = None  # height and width, after the depth of a volume or the frames of a clip
     sequence: int | None = None
     context: int | None = None
+
+
+def on_axes(axes: Sequence[str], size: int | Shape, inputs: str) -> dict[str, int]:
+    """A size control's extents by axis. A height and a width alone leave a volume's depth as it is."""
+    extents = size if isinstance(size, tuple) else (size,)
+    if len(extents) > len(axes):
+        raise Error(
+            f"The model's images have no depth, so image can't be {format_shape(extents)}. Give height by width, "
+            f"without channels, or set shapes. Its inputs are: {inputs}."
+        )
+    return dict(zip(axes[-len(extents) :], extents, strict=True))
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,8 +55,9 @@ class Scenario:
     batch: int | None = setting(
         Count(), "Batch", "Samples for each GPU in each step. Under vLLM, requests at once.", Group.JOB, "sizes",
         models=["batch"])
-    image: tuple[int, int] | None = setting(
-        ImageSize(), "Image", "Height by width in pixels, like 540x960.", Group.JOB, "sizes", models=["image"])
+    image: tuple[int, ...] | None = setting(
+        ImageSize(), "Image", "Height by width, like 540x960. A depth, or a clip's frames, goes first: 16x224x224.",
+        Group.JOB, "sizes", models=["image"])
     sequence: int | None = setting(
         Count(), "Sequence", "Tokens in each sample, or in the prompt.", Group.JOB, "sizes", models=["sequence"],
         when=_NOT_VLLM)

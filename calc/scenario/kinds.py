@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from calc.dtypes import Shape
 from calc.errors import Error, did_you_mean
-from calc.units import GIB, MIB, parse_bytes, parse_image, parse_shape, parse_version
+from calc.units import GIB, MIB, format_bytes, parse_bytes, parse_image, parse_shape, parse_version
 
 LARGEST_EXTENT = 2**31 - 1  # CUDA kernels index an axis with 32 bits
 MOST_BYTES = 2**60
@@ -95,6 +95,12 @@ class Memory(Count):
 
     def _tidied(self, typed: Any) -> Any:
         return parse_bytes(typed) if isinstance(typed, str) else super()._tidied(typed)
+
+    def _complaint(self, name: str, value: Any) -> str:
+        if not isinstance(value, int):
+            return f"{name} takes an amount of memory, like 8GiB, not {value!r}."
+        limit = f"up to {format_bytes(self.most)}" if value > self.most else "above 0" if self.least else "of 0 or more"
+        return f"{name} can't be {format_bytes(value)}. Give an amount {limit}, like 8GiB."
 
 
 class Fraction(_Scalar):
@@ -199,15 +205,15 @@ class TorchVersion(Kind):
 
 
 class ImageSize(Kind):
-    metavar = "HxW"
+    metavar = "[Dx]HxW"
     _side = Count()
 
-    def read(self, name: str, typed: Any) -> tuple[int, int]:
+    def read(self, name: str, typed: Any) -> Shape:
         sides = parse_image(typed) if isinstance(typed, str) else typed
         sides = sides if isinstance(sides, tuple | list) else (sides, sides)
-        if len(sides) != 2:
-            raise Error(f"{name} takes a height and a width, like (540, 960), not {typed!r}.")
-        return self._side.read(name, sides[0]), self._side.read(name, sides[1])
+        if len(sides) not in (2, 3):
+            raise Error(f"{name} takes a height and a width, like (540, 960), after any depth, not {typed!r}.")
+        return tuple(self._side.read(name, side) for side in sides)
 
     def write(self, value: Shape) -> str:
         return _joined(value)

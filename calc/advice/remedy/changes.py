@@ -316,6 +316,13 @@ CHANGES = (
         options.smaller_images,
     ),
     Change(
+        "Crop the volumes to {image[0]}×{image[1]}×{image[2]}",
+        Harm.JOB,
+        "The model sees less of each volume or clip at once.",
+        _everywhere("# With the channels first:\ninputs = inputs[(..., *map(slice, {image}))]"),
+        options.smaller_volumes,
+    ),
+    Change(
         "Cut sequences to {sequence} tokens",
         Harm.JOB,
         "The model doesn't see the rest of a longer text.",

@@ -7,6 +7,7 @@ from typing import Any
 from calc.advice.searches.cards import has_bf16
 from calc.advice.searches.sizes import USUAL_STRIDE, Ladder
 from calc.devices import HOST
+from calc.dtypes import Shape
 from calc.result import Estimate
 from calc.scenario import VLLM_FRACTION, Scenario
 
@@ -100,11 +101,19 @@ def halvings(
 
 
 def smaller_images(now: Estimate) -> Sequence[Settings]:
-    if not now.scenario.image:
+    return _smaller(now.scenario.image, sides=2)
+
+
+def smaller_volumes(now: Estimate) -> Sequence[Settings]:
+    return _smaller(now.scenario.image, sides=3)
+
+
+def _smaller(image: Shape | None, sides: int) -> Sequence[Settings]:
+    if not image or len(image) != sides:
         return []
-    ladder = Ladder("image", now.scenario.image, USUAL_STRIDE)
+    ladder = Ladder("image", image, USUAL_STRIDE)
     rungs = {ladder.rung_of(ladder.base) * eighths // 8 for eighths in (7, 6, 5, 4, 3, 2)}
-    return [{"image": ladder.size_at(rung)} for rung in sorted(rungs, reverse=True) if rung >= 3]
+    return [{"image": ladder.size_at(rung)} for rung in sorted(rungs, reverse=True) if rung >= (3 if sides == 2 else 2)]
 
 
 def frozen_parts(now: Estimate) -> Sequence[Settings]:

@@ -15,7 +15,7 @@ from calc.network.shapes import Sizes
 from calc.scenario import LARGEST_EXTENT, Scenario
 from calc.units import format_shape
 
-Size: TypeAlias = int | tuple[int, int]
+Size: TypeAlias = int | Shape
 
 SIZE_NAMES = ("batch", "image", "sequence", "context")
 USUAL_STRIDE = 32  # of an image's sides: it suits nearly every network that takes more than one size
@@ -45,7 +45,7 @@ def format_size(size: int | Shape) -> str:
 
 def amount_of(size: Size) -> int:
     """Samples, tokens or pixels."""
-    return size[0] * size[1] if isinstance(size, tuple) else size
+    return prod(size) if isinstance(size, tuple) else size
 
 
 @dataclass(frozen=True)
@@ -60,20 +60,20 @@ class Ladder:
 
     @property
     def power(self) -> int:
-        return 2 if isinstance(self.base, tuple) else 1
+        return _growing(self.base) if isinstance(self.base, tuple) else 1
 
     @property
     def top(self) -> int:
         return (_LARGEST_SIDE if isinstance(self.base, tuple) else self.most) // self.stride
 
     def rung_of(self, size: Size) -> int:
-        return (max(size) if isinstance(size, tuple) else size) // self.stride
+        return (max(size[-self.power :]) if isinstance(size, tuple) else size) // self.stride
 
     def size_at(self, rung: int) -> Size:
         if not isinstance(self.base, tuple):
             return rung * self.stride
-        height, width = (max(1, round(rung * side / max(self.base))) * self.stride for side in self.base)
-        return height, width
+        kept, sides = self.base[: -self.power], self.base[-self.power :]
+        return *kept, *(max(1, round(rung * side / max(sides))) * self.stride for side in sides)
 
     def scenario_at(self, scenario: Scenario, rung: int) -> Scenario:
         return with_setting(scenario, self.setting, self.size_at(rung))
@@ -82,8 +82,13 @@ class Ladder:
         """With a stride that gives numbers that people would choose around that rung, and that kernels like."""
         wanted = 1 << max(0, (rung * self.stride).bit_length() - 5)
         if rung * self.stride >= 64:
-            wanted = max(wanted, 8 * self.power**2)
+            wanted = max(wanted, 8 if self.power == 1 else 32)
         return Ladder(self.setting, self.base, self.stride << max(0, wanted.bit_length() - self.stride.bit_length()))
+
+
+def _growing(image: Shape) -> int:
+    """How many of its last sides grow together. A clip or a thin stack of slices keeps its depth."""
+    return 3 if len(image) == 3 and 2 * image[0] >= max(image) else 2
 
 
 def with_setting(scenario: Scenario, setting: str, value: object) -> Scenario:
@@ -142,7 +147,8 @@ def _awkward_neighbours(base: Size, stride: int) -> list[Size]:
         return max(0, (side - stride - 1) // period + periods) * period + stride
 
     if isinstance(base, tuple):
-        found: list[Size] = [(past(base[0], periods), past(base[1], periods)) for periods in (2, 0)]
+        kept, sides = base[: -_growing(base)], base[-_growing(base) :]
+        found: list[Size] = [(*kept, *(past(side, periods) for side in sides)) for periods in (2, 0)]
     else:
         found = [past(base, periods) for periods in (2, 0)]
     return [size for size in found if size != base and amount_of(size) > 1]

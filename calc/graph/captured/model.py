@@ -15,18 +15,20 @@ from calc.memo import Memo
 from calc.network.draft import Draft
 from calc.network.layers import Stored
 from calc.network.model import Model
-from calc.network.shapes import CannotRun, Input, Shapes, Sizes, TensorInfo
+from calc.network.shapes import CannotRun, Input, Shapes, Sizes, TensorInfo, on_axes
 from calc.notes import Note
 from calc.scenario import Scenario
 from calc.units import format_shape
 
 _AXES = {"batch": ("batch",), "image": ("height", "width"), "sequence": ("sequence",)}  # of each size control
+_VOLUME = ("depth", "rows", "columns")
 MODES = {"train": "training", "infer": "evaluation"}
 
 
 class CapturedModel(Model):
     def __init__(self, name: str, recording: Recording) -> None:
         self._recording, example = recording, recording.example
+        self._axes = _AXES | ({"image": _VOLUME} if "depth" in example and "height" not in example else {})
         self._free = {axis for program in recording.programs for axis in program.free}
         inputs = tuple(
             Input(name, dtype, tuple(example.get(str(axis), axis) if axis not in self._free else axis for axis in axes))
@@ -101,10 +103,9 @@ class CapturedModel(Model):
         return variants[wanted], BFLOAT16 if wanted == HALF else FLOAT32, []
 
     def _sizes(self, extents: Mapping[str, int]) -> Sizes:
-        batch, height, width, sequence = (
-            extents[axis] if axis in self._free else None for axis in chain(*_AXES.values())
-        )
-        return Sizes(batch, (height, width) if height and width else None, sequence)
+        batch, sequence = (extents[axis] if axis in self._free else None for axis in ("batch", "sequence"))
+        image = self._axes["image"]
+        return Sizes(batch, tuple(extents[axis] for axis in image) if self._free.issuperset(image) else None, sequence)
 
     def _asked(self, scenario: Scenario) -> dict[str, int]:
         declared = {each.name: each.axes for each in self.inputs}
@@ -120,9 +121,9 @@ class CapturedModel(Model):
             asked |= {axis: extent for axis, extent in pairs if isinstance(axis, str)}
         if scenario.context:
             raise Error(f"A captured model has no context to set. Leave it out. {remedy}")
-        for control, axes in _AXES.items():
+        for control, axes in self._axes.items():
             if size := getattr(scenario, control):
-                given = dict(zip(axes, size if control == "image" else [size], strict=True))
+                given = on_axes(axes, size, described)
                 if not (self._free.issuperset(axes) or given.items() <= self._recording.example.items()):
                     raise Error(f"The module did not run alike at another {control} size, or has none. {remedy}")
                 asked |= given
@@ -130,12 +131,12 @@ class CapturedModel(Model):
 
     def _size_notes(self, program: Program, asked: Mapping[str, int], mode: str) -> Iterator[Note]:
         example = self._recording.example
-        for control, axes in _AXES.items():
-            if self._free.issuperset(axes) and axes[0] not in asked:
+        for control, axes in self._axes.items():
+            if self._free.issuperset(axes) and axes[-1] not in asked:
                 size = "×".join(f"{example[axis]:,}" for axis in axes)
                 yield Note(f"No {control} was given, so the example's {control} of {size} was taken.", setting=control)
         for axis in program.free:
-            if axis not in asked and axis not in chain(*_AXES.values()):
+            if axis not in asked and axis not in chain(*self._axes.values()):
                 yield Note(f"The axis {axis} is the example's, {example[axis]:,}.", setting="shapes")
         for axis, extent in asked.items():
             if extent != example[axis] and axis not in program.free:

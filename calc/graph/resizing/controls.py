@@ -6,7 +6,7 @@ from calc.dtypes import Shape
 from calc.errors import Error
 from calc.graph.reading.value_info import UNKNOWN_RANK
 from calc.graph.resizing.input_axes import Axes, Extents, Role
-from calc.network.shapes import Input, Sizes
+from calc.network.shapes import Input, Sizes, on_axes
 from calc.scenario import Scenario
 from calc.units import format_shape
 
@@ -14,13 +14,13 @@ Shapes = tuple[tuple[str, Shape], ...]  # by tensor, in a form that can be a cac
 
 CONTROLS: Mapping[str, tuple[Role, ...]] = {
     "batch": (Role.BATCH,),
-    "image": (Role.HEIGHT, Role.WIDTH),
+    "image": (Role.DEPTH, Role.HEIGHT, Role.WIDTH),
     "sequence": (Role.SEQUENCE,),
     "context": (Role.CONTEXT,),
 }
 USUAL_IMAGE = 224
 USUAL_TOKENS = 128
-USUAL_DEPTH = 32  # slices of a volume, or frames of a clip
+USUAL_DEPTH = 32
 USUAL_SAMPLES = 16_000  # a second of speech
 
 _LACKS = {"batch": "batch axis", "image": "image input", "sequence": "sequence axis", "context": "KV cache that grows"}
@@ -45,8 +45,8 @@ def _usual(meaning: str, axes: Axes) -> int:
         return USUAL_TOKENS if axes.baked.get(Role.SEQUENCE) == 1 else 0
     if meaning in (Role.HEIGHT, Role.WIDTH):
         return USUAL_IMAGE
-    if any(len(each) == 5 and each[2].meaning == meaning for each in axes.by_input.values()):
-        return 3 if "channel" in meaning.lower() else USUAL_DEPTH
+    if meaning == Role.DEPTH:
+        return USUAL_DEPTH
     ends_an_input = any(len(each) == 3 and each[-1].meaning == meaning for each in axes.by_input.values())
     return 3 if "channel" in meaning.lower() else USUAL_TOKENS if ends_an_input else 1
 
@@ -58,18 +58,24 @@ def _is_waveform(each: Input | None) -> bool:
     return each.axes[1:-1] in ((), (1,), (2,))
 
 
+def roles_of(control: str, extents: Extents) -> tuple[Role, ...]:
+    """The axes that a control sets in this model; none where the model lacks it."""
+    roles = tuple(role for role in CONTROLS[control] if role in extents or role != Role.DEPTH)
+    return roles if all(role in extents for role in roles) else ()
+
+
 def as_sizes(extents: Extents) -> Sizes:
-    image = (extents[Role.HEIGHT], extents[Role.WIDTH]) if Role.HEIGHT in extents and Role.WIDTH in extents else None
+    image = tuple(extents[role] for role in roles_of("image", extents)) or None
     return Sizes(extents.get(Role.BATCH), image, extents.get(Role.SEQUENCE), extents.get(Role.CONTEXT))
 
 
 def asked_extents(scenario: Scenario, axes: Axes, defaults: Extents) -> Extents:
-    available = [control for control, roles in CONTROLS.items() if all(role in defaults for role in roles)]
+    available = [control for control in CONTROLS if roles_of(control, defaults)]
     asked: dict[str, int] = {}
-    for control, roles in CONTROLS.items():
+    for control in CONTROLS:
         value = getattr(scenario, control)
         if value is not None and control in available:
-            asked |= zip(roles, value if isinstance(value, tuple) else (value,), strict=True)
+            asked |= on_axes(roles_of(control, defaults), value, list_inputs(axes))
         elif value is not None and (control, value) not in _ALWAYS_TRUE:
             raise Error(
                 f"The model has no {_LACKS[control]}, so {control} doesn't apply. Its inputs are: {list_inputs(axes)}. "

@@ -14,6 +14,7 @@ from calc.network.shapes import Input
 
 class Role(StrEnum):
     BATCH = "batch"
+    DEPTH = "depth"  # slices of a volume, or frames of a clip
     HEIGHT = "height"
     WIDTH = "width"
     SEQUENCE = "sequence"
@@ -114,9 +115,13 @@ class Axes:
             return self._three_axes(each, named, batch)
         if not self._is_image(each):
             return [batch, *[None] * (rank - 1)]
-        if axes[-1] in _CHANNELS and axes[1] not in _CHANNELS:
-            return [batch, *[None] * (rank - 4), Role.HEIGHT, Role.WIDTH, None]
-        return [batch, *[None] * (rank - 3), Role.HEIGHT, Role.WIDTH]
+        channels_last = axes[-1] in _CHANNELS and axes[1] not in _CHANNELS
+        leading: list[Meaning] = [batch, *[None] * (rank - 3 - channels_last)]
+        if rank == 5:
+            frames_first = channels_last or axes[2] in _CHANNELS or "channel" in str(axes[2]).lower()
+            if axes[at := 1 if frames_first else 2] not in _CHANNELS:
+                leading[at] = Role.DEPTH
+        return [*leading, Role.HEIGHT, Role.WIDTH, *[None] * channels_last]
 
     def _three_axes(self, each: Input, named: Sequence[Meaning], batch: Meaning) -> Sequence[Meaning]:
         """One image without a batch, or a batch of sequences with their features last or first."""

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from calc.graph.failures import Guess
-from calc.graph.resizing.controls import Shapes, listed
+from calc.graph.resizing.controls import Shapes, listed, roles_of
 from calc.graph.resizing.input_axes import Axes, Extents, Role
 from calc.graph.shapes.propagation import Walk
 from calc.notes import Note
@@ -22,13 +22,15 @@ def describe_shapes(shapes: Shapes) -> str:
 
 def _settings(extents: Extents) -> Iterator[tuple[str, str]]:
     """Each Scenario field that the extents belong to, with its value in words."""
-    image = Role.HEIGHT in extents and Role.WIDTH in extents
+    image = roles_of("image", extents)
     for meaning, extent in extents.items():
         if image and meaning == Role.HEIGHT:
-            yield "image", f"image {extent}×{extents[Role.WIDTH]}"
+            yield "image", f"image {format_shape(tuple(extents[role] for role in image))}"
         elif meaning in (Role.BATCH, Role.SEQUENCE, Role.CONTEXT):
             yield str(meaning), f"{meaning} {extent:,}"
-        elif not (image and meaning == Role.WIDTH):
+        elif meaning == Role.DEPTH and not image:
+            yield "image", f"depth {extent:,}"
+        elif meaning not in image:
             yield "shapes", f"{meaning} = {extent:,}"
 
 

@@ -38,7 +38,7 @@ def _changes(extents: Extents, open_meanings: Sequence[str], stuck: Stuck) -> It
     """What the node that failed hints at, then the sizes that are common."""
     ours, theirs = stuck.shapes[0] if stuck.shapes else (), [e for shape in stuck.shapes[1:2] for e in shape]
     for meaning in open_meanings:
-        if not isinstance(meaning, Role) and extents[meaning] in ours:
+        if (meaning == Role.DEPTH or not isinstance(meaning, Role)) and extents[meaning] in ours:
             yield from ({meaning: extent} for extent in dict.fromkeys(theirs[1:] + theirs[:1]) if extent)
     if Role.HEIGHT in open_meanings and Role.WIDTH in open_meanings:
         for height, width in _OTHER_IMAGES:
