@@ -68,15 +68,15 @@ class Table:
         return "\ufeff" + text.getvalue()
 
 
-def weight_table(estimate: Estimate, depth: int | None = None) -> Table:
-    """One row for each weight, or with `depth` for each module that many levels down."""
-    return _table(estimate.weights, _WEIGHT_COLUMNS, "bytes", depth, "tensors")
+def weight_table(estimate: Estimate, depth: int | None = None, search: str = "") -> Table:
+    """One row for each weight, or with `depth` for each module that many levels down. `search` applies first."""
+    return _table(_matching(estimate.weights, search), _WEIGHT_COLUMNS, "bytes", depth, "tensors")
 
 
-def activation_table(estimate: Estimate, depth: int | None = None) -> Table:
+def activation_table(estimate: Estimate, depth: int | None = None, search: str = "") -> Table:
     """One row for each layer in the order that they run, or with `depth` for each module that many levels down."""
     weighed_by = "saved_bytes" if any(row.saved_bytes for row in estimate.activations) else "output_bytes"
-    return _table(estimate.activations, _ACTIVATION_COLUMNS, weighed_by, depth, "layers")
+    return _table(_matching(estimate.activations, search), _ACTIVATION_COLUMNS, weighed_by, depth, "layers")
 
 
 def deepest(estimate: Estimate) -> int:
@@ -89,6 +89,17 @@ def label_of(row: Row) -> str:
     """A row's name for a reader. A weight that the exporter renamed, such as val_784, gets its module's too."""
     name: str = row.get("name") or row["module"]
     return f"{row['module']} ({name})" if "layer" in row and row["module"] not in name else name
+
+
+def _matching(items: Iterable[object], search: str) -> Iterable[object]:
+    """Those with every word in their name, module or kind. In a module's path, a model's name has _ for a dot."""
+    words = search.casefold().replace(".", "_").split()
+
+    def matches(item: object) -> bool:
+        text = " ".join(getattr(item, name, "") for name in ("name", "module", "kind")).casefold().replace(".", "_")
+        return all(word in text for word in words)
+
+    return filter(matches, items) if words else items
 
 
 def _table(items: Iterable[object], columns: tuple[str, ...], weighed_by: str, depth: int | None, count: str) -> Table:

@@ -15,7 +15,7 @@ _LARGEST_FILE_BYTES = 256 * MIB  # about a thousand profiles
 
 
 def nothing_stored() -> str:
-    return f"There are no profiles in {profile_folder()}; run `{calibration_command()}` or `calibrate import`."
+    return f"There are no profiles in {profile_folder()}; run `{calibration_command()}` or `calibrate import FILE`."
 
 
 def select(card: str | None) -> list[Profile]:

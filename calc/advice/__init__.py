@@ -15,20 +15,22 @@ from calc.advice.reports.wording import (
     PART_NAMES,
     describe,
     headroom_bytes,
+    largest_tensor_sentence,
     peak_sentence,
     time_sentence,
     verdict_sentence,
 )
 from calc.advice.searches.cards import CardComparison, CardRow, compare_cards
+from calc.advice.searches.frontier import Edge, frontier
 from calc.advice.searches.limits import Limit, largest_batch, limit
 from calc.advice.searches.sizes import Size, adjustable_sizes, amount_of, format_size
 from calc.advice.searches.sweeps import Point, Sweep, difference, sweep
 
 __all__ = [
     "FIGURE_NAMES", "PART_NAMES", "Beside", "CardComparison", "CardRow", "CarriedReading", "Curve", "DatasetMemory",
-    "Diagnosis", "Epoch", "Extrapolation", "Fits", "Limit", "ModelRow", "Plan", "Point", "Progress", "Reading",
+    "Diagnosis", "Edge", "Epoch", "Extrapolation", "Fits", "Limit", "ModelRow", "Plan", "Point", "Progress", "Reading",
     "Remedies", "Remedy", "Size", "Sweep", "Way", "adjustable_sizes", "amount_of", "anchor", "carry_over", "command",
     "compare_cards", "dataset_memory", "describe", "difference", "epoch", "estimate_beside", "explain", "fits",
-    "format_size", "headroom_bytes", "largest_batch", "limit", "peak_sentence", "plan", "remedies", "report", "sweep",
-    "time_sentence", "verdict_sentence",
+    "format_size", "frontier", "headroom_bytes", "largest_batch", "largest_tensor_sentence", "limit", "peak_sentence",
+    "plan", "remedies", "report", "sweep", "time_sentence", "verdict_sentence",
 ]  # fmt: skip

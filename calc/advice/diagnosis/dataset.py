@@ -1,17 +1,20 @@
 """What a data set takes in the host's memory, which people often mistake for the GPU's."""
 
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from math import prod
 
-from calc.dtypes import FLOAT64
+from calc.dtypes import FLOAT64, INT64
 from calc.errors import Error
 from calc.network.model import Model, at_sizes
+from calc.network.shapes import TensorInfo
 from calc.notes import Note
 from calc.scenario import Scenario
 from calc.units import format_bytes
 
+_ON_INDICES = ("cross-entropy", "dice-cross-entropy")
 _MULTIPLIERS = {"": 1, "k": 10**3, "thousand": 10**3, "m": 10**6, "million": 10**6, "b": 10**9, "billion": 10**9}
 
 
@@ -50,10 +53,28 @@ def dataset_memory(model: Model, scenario: Scenario, samples: int | str) -> Data
         as_bytes = f", and as 8-bit pixels {format_bytes(floats * samples)}" if graph.sizes.image else ""
         notes.append(Note(f"As float64, which NumPy and pandas default to, they take {doubles}{as_bytes}."))
     if scenario.training and graph.outputs:
-        targets = format_bytes(graph.tensors[graph.outputs[0]].bytes // batch * samples)
-        notes.append(Note(f"Targets as large as the output, such as one-hot labels, would add {targets}."))
+        notes += _on_targets(inputs, graph.tensors[graph.outputs[0]], scenario.loss, batch, samples)
     notes.append(Note("A process that fills the host's memory is killed with exit code 137. Read the data in batches."))
     return DatasetMemory(samples, sample_bytes, sample_bytes * samples, tuple(notes))
+
+
+def _on_targets(
+    inputs: Sequence[TensorInfo], output: TensorInfo, loss: str | None, batch: int, samples: int
+) -> Iterator[Note]:
+    """Cross-entropy takes one index where the output has a score for each class."""
+    shape = output.shape
+    if not shape or loss == "none":  # a module that returns its loss has its targets among its inputs
+        return
+    classes = shape[-1 if len(shape) == 3 else 1] if len(shape) > 1 else 1
+    whole = format_bytes(output.bytes // batch * samples)
+    if classes < 2 or not (loss is None or loss in _ON_INDICES):
+        yield Note(f"Targets as large as the output would add {whole}.")
+        return
+    indices = format_bytes(INT64.bytes_for(prod(shape) // classes // batch * samples))
+    if len(shape) == 3 and any(each.shape == shape[:2] and not each.dtype.floating for each in inputs):
+        yield Note(f"The targets are token ids, which add {indices} if they are stored apart from the inputs.")
+    else:
+        yield Note(f"Targets add {indices} as class indices, or {whole} if they are as large as the output.")
 
 
 def _count(typed: str) -> int:

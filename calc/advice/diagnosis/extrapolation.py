@@ -52,6 +52,11 @@ class Extrapolation:
     sentence: str
     notes: tuple[Note, ...]
 
+    @property
+    def far(self) -> bool:
+        """Whether the size lies so far beyond the readings that the figure is a rough guess."""
+        return self.reach > _FAR
+
 
 @dataclass(frozen=True)
 class Curve:
@@ -76,7 +81,7 @@ class Curve:
         sentence = (
             f"At {self.setting} {format_size(size)} expect about {format_bytes(middle)} ({format_bytes(low)} to "
             f"{format_bytes(high)}). That is {times} times the {_UNITS[self.setting]} of the largest reading, "
-            f"{format_size(largest)}."
+            f"{format_size(largest)}{': far beyond the readings, so this is a rough guess' * (reach > _FAR)}."
         )
         return Extrapolation(size, format_size(size), middle, low, high, reach, sentence, self._notes(reach, high))
 
@@ -117,7 +122,7 @@ class Curve:
             notes = [Note(f"The readings set a fixed part, and a part that grows with {basis}.")]
         notes.append(Note(f"The range allows each reading to be {READING_ERROR:.0%} off.", guess=True))
         if reach > _FAR:
-            notes.append(Note("This is far beyond the readings. One nearer to that size would narrow it.", guess=True))
+            notes.append(Note("A reading nearer to that size would narrow the range.", guess=True))
         if not self._one_size and self.readings[-1][1] <= self.readings[0][1]:
             text = (
                 "The readings don't grow. TensorFlow and JAX take most of the card whatever they need: turn that off."

@@ -9,7 +9,7 @@ from calc.devices import HOST, Card, cards, correction_for, find_card
 from calc.errors import Error
 from calc.notes import Note
 from calc.scenario import Scenario
-from calc.units import GIB, format_bytes
+from calc.units import GIB, format_apart, format_bytes
 
 _LEAST_SHOWN = 0.92  # of the size on its box: a "16 GB" T4 shows 15 GiB, since error correction takes the rest
 
@@ -28,11 +28,12 @@ class CarriedReading(CardComparison):
         if budget is None or budget.process_bytes is None:
             return super().sentence
         answer = {"fits": "is enough", "tight": "is tight"}.get(budget.verdict or "", "is not enough")
-        return (
-            f"{format_bytes(self.asked_bytes or 0)} {answer}: the whole process takes about "
-            f"{format_bytes(budget.process_bytes)}, and a card of that size may offer only "
-            f"{format_bytes(budget.capacity_bytes)}."
-        )
+        least, process, capacity = format_apart(budget.least_bytes or 0, budget.process_bytes, budget.capacity_bytes)
+        need = f"the whole process takes about {process}"
+        if budget.process_bytes > budget.capacity_bytes and least != process:
+            need = f"it needs at least {least}, if the cache is released. With the cache {need}"
+        asked = format_bytes(self.asked_bytes or 0)
+        return f"{asked} {answer}: {need}, and a card of that size may offer only {capacity}."
 
 
 def carry_over(
@@ -107,6 +108,5 @@ def _row(card: Card | None, capacity: int, allocated: int, reserved: int, like: 
     process = correction.context_bytes + reserved  # it was measured, so it takes no factor
     high = process + correction.above.bytes_for(reserved, 0)
     needed = correction.context_bytes + allocated
-    return CardRow(
-        card, capacity, process, "fits" if high <= capacity else "tight" if needed <= capacity else "does not fit"
-    )
+    verdict = "fits" if high <= capacity else "tight" if needed <= capacity else "does not fit"
+    return CardRow(card, capacity, process, verdict, least_bytes=needed)

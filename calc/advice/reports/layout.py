@@ -145,6 +145,7 @@ def of_comparison(comparison: CardComparison) -> Iterator[Block]:
         (
             row.card.id if row.card else "that size",
             format_bytes(row.capacity_bytes),
+            "" if row.least_bytes is None else format_bytes(row.least_bytes),
             "" if row.process_bytes is None else format_bytes(row.process_bytes),
             row.verdict or row.problem or "",
             "" if row.largest_batch is None else f"{row.largest_batch:,}",
@@ -153,7 +154,7 @@ def of_comparison(comparison: CardComparison) -> Iterator[Block]:
         )
         for row in comparison.rows
     ]
-    headers = "Card", ">Usable", ">Needs", "Verdict", ">Largest batch", ">Step", "Calibrated"
+    headers = "Card", ">Usable", ">At least", ">Needs", "Verdict", ">Largest batch", ">Step", "Calibrated"
     yield _without_empty_columns(headers, rows)
     if any((row.largest_batch or 0) * TOLERANCE > 1 for row in comparison.rows):
         yield Paragraph(

@@ -5,7 +5,7 @@ from calc.devices import HOST, Card
 from calc.result import Estimate, Server
 from calc.scenario import SETTINGS, Scenario
 from calc.text import counted
-from calc.units import format_amount, format_bytes, format_seconds
+from calc.units import format_amount, format_apart, format_bytes, format_seconds
 
 PART_NAMES = {
     "weights": "Weights",
@@ -17,6 +17,7 @@ PART_NAMES = {
     "slack": "Allocator slack",
     "context": "CUDA context",
 }
+_LARGE_SHARE = 0.2  # of the live tensors
 _LOOPS = {"trainer": "training with Trainer", "vllm": "serving with vLLM"}
 _MOMENTS = {
     "load": "while the model loads",
@@ -31,15 +32,16 @@ _MOMENTS = {
 def verdict_sentence(estimate: Estimate) -> str:
     if estimate.server:
         return _server_sentence(estimate, estimate.server)
-    need, high = format_bytes(estimate.process_bytes), format_bytes(estimate.high_bytes)
+    sizes = estimate.process_bytes, max(0, estimate.capacity_bytes or 0)
+    need, capacity, *high = format_apart(*sizes, *[estimate.high_bytes] * (estimate.verdict == "tight"))
     need += " on the fullest GPU" if estimate.scenario.gpus > 1 else ""
     if estimate.capacity_bytes is None:
         return f"It needs about {need}." if estimate.scenario.gpus > 1 else f"It needs about {need} of GPU memory."
-    room = _room(estimate, format_bytes(max(0, estimate.capacity_bytes)))
+    room = _room(estimate, capacity)
     if estimate.verdict == "does not fit":
         return f"It does not fit: it needs about {need}, and {room}."
     if estimate.verdict == "tight":
-        return f"It is tight: it needs about {need}, perhaps up to {high}, and {room}."
+        return f"It is tight: it needs about {need}, perhaps up to {high[0]}, and {room}."
     return f"It fits: it needs about {need}, and {room}."
 
 
@@ -54,8 +56,8 @@ def _server_sentence(estimate: Estimate, server: Server) -> str:
     if server.needed_bytes <= server.allowed_bytes:
         free = format_bytes(server.allowed_bytes)
         return f"{opening}: vLLM does not start, since its share of the card is more than the {free} that is free."
-    need = format_bytes(server.needed_bytes) + " on each GPU" * (job.gpus > 1)
-    reason = f"it needs about {need}, and may take {format_bytes(server.allowed_bytes)}"
+    need, allowed = format_apart(server.needed_bytes, server.allowed_bytes)
+    reason = f"it needs about {need}{' on each GPU' * (job.gpus > 1)}, and may take {allowed}"
     return f"{opening}: vLLM does not start, since {reason}. {longest}".strip()
 
 
@@ -79,7 +81,16 @@ def headroom_bytes(estimate: Estimate) -> int | None:
 
 def peak_sentence(estimate: Estimate) -> str:
     layer = f", at {estimate.peak.layer}" if estimate.peak.layer else ""
-    return f"The peak comes {_MOMENTS[estimate.peak.phase]}{layer}."
+    return f"The peak comes {_MOMENTS[estimate.peak.phase]}{layer}. {largest_tensor_sentence(estimate)}".strip()
+
+
+def largest_tensor_sentence(estimate: Estimate) -> str:
+    """Empty unless one layer's output is a large share of the peak, as logits for every position often are."""
+    row = max(estimate.activations, key=lambda each: each.output_bytes, default=None)
+    if row is None or not estimate.allocated_bytes >= row.output_bytes > _LARGE_SHARE * estimate.allocated_bytes:
+        return ""
+    size = f"{format_bytes(row.output_bytes)}, at {format_size(row.shape)} in {row.dtype}"
+    return f"The largest tensor is the output of {row.module or row.name}: {'' if row.exact else 'a guess of '}{size}."
 
 
 def describe(scenario: Scenario) -> str:

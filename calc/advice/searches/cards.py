@@ -30,6 +30,7 @@ class CardRow:
     largest_batch: int | None = None  # it fits, and is within about TOLERANCE of where the job stops fitting
     problem: str | None = None  # why the job can't run there at all
     step_seconds: float | None = None  # where it fits
+    least_bytes: int | None = None  # of a reading: the process with its cache released
 
 
 @dataclass(frozen=True)

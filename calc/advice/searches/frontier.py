@@ -1,0 +1,93 @@
+"""Where a card's memory ends, over the batch and one other size."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from calc.advice.estimator import Beside, Estimator, Progress, capacity_of, no_progress
+from calc.advice.searches.limits import fitting
+from calc.advice.searches.search import Search, Trial
+from calc.advice.searches.sizes import Ladder, Size, amount_of, ladder_for, require_size, with_setting
+from calc.network.model import Model, at_sizes
+from calc.network.shapes import CannotRun
+from calc.result import Estimate
+from calc.scenario import LARGEST_EXTENT, Scenario
+
+TOLERANCE = 0.05  # of a batch: a few pixels on the map, and half of a search's time
+
+_SIZES = 7  # each with about twice the tokens or pixels of the one before
+
+
+@dataclass(frozen=True)
+class Edge:
+    """Both batches were tried, and are within about TOLERANCE of where their verdict ends. Either may be 0."""
+
+    size: Size | None  # None where only the batch is varied
+    roomy_batch: int  # it fits at the top of its range too
+    largest_batch: int  # it fits, though it may be tight
+
+    def verdict_at(self, batch: int) -> str:
+        return "fits" if batch <= self.roomy_batch else "tight" if batch <= self.largest_batch else "does not fit"
+
+
+def frontier(
+    model: Model, scenario: Scenario, setting: str | None, beside: Beside = (), progress: Progress = no_progress
+) -> tuple[Edge, ...]:
+    """For sizes around the scenario's own, the smallest first. Those that the model can't run at are left out."""
+    require_size(model, "batch")
+    estimator, own = Estimator(model, beside), at_sizes(model, scenario).sizes
+    sizes: list[Size | None] = [getattr(own, setting) if setting else None]
+    if setting and (ladder := ladder_for(model, scenario, setting)):
+        sizes = [*_around(ladder, getattr(own, setting))]
+    edges: list[Edge] = []
+    for done, size in enumerate(sizes):
+        progress(done, len(sizes))
+        job = with_setting(scenario, setting, size) if setting else scenario
+        if edge := _edge(estimator, job, size, _expected(edges, size) if edges else own.batch or 1):
+            edges.append(edge)
+    progress(len(sizes), len(sizes))
+    return tuple(edges)
+
+
+def _around(ladder: Ladder, own: Size) -> list[Size]:
+    """As many on each side, unless the ladder ends."""
+    middle = max(1, ladder.rung_of(ladder.base)) if own else 1024  # a cache may start empty
+    steps = ladder.rounder(middle)
+    rungs = (middle * ladder.stride / steps.stride * 2 ** (n / ladder.power) for n in range(-_SIZES, _SIZES) if n)
+    others = (steps.size_at(max(1, min(round(rung), ladder.top * ladder.stride // steps.stride))) for rung in rungs)
+    sizes = sorted({own, *others}, key=amount_of)
+    first = max(0, min(sizes.index(own) - _SIZES // 2, len(sizes) - _SIZES))
+    return sizes[first : first + _SIZES]
+
+
+def _expected(edges: list[Edge], size: Size | None) -> int:
+    """The batch falls about as the samples grow."""
+    last = edges[-1]
+    return max(1, last.largest_batch * max(1, amount_of(last.size or 1)) // max(1, amount_of(size or 1)))
+
+
+def _edge(estimator: Estimator, job: Scenario, size: Size | None, guess: int) -> Edge | None:
+    @cache
+    def estimate(batch: int) -> Estimate | None:
+        try:
+            return estimator.for_verdict(with_setting(job, "batch", batch))
+        except CannotRun:
+            return None
+
+    def fits(batch: int) -> Trial | None:
+        return fitting(result) if (result := estimate(batch)) else None
+
+    def is_roomy(batch: int) -> Trial | None:
+        return _roomy(result) if (result := estimate(batch)) else None
+
+    if not estimate(guess):
+        return None
+    largest = Search(fits, guess, LARGEST_EXTENT, tolerance=TOLERANCE).run()
+    return Edge(size, largest and Search(is_roomy, largest, largest, tolerance=TOLERANCE).run(), largest)
+
+
+def _roomy(result: Estimate) -> Trial:
+    if server := result.server:
+        load = (result.scenario.batch or 1) * (result.scenario.context or 1) / max(1, server.low_cache_tokens)
+    else:
+        load = result.high_bytes / max(1, capacity_of(result))
+    return Trial(result.verdict == "fits", load, load)
