@@ -4,18 +4,18 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from time import monotonic
 from typing import Any, TypeVar
 
 import streamlit as st
 
 from calc import advice
+from calc.devices import stored
+from calc.devices.store import Stored
 from calc.result import Estimate
+from calc.scenario import Scenario
 from calc.ui.query import Query, estimate_of
 
 T = TypeVar("T")
-
-_QUICK_SECONDS = 0.3  # a bar for less would only flicker
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,10 @@ class _Bar:
 
     label: str = field(compare=False)
     slot: Any = field(compare=False)
-    started: float = field(compare=False, default_factory=monotonic)
 
     def __call__(self, done: int, total: int) -> None:
         # Drawing is also where Streamlit abandons a run whose settings have changed.
-        if monotonic() - self.started > _QUICK_SECONDS:
-            self.slot.progress(min(1.0, done / max(1, total)), self.label)
+        self.slot.progress(min(1.0, done / max(1, total)), self.label)
 
 
 @contextmanager
@@ -44,6 +42,7 @@ def _progress(label: str) -> Iterator[_Bar]:
 def _with_progress(label: str, kept: int, search: Callable[..., T]) -> Callable[..., T]:
     @lru_cache(kept)
     def cached(query: Query, bar: _Bar, **arguments: Hashable) -> T:
+        bar(0, 1)  # the first step may be the slowest
         return search(query.model, query.scenario, beside=query.beside, progress=bar, **arguments)
 
     def answer(query: Query, **arguments: Hashable) -> T:
@@ -57,11 +56,25 @@ def _with_progress(label: str, kept: int, search: Callable[..., T]) -> Callable[
 sweep = _with_progress("Simulating each size…", 2, advice.sweep)
 remedies = _with_progress("Simulating each change…", 16, advice.remedies)
 cards = _with_progress("Simulating each card…", 16, advice.compare_cards)
+frontier = _with_progress("Finding the largest batch at each size…", 16, advice.frontier)
+
+
+def fits(place: Scenario) -> advice.Fits:
+    with _progress("Trying each model…") as bar:
+        return _fits(place, stored(), bar)
 
 
 def estimate(query: Query) -> Estimate:
     with st.spinner("Simulating…", show_time=True):
         return estimate_of(query)
+
+
+def detailed(query: Query) -> Estimate:
+    """With its tables and timeline worked out, which on a large graph takes as long again."""
+    with st.spinner("Simulating…", show_time=True):
+        result = estimate_of(query)
+        _ = result.activations, result.weights, result.timeline
+        return result
 
 
 def limit(query: Query, setting: str) -> advice.Limit:
@@ -72,10 +85,15 @@ def limit(query: Query, setting: str) -> advice.Limit:
 def places(query: Query) -> list[str]:
     """Where the model can be frozen or cut, in the order that they end: modules, or layers that are in none."""
     names: dict[str, None] = {}
-    for row in reversed(estimate(replace(query, beside=())).activations):
+    for row in reversed(detailed(replace(query, beside=())).activations):
         path = row.module.split(".")
         names |= dict.fromkeys(".".join(path[: depth + 1]) or row.name for depth in range(len(path)))
     return list(reversed(names))
+
+
+@lru_cache(16)
+def _fits(place: Scenario, profiles: Stored, bar: _Bar) -> advice.Fits:
+    return advice.fits(place, bar)
 
 
 @lru_cache(32)

@@ -43,11 +43,11 @@ Rows = Iterable[Mapping[str, Any]]
 disable_debug_mode()
 
 
-def show(layers: Sequence[Any], height: int, alt_text: str) -> None:
+def show(layers: Sequence[Any], height: int, alt_text: str, **more: Any) -> None:
     chart = alt.layer(*layers, config={"padding": {"top": 2, "bottom": 4}, "mark": {"tooltip": None}})
     spec = chart.to_dict(validate=False)
     spec["datasets"] = {name: json.loads(rows) for name, rows in spec["datasets"].items()}
-    st.vega_lite_chart(spec=spec, width="stretch", height=height, alt=alt_text)
+    st.vega_lite_chart(spec=spec, width="stretch", height=height, alt=alt_text, **more)
 
 
 def of(rows: Rows) -> alt.Chart:

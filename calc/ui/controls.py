@@ -18,9 +18,10 @@ def _members(*groups: Group) -> tuple[Setting, ...]:
 
 MODE, SHAPES, CARD, BUDGET = (SETTINGS[name] for name in ("mode", "shapes", "gpu", "budget"))
 SIZES = tuple(each for each in _members(Group.JOB) if each.stage == "sizes")
-REST_OF_THE_JOB = tuple(each for each in _members(Group.JOB) if each not in (MODE, *SIZES, CARD, BUDGET))
+OF_A_LANGUAGE_MODEL = tuple(SETTINGS[name] for name in ("generate", "lora", "quantize"))  # in view, beside its sizes
 ASSUMPTIONS = _members(Group.ASSUMPTIONS)
 FOLDS: Mapping[str, tuple[Setting, ...]] = {
+    "Precision and optimizer": tuple(each for each in _members(Group.JOB) if each not in (MODE, *SIZES, CARD, BUDGET)),
     **{each.value: _members(each) for each in Group if each not in (Group.JOB, Group.SHAPES, Group.ASSUMPTIONS)},
     "Shapes and assumptions": _members(Group.SHAPES, Group.ASSUMPTIONS),
 }
@@ -40,6 +41,11 @@ def read(setting: Setting, text: str) -> Any:
     if isinstance(setting.kind, Shapes):
         return setting.read(dict(map(_shape, filter(str.strip, text.splitlines()))))
     return setting.read(text)
+
+
+def is_changed(setting: Setting, text: str | None) -> bool:
+    """Whether a link's text asks for something other than silence would. These loops come with a task."""
+    return text not in (None, setting.write(setting.default), setting.unset, "vllm", "trainer")
 
 
 def _shape(line: str) -> tuple[str, str]:

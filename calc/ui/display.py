@@ -11,6 +11,8 @@ from calc.notes import Note
 from calc.text import printable
 from calc.units import GIB, KIB, MIB
 
+VERDICT_COLOURS = {"fits": "#22a35a", "tight": "#d98207", "does not fit": "#e5484d"}  # legible on light and on dark
+
 _LONGEST_SENTENCE = 2000
 _ROW_PIXELS = 30
 _HARMLESS = re.compile(r"""(?!.*(www\.|--))(?![-+]$)[\w.,;()'"%×–’…/+?=-]+:?""", re.IGNORECASE)
@@ -124,5 +126,4 @@ def counts(help: str | None = None) -> Any:
 
 
 def _verdict_colour(verdict: str) -> str:
-    colours = {"fits": "#22a35a", "tight": "#d98207", "does not fit": "#e5484d"}  # legible on light and on dark
-    return f"color: {colours[verdict]}" if verdict in colours else ""
+    return f"color: {VERDICT_COLOURS[verdict]}" if verdict in VERDICT_COLOURS else ""

@@ -25,8 +25,8 @@ link.click();
 
 
 def prepare() -> None:
-    """Keep a hidden place for the script. One inside a popover would run again whenever that is opened."""
-    st.session_state["outbox slot"] = st.container(key="outbox").empty()
+    """Keep a place for the script. One inside a popover would run again whenever that is opened."""
+    st.session_state["outbox slot"] = st.empty()
 
 
 def button(label: str, content: Callable[[], str], file_name: str, **looks: Any) -> None:

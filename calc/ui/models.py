@@ -6,6 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from threading import Lock
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+from zlib import crc32
 
 import streamlit as st
 
@@ -21,9 +24,27 @@ MOST_UPLOADS = 8
 
 _UPLOAD = "upload-"
 _SECONDS_TO_RETRY = 10
+_SAMPLED = 1 << 20  # bytes at each end of a file
+_LONGEST_NAME = 80
 # The server's latest uploads, so that a reloaded page finds its own. Their keys can't be guessed, and aren't listed.
 _recent: dict[str, Model] = {}
 _lock = Lock()
+
+
+class _Traits(NamedTuple):
+    """An upload's key ends in these, so that a link can name its file and know it again after a restart."""
+
+    checksum: str
+    name: str
+
+    @classmethod
+    def of(cls, key: str) -> "_Traits":
+        checksum, name = [*key.split("-", 3), "", "", ""][2:4]
+        return cls(checksum, unquote(name.replace("~", "%")))
+
+    def __str__(self) -> str:
+        """With only what a URL leaves as it is."""
+        return f"{self.checksum}-{quote(self.name, safe='').replace('~', '%7E').replace('%', '~')}"
 
 
 def chosen(settings: state.Settings) -> str:
@@ -50,9 +71,8 @@ def find(key: str, settings: state.Settings) -> Model:
         return _example(key)
     model = _own().get(key) or _recent.get(key)
     if model is None:
-        raise Error(
-            "This link is about an uploaded file that is no longer here. Upload it again: the settings are kept."
-        )
+        name = _Traits.of(key).name or "The uploaded file"
+        raise Error(f"{name} is no longer on the server. Upload it again: the settings are kept.")
     return _own().get(key) or _keep(_own(), key, model)
 
 
@@ -70,6 +90,17 @@ def is_missing(key: str) -> bool:
     return is_upload(key) and key not in _own() and key not in _recent
 
 
+def title_of_missing(key: str) -> str:
+    return f"{printable(_Traits.of(key).name)} (not here)".strip() if is_upload(key) else printable(key)
+
+
+def same_file(key: str, among: Sequence[str]) -> str | None:
+    """The upload with this one's content and name, or failing that with either."""
+    checksum, name = _Traits.of(key)
+    likeness = {each: (_Traits.of(each).checksum == checksum, _Traits.of(each).name == name) for each in among}
+    return max((each for each in among if any(likeness[each])), key=likeness.__getitem__, default=None)
+
+
 def command_words(chosen: Sequence[tuple[str, Model]]) -> tuple[str, ...]:
     """What the command line calls each, from its key. An upload that shares its name gets a folder to tell it by."""
     words = {key: _word(key, model) for key, model in chosen}
@@ -82,7 +113,8 @@ def command_words(chosen: Sequence[tuple[str, Model]]) -> tuple[str, ...]:
 
 def upload(name: str, content: bytes) -> str:
     """Load a file, and return its key. Only its graph is kept, never its weights."""
-    model, key = graph.load(content, name), _UPLOAD + secrets.token_hex(8)
+    model, checksum = graph.load(content, name), crc32(content[:_SAMPLED] + content[-_SAMPLED:], len(content) % 2**32)
+    key = f"{_UPLOAD}{secrets.token_hex(8)}-{_Traits(f'{checksum:x}', name[-_LONGEST_NAME:])}"
     with _lock:
         _keep(_recent, key, model)
     _keep(_own(), key, model)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
+from urllib.parse import parse_qsl
 
 from calc import advice
 from calc.devices import stored
@@ -23,10 +24,12 @@ from calc.ui.faults import attempt
 from calc.ui.state import Settings
 
 USUAL_BATCH = 64
-BESIDE = "beside"
+BESIDE, PINNED = "beside", "pinned"
 KEPT_BY_RESET = ("model", models.WIDTHS, own_card.STARTING_CARD, own_card.STARTING_BUDGET)
 
 _START: dict[str, Any] = {"mode": "train", "gpu": own_card.USUAL_CARD}  # what a link means where it is silent
+_PLACE = [name for name, each in SETTINGS.items() if each.stage == "card" and not each.when]
+OF_THE_PLACE = {*_PLACE, own_card.STARTING_CARD, own_card.STARTING_BUDGET}
 _DEFAULTS = {name: each.default for name, each in SETTINGS.items()}
 
 
@@ -39,6 +42,11 @@ class Query:
     beside: tuple[tuple[Model, Scenario], ...] = ()
     words: tuple[str, ...] = field(default=(), compare=False)  # the models, as the command line names them
     profiles: Stored = field(default_factory=stored)
+
+    @property
+    def training(self) -> bool:
+        """Whether any of its models is trained."""
+        return self.scenario.training or any(its.training for _, its in self.beside)
 
     def in_words(self) -> list[tuple[str, str]]:
         """Each model's name and its settings."""
@@ -190,3 +198,19 @@ def about_the_job(settings: Settings) -> Settings:
     names = {*KEPT_BY_RESET, BESIDE, *SETTINGS}
     names |= {f"{key}.{control.name}" for key in keys_beside(settings) for control in controls.OF_A_MODEL_BESIDE}
     return {name: text for name, text in settings.items() if name in names}
+
+
+def pinned(settings: Settings) -> Settings:
+    """The job that Compare holds on to."""
+    return about_the_job(dict(parse_qsl(settings.get(PINNED, ""))))
+
+
+def is_the_example(settings: Settings) -> bool:
+    """Whether the job is still the one that the page opened on, on whatever card."""
+    return about_the_job(settings).keys() <= OF_THE_PLACE
+
+
+def place_of(settings: Settings) -> Scenario:
+    """Only where the job runs, which is known even where it doesn't."""
+    values = own_draft(settings).values
+    return Scenario(**{name: values[name] for name in _PLACE if name in values})

@@ -1,6 +1,7 @@
 """The controls: the model, the job and the card in view, and everything else folded away."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import streamlit as st
@@ -11,7 +12,7 @@ from calc.network.model import at_sizes
 from calc.scenario import LARGEST_EXTENT, Setting
 from calc.scenario.kinds import CardName, Choice, Count, ImageSize, LayerName, Memory, Shapes, Switch
 from calc.text import printable
-from calc.ui import answers, controls, faults, models, state, switching, tasks, widgets
+from calc.ui import answers, controls, faults, models, state, switching, tasks, typed, widgets
 from calc.ui.query import (
     BESIDE,
     KEPT_BY_RESET,
@@ -46,38 +47,35 @@ model.export("model.onnx", format="onnx")""",
 
 def essentials() -> None:
     st.title("vramplan", anchor=False)
-    with st.container(gap=None, key="uploading"):
-        st.file_uploader("ONNX file or config.json", key="upload", on_change=_take_upload)
-        with st.popover("No ONNX file?", type="tertiary"):
-            _export_help()
     draft = own_draft(state.settings())
     # A group whose length varies has a container, or the controls below would move and show twice during a run.
     with st.container():
         _model_picker(draft)
-    if "config" in draft.traits:
-        tasks.picker(draft)
-    else:
-        modes = dict(reversed(draft.choices(controls.MODE).items()))  # the page starts in training
-        widgets.segments("mode", "Mode", modes, draft.values["mode"], width="stretch", label_visibility="collapsed")
+    with st.container():
+        _uploader()
+    with st.container():
+        if "config" in draft.traits:
+            tasks.picker(draft)
+        else:
+            modes = dict(reversed(draft.choices(controls.MODE).items()))  # the page starts in training
+            widgets.segments("mode", "Mode", modes, draft.values["mode"], **tasks.LOOKS)
+    _row(draft, (controls.CARD, controls.BUDGET), widths=(3, 2))
     with st.container():
         _in_pairs(draft, controls.SIZES)
-    with st.container():
-        _in_pairs(draft, controls.REST_OF_THE_JOB)
-    for column, control in zip(st.columns((3, 2), gap="xsmall"), (controls.CARD, controls.BUDGET), strict=True):
-        with column:
-            draw(control, draft)
+        _in_pairs(draft, _also_in_view(draft))
 
 
 def folds() -> None:
-    draft, *others = drafts(state.settings())
+    settings = state.settings()
+    draft, *others = drafts(settings)
     for title, members in controls.FOLDS.items():
-        if offered := draft.applicable(members):
-            with st.expander(title, key=f"fold {title}"):
+        if offered := [each for each in draft.applicable(members) if each not in _also_in_view(draft)]:
+            with _fold(title, sum(controls.is_changed(each, settings.get(each.name)) for each in offered), "changed"):
                 for control in offered:
-                    draw(control, draft)
-    with st.expander("Other models in the process", key="fold beside"):
+                    _row(draft, [control])
+    with _fold("Other models in the process", len(others), "more"):
         _beside(others)
-    reset = {name: "" for name in about_the_job(state.settings()) if name not in KEPT_BY_RESET}
+    reset = {name: "" for name in about_the_job(settings) if name not in KEPT_BY_RESET}
     widgets.action("Reset the settings", reset, type="tertiary", icon=":material/restart_alt:", disabled=not reset)
 
 
@@ -85,6 +83,7 @@ def draw(setting: Setting, draft: Draft, **looks: Any) -> None:
     """The widget for its kind. Any kind can be typed, so a new one needs nothing here."""
     name, label, shown, unset = draft.prefix + setting.name, setting.label, draft.shown(setting.name), setting.unset
     looks = {"help": setting.help, **looks}
+    checked = looks | {"save": partial(typed.save, setting, draft)}
     text = setting.write(shown)
     blank = (
         {controls.UNSET_AS.get(setting.name, ""): unset[0].upper() + unset[1:]}
@@ -94,7 +93,7 @@ def draw(setting: Setting, draft: Draft, **looks: Any) -> None:
     match setting.kind:
         case Count(least) if not isinstance(setting.kind, Memory):
             # The box takes more than the field, so that too large a number gets the field's own sentence.
-            widgets.count(name, label, shown, least, LARGEST_EXTENT, bool(unset), placeholder=unset, **looks)
+            widgets.count(name, label, shown, least, LARGEST_EXTENT, placeholder=unset, **checked)
         case Choice():
             widgets.choice(name, label, blank | draft.choices(setting), text or unset or "", **looks)
         case Switch(on, off) if setting.default is None:
@@ -109,13 +108,13 @@ def draw(setting: Setting, draft: Draft, **looks: Any) -> None:
             layers = {each: printable(each) for each in _places(shown) if each not in besides}
             widgets.choice(name, label, {**blank, **besides, **layers}, text, **looks)
         case Shapes():
-            looks["help"] += " One on each line."
-            widgets.lines(name, label, placeholder="name=1x3x224x224", height=68, **looks)
+            checked["help"] = f"{setting.help} One on each line."
+            widgets.lines(name, label, placeholder="name=1x3x224x224", height=68, **checked)
             _inputs(draft)
         case ImageSize():
-            widgets.text(name, label, format_shape(shown) if shown else "", **looks)
+            widgets.text(name, label, format_shape(shown) if shown else "", **checked)
         case _:
-            widgets.text(name, label, "" if shown == setting.default else text, placeholder=unset, **looks)
+            widgets.text(name, label, "" if shown == setting.default else text, placeholder=unset, **checked)
 
 
 def card_label(card: Card) -> str:
@@ -123,17 +122,35 @@ def card_label(card: Card) -> str:
     return printable(card.name) + size + (f" · calibrated {card.calibrated}" if card.calibrated else "")
 
 
-def _take_upload() -> None:
-    st.session_state.pop("refusal", None)
-    if file := st.session_state["upload"]:
+def _fold(title: str, count: int, what: str) -> Any:
+    return st.expander(title + f" :blue-badge[{count} {what}]" * bool(count), key=f"fold {title}")
+
+
+def _also_in_view(draft: Draft) -> Sequence[Setting]:
+    return controls.OF_A_LANGUAGE_MODEL if "config" in draft.traits else ()
+
+
+def _uploader() -> None:
+    """Each file gets a new box. A used one would keep the file's bytes, and show its name beside another model."""
+    key = f"upload {st.session_state.setdefault('files taken', 0)}"
+    with st.container(gap=None, key="uploading"):
+        st.file_uploader("Or an ONNX file or config.json", key=key, on_change=_take_upload, args=(key,))
+        with st.popover("No file?", type="tertiary"):
+            _export_help()
+
+
+def _take_upload(key: str) -> None:
+    state.forgive()
+    if file := st.session_state[key]:
+        st.session_state["files taken"] += 1
         try:
-            switching.take_upload(models.upload(file.name, file.getvalue()))
+            with st.spinner("Reading the file…", show_time=True):
+                switching.take_upload(models.upload(file.name, file.getvalue()))
         except Exception as problem:
-            st.session_state["refusal"] = faults.explanation(problem)
+            state.refuse(state.UPLOAD, file.name, faults.explanation(problem))
 
 
 def _choose_model(key: str) -> None:
-    st.session_state.pop("refusal", None)
     switching.choose(key.strip())
 
 
@@ -141,7 +158,7 @@ def _model_picker(draft: Draft) -> None:
     key, titles = draft.key, models.titles()
     if key not in titles:  # a link may spell a model's name in its own way, or name one that isn't here
         key = next((each for each, title in titles.items() if draft.model and title == draft.model.name), key)
-        titles = titles if key in titles else {key: "(not here)" if models.is_upload(key) else printable(key)} | titles
+        titles = titles if key in titles else {key: models.title_of_missing(key)} | titles
     help = "Type to search the list, or type a language model's Hub id, like Qwen/Qwen3-8B."
     widgets.choice("model", "Model", titles, key, save=_choose_model, accept_new_options=True, help=help)
     if key == models.WIDTHS:
@@ -150,7 +167,8 @@ def _model_picker(draft: Draft) -> None:
 
 def _widths() -> None:
     help = "Inputs, hidden layers, outputs: fully connected, with a ReLU between each two."
-    widgets.text(models.WIDTHS, "Layer widths", models.USUAL_WIDTHS, help=help)
+    widgets.text(models.WIDTHS, "Layer widths", models.USUAL_WIDTHS, help=help, save=typed.save_widths)
+    widgets.complaint(models.WIDTHS)
 
 
 def _export_help() -> None:
@@ -167,9 +185,15 @@ def _export_help() -> None:
 def _in_pairs(draft: Draft, among: Sequence[Setting]) -> None:
     offered = draft.applicable(among)
     for pair in (offered[start : start + 2] for start in range(0, len(offered), 2)):
-        for column, control in zip(st.columns(len(pair), gap="xsmall"), pair, strict=True):
+        _row(draft, pair)
+
+
+def _row(draft: Draft, row: Sequence[Setting], widths: Sequence[int] = ()) -> None:
+    with st.container():
+        for column, control in zip(st.columns(widths or len(row), gap="xsmall"), row, strict=True):
             with column:
                 draw(control, draft)
+        widgets.complaint(*(draft.prefix + control.name for control in row))
 
 
 def _places(current: str | None) -> list[str]:
@@ -197,13 +221,14 @@ def _inputs(draft: Draft) -> None:
 
 def _beside(others: Sequence[Draft]) -> None:
     titles = models.titles() | {models.WIDTHS: "Typed layer widths"}
+    titles |= {each.key: models.title_of_missing(each.key) for each in others if models.is_missing(each.key)}
     help = "They take turns with the chosen model, as in a pipeline. Files that you uploaded earlier are listed too."
     widgets.several(BESIDE, "Also loaded", titles, keys_beside(state.settings()), help=help, placeholder="None",
                     max_selections=models.MOST_UPLOADS, save=switching.load_beside)  # fmt: skip
     for draft in others:
-        if draft.key in titles:
+        if draft.key in titles and not models.is_missing(draft.key):
             st.text(titles[draft.key])
             if draft.key == models.WIDTHS != models.chosen(state.settings()):
                 _widths()
             _in_pairs(draft, [each for each in controls.OF_A_MODEL_BESIDE if each is not controls.SHAPES])
-            draw(controls.SHAPES, draft)
+            _row(draft, [controls.SHAPES])

@@ -13,7 +13,7 @@ from calc.network.model import at_sizes
 from calc.ui import models, state
 from calc.ui.controls import OF_A_MODEL_BESIDE, OF_ONE_MODEL
 from calc.ui.faults import attempt
-from calc.ui.query import BESIDE, Draft, drafts, keys_beside, own_draft
+from calc.ui.query import BESIDE, Draft, drafts, keys_beside, own_draft, pinned
 from calc.ui.state import Settings
 
 
@@ -56,16 +56,19 @@ def load_beside(keys: Sequence[str]) -> None:
 
 
 def take_upload(key: str) -> None:
-    """It becomes the chosen model, unless the link was waiting for a file."""
+    """It goes where the link was waiting for it, and otherwise becomes the chosen model."""
     settings = state.settings()
-    beside = keys_beside(settings)
-    if models.is_missing(models.chosen(settings)):
-        state.update({"model": key})
-    elif gone := next(filter(models.is_missing, beside), None):
-        _seen()[key] = _Seen({}, {each.name: settings.get(f"{gone}.{each.name}", "") for each in OF_A_MODEL_BESIDE})
-        load_beside([key if each == gone else each for each in beside])
-    else:
+    in_the_job, in_the_pinned = (_missing(each) for each in (settings, pinned(settings)))
+    gone = models.same_file(key, [*in_the_job, *in_the_pinned]) or next(iter(in_the_job), None)
+    if gone:
+        renamed = {name.replace(gone, key): text.replace(gone, key) for name, text in settings.items()}
+        state.update(dict.fromkeys(settings, "") | renamed)
+    if not gone or not (in_the_job or settings.get("view") == "compare"):
         choose(key)
+
+
+def _missing(settings: Settings) -> list[str]:
+    return list(filter(models.is_missing, [models.chosen(settings), *keys_beside(settings)]))
 
 
 def _loading(keys: Sequence[str]) -> Settings:

@@ -1,10 +1,15 @@
 """What people do with a language model, as one choice in place of a mode and a loop."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from calc.ui import state, widgets
 from calc.ui.query import Draft
 from calc.ui.state import Settings
+
+LOOKS: Mapping[str, Any] = {"width": "stretch", "label_visibility": "collapsed"}
+
+_USUAL_RANK = "16"
 
 
 class Task(NamedTuple):
@@ -17,6 +22,11 @@ TASKS = {
     "generate": Task("Generate", {"mode": "infer", "loop": "", "generate": "256"}),
     "serve": Task("Serve", {"mode": "infer", "loop": "vllm", "generate": ""}),
 }
+METHODS = {
+    "full": Task("Full", {"lora": "", "quantize": ""}),
+    "lora": Task("LoRA", {"lora": _USUAL_RANK, "quantize": ""}),
+    "qlora": Task("QLoRA", {"lora": _USUAL_RANK, "quantize": "int4-double"}),
+}
 
 
 def task_of(draft: Draft) -> str:
@@ -24,11 +34,24 @@ def task_of(draft: Draft) -> str:
 
 
 def picker(draft: Draft) -> None:
-    labels = {name: task.label for name, task in TASKS.items()}
-    widgets.segments(
-        "task", "Task", labels, task_of(draft), save=_choose, width="stretch", label_visibility="collapsed"
-    )
+    widgets.segments("task", "Task", _labels(TASKS), task_of(draft), save=_choose_task, **LOOKS)
+    if task_of(draft) == "fine-tune":
+        method = "full" if not draft.values.get("lora") else "qlora" if draft.values.get("quantize") else "lora"
+        widgets.segments("method", "Method", _labels(METHODS), method, save=_choose_method, **LOOKS)
 
 
-def _choose(name: str) -> None:
-    state.update(TASKS[name].settings)
+def _labels(tasks: Mapping[str, Task]) -> dict[str, str]:
+    return {name: task.label for name, task in tasks.items()}
+
+
+def _choose_task(name: str) -> None:
+    """Quantised weights don't train, so fine-tuning them brings adapters."""
+    settings = state.settings()
+    needs_adapters = name == "fine-tune" and "quantize" in settings and "lora" not in settings
+    state.update({**TASKS[name].settings, **({"lora": _USUAL_RANK} if needs_adapters else {})})
+
+
+def _choose_method(name: str) -> None:
+    """A rank that was typed stays."""
+    changes = METHODS[name].settings
+    state.update({**changes, "lora": changes["lora"] and state.settings().get("lora", changes["lora"])})

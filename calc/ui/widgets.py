@@ -11,6 +11,11 @@ from calc.scenario.kinds import Switch
 from calc.ui import state
 
 _SWITCH = Switch()
+_ONE_CLICK = """<script>
+window.oneClick ??= event => event.detail > 1
+    && event.target.closest('[data-testid="stButton"], [data-testid="stVegaLiteChart"]') && event.stopPropagation();
+window.addEventListener("click", window.oneClick, true);
+</script>"""
 
 
 class _Labels(dict[str, str]):
@@ -41,14 +46,12 @@ def several(name: str, label: str, options: Mapping[str, str], shown: Sequence[s
     return picked
 
 
-def count(name: str, label: str, shown: int | None, least: int, most: int, optional: bool, **looks: Any) -> None:
-    """It takes fractions so that they can be refused: a box for whole numbers would cut 1.024 to 1."""
-
-    def save(new: float | None) -> None:
-        state.update({name: _as_text(new).removesuffix(".0")})
-
-    tied = _tied(name, None if shown is None else float(shown), {"save": save, **looks})
-    st.number_input(label, float(least), float(most), None if optional else "min", 1.0, "%.0f", **tied)
+def count(name: str, label: str, shown: int | None, least: int, most: int, **looks: Any) -> None:
+    """It takes fractions and nothing, so that `save` can refuse them. Streamlit would make 1 of either."""
+    save = looks.pop("save")
+    looks["save"] = lambda new: save(_as_text(new).removesuffix(".0"))
+    tied = _tied(name, None if shown is None else float(shown), looks)
+    st.number_input(label, float(least), float(most), None, 1.0, "%.0f", **tied)
 
 
 def text(name: str, label: str, default: str = "", **looks: Any) -> str:
@@ -58,7 +61,14 @@ def text(name: str, label: str, default: str = "", **looks: Any) -> str:
 
 
 def lines(name: str, label: str, **looks: Any) -> None:
-    st.text_area(label, **_tied(name, state.settings().get(name, ""), looks))
+    """What was refused stays in the box, since it took long to type."""
+    refusal = state.refusal(name)
+    st.text_area(label, **_tied(name, refusal.typed if refusal else state.settings().get(name, ""), looks))
+
+
+def complaint(*names: str) -> None:
+    if refusal := state.refusal(*names):
+        st.container(key="complaint").error(refusal.explanation)
 
 
 def switch(name: str, label: str, default: bool = False, **looks: Any) -> bool:
@@ -79,6 +89,11 @@ def tabs(name: str, options: Mapping[str, str]) -> tuple[str, Any]:
 def action(label: str, changes: state.Settings, **looks: Any) -> None:
     """A button that changes settings. Even with no changes it rewrites the URL, which a click may carry back stale."""
     st.button(label, on_click=state.update, args=(changes,), **looks)
+
+
+def ignore_double_clicks() -> None:
+    """A button may have moved by the second click, which would then press whichever took its place."""
+    st.html(_ONE_CLICK, unsafe_allow_javascript=True)
 
 
 def _as_text(value: object) -> str:

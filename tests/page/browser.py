@@ -11,10 +11,11 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 APP = Path(__file__).resolve().parents[2] / "calc" / "app.py"
 PATIENCE_SECONDS = 120
+expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -33,10 +34,11 @@ def require_chromium():
 
 
 @contextmanager
-def server(home, variables=None):
+def server(home, variables=None, port=0):
     """The address of `streamlit run calc/app.py`, run from a folder that has no settings of its own."""
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind(("127.0.0.1", port))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "streamlit", "run", APP, f"--server.port={port}", "--server.headless=true"]
     environment = os.environ | {"VRAMPLAN_HOME": str(home), "OMP_NUM_THREADS": "1"} | (variables or {})
@@ -91,3 +93,17 @@ def choose(page, label, option):
     page.get_by_role("combobox", name=label).click()
     page.keyboard.type(option)
     page.get_by_role("option", name=option).first.click()
+
+
+def upload(page, name, content):
+    page.locator("input[type=file]").set_input_files({"name": name, "mimeType": "", "buffer": content})
+
+
+def download(page, button):
+    with page.expect_download() as started:
+        button.click()
+    return started.value.path().read_text(encoding="utf-8-sig")
+
+
+def verdict(page):
+    return expect(page.locator(".st-key-verdict"))

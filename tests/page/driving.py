@@ -56,7 +56,7 @@ class Page:
         return self.run()
 
     def upload(self, name, content):
-        return self.set("upload", (name, content, "application/octet-stream"))
+        return self.set(self.app.file_uploader[0].key, (name, content, "application/octet-stream"))
 
     def has(self, key):
         try:

@@ -10,9 +10,8 @@ from playwright.sync_api import expect
 import calc
 from tests.advice.graphs import with_layer_named
 from tests.page import browser
+from tests.page.browser import download, upload, verdict
 from tests.page.driving import TINY, expected, reference
-
-expect.set_options(timeout=browser.PATIENCE_SECONDS * 1000)
 
 
 @pytest.fixture(scope="module")
@@ -32,20 +31,6 @@ def page(site):
     yield page
     page.close()
     assert hosts == {"127.0.0.1"}
-
-
-def verdict(page):
-    return expect(page.locator(".st-key-verdict"))
-
-
-def upload(page, name, content):
-    page.locator("input[type=file]").set_input_files({"name": name, "mimeType": "", "buffer": content})
-
-
-def download(page, button):
-    with page.expect_download() as started:
-        button.click()
-    return started.value.path().read_text(encoding="utf-8-sig")
 
 
 def test_upload_move_controls_apply_a_remedy_reload_and_download(page):
@@ -85,8 +70,11 @@ def test_names_stay_text_and_going_back_undoes_a_change(page):
     assert "\"'=1+1 " in download(page, page.get_by_role("button", name="CSV").nth(1))
 
     browser.enter(page, "Budget", name)
-    expect(main.get_by_role("alert")).to_contain_text(name)
-    expect(main.get_by_role("alert").locator("a, img, strong, em, .katex")).to_have_count(0)
+    expect(page.locator(".st-key-complaint")).to_contain_text(name)
+    expect(page.locator(".st-key-complaint").locator("a, img, strong, em, .katex")).to_have_count(0)
+    browser.settle(page)
+    browser.enter(page, "Budget", "1 MiB")
+    verdict(page).to_contain_text("It does not fit")
     browser.settle(page)
     page.go_back()
     verdict(page).to_contain_text("It fits")
@@ -146,5 +134,5 @@ def test_a_count_with_a_separator_is_read_as_meant_or_refused(page):
     for typed, shown in (("1,024", "batch 1,024"), ("2.048", "batch takes a whole number, not '2.048'")):
         page.get_by_label("Batch", exact=True).clear()
         page.keyboard.type(f"{typed}\n")
-        expect(page.get_by_test_id("stMain")).to_contain_text(shown)
+        expect(page.locator("body")).to_contain_text(shown)
         browser.settle(page)

@@ -12,8 +12,6 @@ from tests.language_models.configs import LLAMA, model_of
 from tests.language_models.hub import stand_in
 from tests.page import browser
 
-expect.set_options(timeout=browser.PATIENCE_SECONDS * 1000)
-
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
@@ -52,14 +50,18 @@ def shows(page, **settings):
 
 
 def offered(page):
-    labels = ("Sequence", "New tokens", "Context", "Optimizer")
+    labels = ("Sequence", "New tokens", "Context", "LoRA rank")
     return {label for label in labels if page.get_by_test_id("stSidebar").get_by_label(label, exact=True).count()}
 
 
 def test_a_name_a_task_and_a_verdict(page):
     type_name(page, "acme/tiny-llama")
     shows(page, mode="train", loop="trainer")
-    assert offered(page) == {"Sequence", "Optimizer"}
+    assert offered(page) == {"Sequence", "LoRA rank"}
+    page.get_by_role("radio", name="QLoRA").click()
+    shows(page, mode="train", loop="trainer", lora=16, quantize="int4-double")
+    page.get_by_role("radio", name="Full").click()
+    shows(page, mode="train", loop="trainer")
     page.get_by_text("Generate", exact=True).click()
     shows(page, generate=256)
     assert offered(page) == {"Sequence", "New tokens"}

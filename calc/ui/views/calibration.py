@@ -5,10 +5,11 @@ from typing import Any
 import altair as alt
 import streamlit as st
 
-from calc.devices import calibration_command, local_cards, profile_folder, stored
+from calc.devices import calibration_command, card_of, local_cards, profile_folder, stored
 from calc.devices.profile import Profile
+from calc.result import Estimate
 from calc.text import printable
-from calc.ui import answers, charts, display, widgets
+from calc.ui import answers, charts, display, state, widgets
 from calc.ui.display import Unit, plain
 from calc.ui.query import Query
 from calc.units import GIB, format_bytes
@@ -17,12 +18,16 @@ _PREDICTIONS = {"Before: shipped default": charts.QUIET, "After: calibrated": ch
 
 
 def show(query: Query | None) -> None:
-    store, estimate = stored(), query and answers.estimate(query)
+    store, estimate = stored(), answers.estimate(query) if query else None
     for problem in store.problems:
         st.warning(plain(problem.text), icon=":material/warning:")
     if store.profiles:
         titles = {str(place): _title(profile, place) for place, profile in enumerate(store.profiles, 1)}
-        _profile(store.profiles[int(widgets.choice("profile", "Calibration", titles)) - 1])
+        nearest = max(titles, key=lambda place: _likeness(store.profiles[int(place) - 1], estimate))
+        with st.container(horizontal=True, vertical_alignment="bottom"):
+            place = widgets.choice("profile", "Calibration", titles, state.settings().get("profile", nearest))
+            _plan_on(profile := store.profiles[int(place) - 1], estimate)
+        _profile(profile)
     in_use = f" The answer above uses this correction: {plain(estimate.correction)}." if estimate else ""
     display.heading(
         "Calibrate another card" if store.profiles else "No card is calibrated yet",
@@ -30,11 +35,29 @@ def show(query: Query | None) -> None:
     )
     st.markdown("Run this where the card is. It needs PyTorch and takes about five minutes.")
     st.code(calibration_command(estimate.card if estimate else None), language="bash")
-    st.caption(
-        "For a card in another machine, use `calibrate export` there and `calibrate import` here. "
-        f"Profiles are kept in {plain(str(profile_folder()))}."
-    )
+    st.markdown("For a card in another machine, run the first there, copy the file, and run the second here.")
+    st.code("calibrate export cards.json\ncalibrate import cards.json", language="bash")
+    st.caption(f"Profiles are kept in {plain(str(profile_folder()))}.")
     _local_cards()
+
+
+def _likeness(profile: Profile, estimate: Estimate | None) -> tuple[bool, bool]:
+    """Whether it is of the job's allocator, and of its card."""
+    if estimate is None:
+        return profile.allocator == "pytorch", False
+    card = card_of(profile)
+    return profile.allocator == estimate.scenario.allocator, bool(card and card.id == estimate.scenario.gpu)
+
+
+def _plan_on(profile: Profile, estimate: Estimate | None) -> None:
+    if not (profile.used and (card := card_of(profile))):
+        return
+    changes = {"gpu": card.id, "budget": "", "calibration": "", "view": "overview"}
+    if not _likeness(profile, estimate)[0]:
+        changes["allocator"] = profile.allocator
+    if estimate and estimate.scenario.mode not in profile.modes:
+        changes["mode"] = next(iter(profile.modes), "")
+    widgets.action("Plan on this card", changes, type="primary")
 
 
 def _title(profile: Profile, place: int) -> str:

@@ -29,7 +29,7 @@ def show(query: Query) -> None:
     place = st.empty()
     with place:
         table(verdicts)
-    if "batch" in advice.adjustable_sizes(query.model):
+    if "batch" in advice.adjustable_sizes(query.model, query.scenario):
         with about:
             searched = answers.cards(query, batches=True)
         with place:
@@ -41,6 +41,7 @@ def table(comparison: advice.CardComparison) -> None:
     columns: dict[str, list[Any]] = {
         "Card": [_name(row) for row in rows],
         "Usable": [unit.of(row.capacity_bytes) for row in rows],
+        "At least": [unit.of(row.least_bytes) for row in rows],
         "Needs": [unit.of(row.process_bytes) for row in rows],
         "Verdict": [row.verdict or printable(row.problem or "") for row in rows],
         "Largest batch": [row.largest_batch for row in rows],
@@ -48,7 +49,8 @@ def table(comparison: advice.CardComparison) -> None:
         "Calibrated": [row.card and row.card.calibrated and str(row.card.calibrated) for row in rows],
     }
     looks = {
-        "Usable": display.amounts(unit, decimals=1),
+        "Usable": display.amounts(unit),
+        "At least": display.amounts(unit, "If all of the cache is released."),
         "Needs": display.amounts(unit, "The whole process. The context and the workspaces differ from card to card."),
         "Largest batch": display.counts(f"It fits, and was searched to within {TOLERANCE:.0%}. It leaves no margin."),
         "Step": display.milliseconds("Where the job fits. Data loading is not counted."),

@@ -1,31 +1,32 @@
 """Two scenarios side by side: one that is pinned, and the one in the sidebar."""
 
-from urllib.parse import parse_qsl, urlencode
+from urllib.parse import urlencode
 
 import streamlit as st
 
 from calc import advice
 from calc.errors import Error
 from calc.result import Estimate
+from calc.text import counted
 from calc.ui import answers, charts, display, models, state, widgets
-from calc.ui.query import Query, about_the_job, query_from
-from calc.units import format_bytes
+from calc.ui.query import PINNED, Query, about_the_job, pinned, query_from
+from calc.units import format_apart, format_bytes
 
-_PINNED = "pinned"
+_STAYS = "The pinned scenario stays as you change the other."
 _FIGURES = {"allocated_bytes": "Allocated", "reserved_bytes": "Reserved", "process_bytes": "**Process**, which is:"}
 
 
 def pinning(settings: state.Settings) -> state.Settings:
-    return {_PINNED: urlencode({"model": models.chosen(settings), **about_the_job(settings)})}
+    return {PINNED: urlencode({"model": models.chosen(settings), **about_the_job(settings)})}
 
 
 def show(query: Query) -> None:
     now = state.settings()
-    if _PINNED not in now:
+    if PINNED not in now:
         state.stage(pinning(now))
-    pinned = about_the_job(dict(parse_qsl(state.settings()[_PINNED])))
+    held = pinned(state.settings())
     try:
-        other = query_from(pinned)
+        other = query_from(held)
         first, second = answers.estimate(other), answers.estimate(query)
     except Error as error:
         display.alert(f"The pinned scenario can't be estimated. {error}")
@@ -35,20 +36,43 @@ def show(query: Query) -> None:
     if other == query:
         display.heading("This scenario is pinned", "Change any setting, or the model, to see the two side by side.")
     else:
-        display.heading(_headline(changes["process_bytes"]), "The pinned scenario stays as you change the other.")
+        display.heading(_headline(first, second), _on_the_gpus(first, second) or _STAYS)
     left, right = st.container(key="pair").columns(2, border=True)
     with left:
-        back = {**dict.fromkeys(about_the_job(now), ""), **pinned}
+        back = {**dict.fromkeys(about_the_job(now), ""), **held}
         _side("Pinned", other, first, second, ("Go back to it", back) if other != query else None)
     with right:
         _side("Now", query, second, first, ("Pin it", pinning(now)) if other != query else None)
     _table(first, second, changes)
 
 
-def _headline(change: int) -> str:
+def _headline(first: Estimate, second: Estimate) -> str:
+    change = second.needed_bytes - first.needed_bytes
+    each = " per GPU" * (max(first.scenario.gpus, second.scenario.gpus) > 1)
     if not change:
-        return "Both need the same"
-    return f"It now needs {format_bytes(abs(change))} {'more' if change > 0 else 'less'}"
+        return f"Both need the same{each}"
+    return f"It now needs {format_bytes(abs(change))} {'more' if change > 0 else 'less'}{each}"
+
+
+def _on_the_gpus(first: Estimate, second: Estimate) -> str:
+    if first.scenario.gpus == second.scenario.gpus == 1:
+        return ""
+    before, after = format_apart(*map(_on_all_gpus, (first, second)))
+    total = (
+        f"In all it needs {after} on {counted(second.scenario.gpus, 'GPU')}, against {before} on {first.scenario.gpus}."
+    )
+    jobs = first.scenario, second.scenario
+    if not any(job.strategy not in (None, "split") for job in jobs):
+        return f"The GPUs share one batch. {total}"
+    samples = [(job.batch or 0) * job.accumulate * (1 if job.strategy in (None, "split") else job.gpus) for job in jobs]
+    step = f": a step now takes {counted(samples[1], 'sample')}, against {samples[0]:,}" * all(samples)
+    return f"The batch is per GPU{step}. {total}"
+
+
+def _on_all_gpus(estimate: Estimate) -> int:
+    """The last that is listed stands for the rest."""
+    listed = (estimate.needed_bytes,) if estimate.server else estimate.gpu_bytes
+    return sum(listed) + listed[-1] * (estimate.scenario.gpus - len(listed))
 
 
 def _side(
@@ -56,7 +80,8 @@ def _side(
 ) -> None:
     with st.container(gap="xsmall"):
         with st.container(horizontal=True, vertical_alignment="center"):
-            figure = f"**{title}: {format_bytes(estimate.process_bytes)}** &nbsp;{display.badge(estimate.verdict)}"
+            size, _ = format_apart(estimate.needed_bytes, other.needed_bytes)
+            figure = f"**{title}: {size}** &nbsp;{display.badge(estimate.verdict)}"
             st.markdown(figure, width="stretch")
             if action:
                 widgets.action(*action)
@@ -72,7 +97,7 @@ def _table(first: Estimate, second: Estimate, changes: dict[str, int]) -> None:
     ]
     rows[:0] = [(name, getattr(first, key), getattr(second, key), changes[key]) for key, name in _FIGURES.items()]
     lines = [
-        f"| {name} | {format_bytes(before)} | {format_bytes(after)} | {_signed(change)} |"
+        f"| {name} | {' | '.join(format_apart(before, after))} | {_signed(change)} |"
         for name, before, after, change in rows
     ]
     with st.container(key="differences"):

@@ -9,7 +9,7 @@ from calc.devices import cards
 from calc.notes import Note
 from calc.ui import charts, display, state, widgets
 from calc.ui.display import Unit, plain
-from calc.ui.query import Query
+from calc.ui.query import Query, is_the_example
 from calc.ui.sidebar import card_label
 from calc.ui.views import cards as cards_view
 from calc.ui.views import scaling
@@ -41,7 +41,7 @@ def _error(query: Query | None) -> None:
     )
     with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
         widgets.action("Explain", {}, type="primary")  # a click leaves the text area, which sends its text
-        own = "model" in state.settings()  # the opening example has nothing to do with their error
+        own = not is_the_example(state.settings())  # the opening example has nothing to do with their error
         checked = query is not None and widgets.switch("check", f"Check it against {_names(query)}", own)
     if not pasted.strip():
         return
@@ -103,10 +103,10 @@ def _readings(query: Query | None) -> None:
             readings, setting, *((query.model, query.scenario, query.beside) if query and shaped else ())
         )
         answer, points = curve.at(target), curve.towards(target)
-    display.alert(answer.sentence)
+    display.alert(answer.sentence, "tight" if answer.far else None)
+    display.notes(answer.notes)
     _curve(curve, answer, points)
     st.caption("The dots are your readings, less what the card held before. The ring is the size that you asked about.")
-    display.notes(answer.notes)
 
 
 def _typed_readings(example: str) -> list[advice.Reading]:
@@ -165,6 +165,7 @@ def _dataset(query: Query | None) -> None:
         return
     found = advice.dataset_memory(query.model, query.scenario, samples)
     display.alert(found.sentence)
+    st.caption(f"A sample is the input of {display.subject(query.in_words()[:1])}")
     with st.container(horizontal=True):
         st.metric("One sample", format_bytes(found.sample_bytes), width=190)
         st.metric("The data set, on the host", format_bytes(found.host_bytes), width=190)

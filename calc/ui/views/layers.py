@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -37,33 +36,47 @@ _COLUMNS: Mapping[str, tuple[str, str | None]] = {  # column: (heading, help), i
     "shape": ("Shape", "~ marks a guess: the size depends on the data, or on an unknown operator."),
     "kind": ("Kind", None),
     "dtype": ("Type", None),
-    "trainable": ("Trained", None),
+    "trainable": ("Trainable", "Whether it gets a gradient where its model is trained."),
 }
-_WEIGHED = {"bytes": "size", "output_bytes": "output", "saved_bytes": "memory kept for the backward pass"}
+_WEIGHED = {
+    "bytes": "size",
+    "output_bytes": "the size of the output",
+    "saved_bytes": "the memory kept for the backward pass",
+}
 
 
 def show(query: Query) -> None:
-    estimate = answers.estimate(query)
+    estimate = answers.detailed(query)
     depths = {str(depth): f"Module, level {depth}" for depth in range(1, min(deepest(estimate), _DEEPEST) + 1)}
-    left, right = st.columns((3, 2))
+    left, middle, right = st.columns((3, 2, 2))
     with left:
         wanted = widgets.text("search", "Search", placeholder="Name, module or kind", icon=":material/search:")
-    with right:
+    with middle:
         depth = int(widgets.choice("depth", "Group by", {"": "No grouping", **depths}) or 0) or None
-    whole = {"activations": activation_table(estimate, depth), "weights": weight_table(estimate, depth)}
-    tables = {name: _matching(table, wanted) for name, table in whole.items()}
-    for name, table in tables.items():
-        _section(name, table, rows=min(max(len(whole[name].rows), 1), _SHOWN))
+    with right:
+        heaviest_first = widgets.choice("order", "Order", {"": "As they run", "heaviest": "Heaviest first"})
+    st.caption("Downloads follow these three. A click on a column's heading sorts only the screen.")
+    tables = {}
+    for name, table_of in (("activations", activation_table), ("weights", weight_table)):
+        table = table_of(estimate, depth, wanted)
+        tables[name] = table.heaviest(len(table.rows)) if heaviest_first else table
+        rows = len((table_of(estimate, depth) if wanted else table).rows)
+        _section(name, tables[name], query.training, rows=min(max(rows, 1), _SHOWN))
     for column, (name, table) in zip(st.container(key="pair").columns(2), tables.items(), strict=True):
         with column:
             _heaviest(name, table)
 
 
-def grid(table: Table, alt_text: str, most_rows: int = 12, least_rows: int = 1) -> None:
+def weighed_by(table: Table) -> str:
+    return f"By {_WEIGHED[table.weighed_by]}."
+
+
+def grid(table: Table, alt_text: str, training: bool, most_rows: int = 12, least_rows: int = 1) -> None:
     """A row's name tells its module, so that column is left to the downloads, as is one that holds only zeros."""
     hidden = {"module"} if "name" in table.columns else set()
     hidden |= {"dtype"} if "kind" in table.columns else set()
     hidden |= {name for name in (*OPTIONAL_COLUMNS, "trainable") if not any(row.get(name) for row in table.rows)}
+    hidden |= set() if training else {"trainable"}
     cells, looks = {}, {}
     for name, (heading, help) in _COLUMNS.items():
         if name in table.columns and name not in hidden:
@@ -71,7 +84,7 @@ def grid(table: Table, alt_text: str, most_rows: int = 12, least_rows: int = 1) 
     display.table(cells, looks, alt_text, most_rows, least_rows)
 
 
-def _section(name: str, table: Table, rows: int) -> None:
+def _section(name: str, table: Table, training: bool, rows: int) -> None:
     """Its height ignores the search. Pressing a button below commits the search, and must not move that button."""
     with st.container(gap="xsmall"):
         with st.container(horizontal=True, vertical_alignment="center"):
@@ -81,19 +94,9 @@ def _section(name: str, table: Table, rows: int) -> None:
             downloads.button("CSV", table.to_csv, f"{name}.csv", type="tertiary")
             downloads.button("JSON", lambda: json.dumps(table.to_json(), indent=1), f"{name}.json", type="tertiary")
         if table.rows:
-            grid(table, f"The {name}", most_rows=rows, least_rows=rows)
+            grid(table, f"The {name}", training, most_rows=rows, least_rows=rows)
         else:
             st.container(height=display.table_height(rows)).caption("Nothing matches.")
-
-
-def _matching(table: Table, wanted: str) -> Table:
-    words, columns = wanted.casefold().split(), [name for name in ("name", "module", "kind") if name in table.columns]
-    if not words:
-        return table
-    texts = (" ".join(row[name] for name in columns).casefold() for row in table.rows)
-    return replace(
-        table, rows=[row for row, text in zip(table.rows, texts, strict=True) if all(word in text for word in words)]
-    )
 
 
 def _column(table: Table, name: str, help: str | None) -> tuple[list[Any], Any]:
@@ -120,7 +123,7 @@ def _heaviest(part: str, table: Table) -> None:
     rows = [row for row in table.heaviest(_CHARTED).rows if row[table.weighed_by]]
     if not rows:
         return
-    display.heading(f"Heaviest {part}", f"By {_WEIGHED[table.weighed_by]}.")
+    display.heading(f"Heaviest {part}", weighed_by(table))
     most = rows[0][table.weighed_by]
     unit = Unit.suiting(most)
     base = charts.of(

@@ -10,30 +10,29 @@ from calc.tables import activation_table, weight_table
 from calc.ui import answers, charts, controls, display, faults, sidebar, state, timeline, widgets
 from calc.ui.query import Query, own_draft
 from calc.ui.views import layers
-from calc.units import format_bytes
+from calc.units import format_apart, format_bytes, format_count
 
 _HEAVIEST = 5
 
 
 def show(query: Query) -> None:
-    estimate = answers.estimate(query)
+    estimate = answers.detailed(query)
     with st.container(gap="xsmall"):
         charts.breakdown(estimate)
         charts.legend(estimate)
-    _figures(estimate)
+    _figures(estimate, query.training)
     with st.container():
         _each_gpu(estimate)
     _step(estimate)
     _epoch(estimate)
     _assumptions(query, estimate)
-    display.heading("Heaviest activations")
-    layers.grid(activation_table(estimate).heaviest(_HEAVIEST), "The heaviest activations")
-    display.heading("Heaviest weights")
-    layers.grid(weight_table(estimate).heaviest(_HEAVIEST), "The heaviest weights")
+    for name, table in (("activations", activation_table(estimate)), ("weights", weight_table(estimate))):
+        display.heading(f"Heaviest {name}", layers.weighed_by(table))
+        layers.grid(table.heaviest(_HEAVIEST), f"The heaviest {name}", query.training)
     widgets.action("See every layer", {"view": "layers"}, icon=":material/table_rows:")
 
 
-def _figures(estimate: Estimate) -> None:
+def _figures(estimate: Estimate, training: bool) -> None:
     shown_by = "The peak resident memory" if estimate.scenario.gpu == HOST else "What nvidia-smi shows"
     likely = f"likely {format_bytes(estimate.low_bytes)} to {format_bytes(estimate.high_bytes)}"
     figures = [
@@ -42,13 +41,22 @@ def _figures(estimate: Estimate) -> None:
         ("Process", estimate.process_bytes, likely, f"{shown_by}. The whisker on the bar is the top of its range."),
     ]
     with st.container(horizontal=True, vertical_alignment="center"):
-        for label, size, meaning, help in figures:
-            st.metric(label, format_bytes(size), help=display.plain(help), delta_description=meaning)
+        _parameters(estimate, training)
+        sizes = format_apart(*(size for _, size, _, _ in figures))
+        for (label, _, meaning, help), size in zip(figures, sizes, strict=True):
+            st.metric(label, size, help=display.plain(help), delta_description=meaning)
         if estimate.verdict in ("tight", "does not fit"):
             label = "Make more room" if estimate.fits else "Make it fit"
             widgets.action(label, {"view": "remedies"}, type="primary", icon=":material/build:")
         elif (headroom := advice.headroom_bytes(estimate)) is not None:
             st.metric("To spare", format_bytes(headroom), delta_description="at the peak")
+
+
+def _parameters(estimate: Estimate, training: bool) -> None:
+    every = sum(row.parameters for row in estimate.weights)
+    trained = sum(row.parameters for row in estimate.weights if row.trainable)
+    share = "all trainable" if trained == every else f"{format_count(trained)} trainable"
+    st.metric("Parameters", format_count(every), help=f"{every:,}", delta_description=share if training else None)
 
 
 def _step(estimate: Estimate) -> None:

@@ -17,7 +17,8 @@ def show(query: Query) -> None:
         _last_applied()
         _limits(query)
     found = answers.remedies(query)
-    display.heading("What to change", plain(found.sentence))
+    largest = advice.largest_tensor_sentence(answers.detailed(query))
+    display.heading("What to change", plain(f"{largest} {found.sentence}"))
     with st.container(gap="xsmall"):
         for place, remedy in enumerate(found.ranked):
             _remedy(query, remedy, place)
@@ -31,7 +32,7 @@ def _remedy(query: Query, remedy: advice.Remedy, place: int) -> None:
             st.markdown(f"{title}  \n{saving} :gray[{plain(remedy.cost)}]", width="stretch")
             st.button(
                 "Apply",
-                f"apply {place}",
+                f"apply {place} {remedy.title}",  # a click on a list that has since changed finds no button
                 on_click=_apply,
                 args=(remedy.title, changes_between(query.scenario, remedy.scenario)),
                 type="primary" if place == 0 and remedy.fits else "secondary",

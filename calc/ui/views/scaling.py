@@ -1,5 +1,6 @@
 """Memory or throughput against one size."""
 
+from dataclasses import replace
 from typing import Any
 
 import altair as alt
@@ -20,7 +21,9 @@ AXIS_TITLES = {"batch": "Batch", "image": "Pixels", "sequence": "Sequence, in to
 
 _LANDMARKS = ("rtx-4090", "a100-40gb", "a100-80gb", "t4", "rtx-4060", "h200", "rtx-3060", "l40s", "gtx-1060", "b200")
 _APART = 0.1  # of the axis: lines any nearer would cover each other's labels
+_FIGURES = ("allocated", "reserved", "process", "low", "high")
 _CLOSE_UP = 24  # batches
+_UNDER_VLLM = " vLLM fills its share of the card at any size, so these count only the cache that the requests need."
 _WHY_STEPS = Note(
     "The allocator takes memory from the driver in whole segments, and reuses a freed block only for a tensor that "
     "fits in it. So the process grows in steps, and can even fall, while its tensors grow evenly."
@@ -46,7 +49,7 @@ def show(query: Query) -> None:
         _chart(sweep, estimate, own, close)
         st.caption(
             "The thick line is the whole process, the band its likely range, and the thin line the live tensors. "
-            "The ring is your setting."
+            "The ring is your setting." + _UNDER_VLLM * bool(estimate.server)
         )
     problems = [Note(f"{point.label}: {point.problem}") for point in sweep.points if point.problem]
     display.notes([*(sweep.notes or [_WHY_STEPS] * close), *problems[:1]])
@@ -62,6 +65,11 @@ def size_axis(setting: str, zero: bool = True) -> alt.X:
 def card_lines(unit: Unit, most: int, least: int = 0, own: Estimate | None = None) -> list[alt.Chart]:
     """The job's own card and a few well-known ones, as many as are in view and clear of each other."""
     lines: dict[int, tuple[str, str]] = {}  # label and colour, by bytes
+    if own and own.server:  # the other cards' lines would not be vLLM's share of them
+        share = own.server.allowed_bytes
+        return charts.level(f"vLLM's share: {format_bytes(share)}", share, unit, charts.CAPACITY, True) * (
+            share <= most
+        )
     if own and own.capacity_bytes is not None:
         lines[own.capacity_bytes] = charts.capacity_label(own), charts.CAPACITY
     known = {card.id: card for card in cards()}
@@ -82,7 +90,7 @@ def _batches_around(batch: int) -> tuple[int, ...]:
 
 
 def _chart(sweep: advice.Sweep, now: Estimate, own: advice.Size | None, close: bool) -> None:
-    points = [(point, point.estimate) for point in sweep.points if point.estimate]
+    points = [(point, _as_needed(point.estimate)) for point in sweep.points if point.estimate]
     capacity = now.capacity_bytes
     most = max(1, *(each.high_bytes for _, each in points))
     if capacity and not close and not all(charts.dwarfed(each) for _, each in points):
@@ -120,6 +128,13 @@ def _chart(sweep: advice.Sweep, now: Estimate, own: advice.Size | None, close: b
     charts.show(layers, 380, f"Memory against {sweep.setting}")
 
 
+def _as_needed(estimate: Estimate) -> Estimate:
+    """Without the cache that vLLM takes only because there is room, with which its curve would be level."""
+    spare = estimate.process_bytes - estimate.needed_bytes
+    figures: dict[str, Any] = {f"{each}_bytes": getattr(estimate, f"{each}_bytes") - spare for each in _FIGURES}
+    return replace(estimate, **figures) if spare else estimate
+
+
 def _throughput(sweep: advice.Sweep, own: advice.Size | None, close: bool) -> None:
     rows = [
         {
@@ -148,7 +163,7 @@ def _throughput(sweep: advice.Sweep, own: advice.Size | None, close: bool) -> No
 
 
 def _table(sweep: advice.Sweep) -> None:
-    estimates = [point.estimate for point in sweep.points]
+    estimates = [point.estimate and _as_needed(point.estimate) for point in sweep.points]
     unit = Unit.suiting(max(each.process_bytes for each in estimates if each))
     figures = {"Allocated": "allocated", "Reserved": "reserved", "Process": "process", "At most": "high"}
     columns: dict[str, list[Any]] = {

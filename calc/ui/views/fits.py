@@ -1,0 +1,48 @@
+"""What the card can run: each of the gallery's language models, served and fine-tuned."""
+
+import streamlit as st
+
+from calc import advice
+from calc.advice.fits import HOW_IT_IS_RUN
+from calc.devices import HOST, find_card
+from calc.scenario import Scenario
+from calc.ui import answers, display, state, widgets
+from calc.ui.display import plain
+from calc.ui.query import OF_THE_PLACE, Query, about_the_job, changes_between, place_of
+from calc.units import format_bytes, format_count
+
+_WIDTHS = (6, 5, 5)
+
+
+def show(query: Query | None) -> None:
+    place = place_of(state.settings())
+    if place.gpu == HOST or not (place.gpu or place.budget):
+        display.alert("Choose a card or a budget to see what it can run.")
+        return
+    found = answers.fits(place)
+    display.heading(plain(found.sentence), plain(f"{_name(place)}. Click a way to open it as a job."))
+    with st.container(key="ways", gap=None):
+        for column, title in zip(st.columns(_WIDTHS), ("Model", "Serve", "Fine-tune"), strict=True):
+            column.markdown(f"**{title}**")
+        for row in found.rows:
+            name, *columns = st.columns(_WIDTHS, vertical_alignment="center")
+            name.markdown(f"{plain(row.title)} &nbsp;:gray[:small[{format_count(row.parameters)}]]")
+            for column, task in zip(columns, ("serving", "fine_tuning"), strict=True):
+                with column:
+                    _way(row.name, getattr(row, task), f"{task} {row.name}", place)
+    st.caption(plain(HOW_IT_IS_RUN))
+
+
+def _name(place: Scenario) -> str:
+    card = [find_card(place.gpu, place.calibration).name] if place.gpu else []
+    return ", ".join(card + ([f"{format_bytes(place.budget)} budget"] if place.budget else []))
+
+
+def _way(model: str, way: advice.Way | None, key: str, place: Scenario) -> None:
+    if way is None:
+        st.markdown(":gray[does not fit]")
+        return
+    earlier = dict.fromkeys(about_the_job(state.settings()).keys() - OF_THE_PLACE, "")
+    job = {"model": model, "mode": way.scenario.mode, **changes_between(place, way.scenario)}
+    label = f":blue[**{way.label}**], up to {way.longest:,} tokens {display.badge('tight') * (way.verdict == 'tight')}"
+    widgets.action(label, earlier | job | {"view": "overview"}, key=key, type="tertiary")
