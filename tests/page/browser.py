@@ -9,12 +9,15 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlencode
+from weakref import WeakKeyDictionary
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from streamlit.proto.BackMsg_pb2 import BackMsg
+from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 
 APP = Path(__file__).resolve().parents[2] / "calc" / "app.py"
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = int(os.environ.get("VRAMPLAN_PATIENCE", 120))
 expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
@@ -68,7 +71,51 @@ def chromium():
         browser.close()
 
 
+class _Runs:
+    """The script's runs, from the page's socket. The page itself looks idle until the server has begun one."""
+
+    def __init__(self, page):
+        self.asked = self.begun = self.ended = 0  # the requests made, and how many a run had seen as it began or ended
+        page.on("websocket", self._listen)
+
+    def _listen(self, connection):
+        connection.on("framesent", self._sent)
+        connection.on("framereceived", self._received)
+
+    def _sent(self, frame):
+        self.asked += BackMsg.FromString(frame).HasField("rerun_script")
+
+    def _received(self, frame):
+        message = ForwardMsg.FromString(frame)
+        if message.HasField("new_session"):
+            self.begun = self.asked
+        elif message.HasField("script_finished") and message.script_finished != ForwardMsg.FINISHED_EARLY_FOR_RERUN:
+            self.ended = self.begun
+
+
+_runs = WeakKeyDictionary()
+
+
+def _until(page, condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline, "The page did not run."
+        page.wait_for_timeout(25)
+
+
+@contextmanager
+def next_run(page):
+    """Around something that makes the script run. It waits until that run is drawn."""
+    runs = _runs[page]
+    before = runs.asked
+    yield
+    _until(page, lambda: runs.asked > before)
+    settle(page)
+
+
 def visit(page, address, **settings):
+    if page not in _runs:
+        _runs[page] = _Runs(page)
     page.set_default_timeout(PATIENCE_SECONDS * 1000)
     page.goto(f"{address}/?{urlencode(settings)}")
     page.get_by_role("tab", name="Overview").wait_for()
@@ -77,7 +124,8 @@ def visit(page, address, **settings):
 
 def settle(page):
     """Wait until the script has ended and its charts are drawn."""
-    page.wait_for_timeout(300)
+    page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")  # a widget has sent its value
+    _until(page, lambda: _runs[page].ended == _runs[page].asked)
     page.locator('[data-testid="stApp"][data-test-script-state="notRunning"]').wait_for()
     page.locator('[data-testid="stSkeleton"]').first.wait_for(state="detached")
     page.locator('[data-testid="stVegaLiteChart"]:not(:has(svg, canvas))').first.wait_for(state="detached")
@@ -96,7 +144,8 @@ def choose(page, label, option):
 
 
 def upload(page, name, content):
-    page.locator("input[type=file]").set_input_files({"name": name, "mimeType": "", "buffer": content})
+    with next_run(page):
+        page.locator("input[type=file]").set_input_files({"name": name, "mimeType": "", "buffer": content})
 
 
 def download(page, button):

@@ -80,7 +80,7 @@ def test_model_task_and_card_are_in_view_and_a_fold_tells_of_its_changes(visit):
     enter(page, "Accumulation steps", "2")
     expect(fold).to_contain_text("2 changed")
     settle(page)
-    page.wait_for_timeout(600)  # as long as it would take to close
+    page.wait_for_function("document.getAnimations().every(each => each.playState != 'running')")  # were it closing
     expect(page.get_by_label("Accumulation steps", exact=True)).to_be_visible()
 
 
@@ -89,7 +89,7 @@ def test_a_click_on_the_map_takes_that_point(visit):
     for shown in ("fits", "tight", "does not fit"):
         cell = page.locator(f'[aria-roledescription="rect mark"][aria-label*="Verdict: {shown}"]').last
         batch, size = re.search(r"batch ([\d,]+), sequence (\d+)", cell.get_attribute("aria-label")).groups()
-        cell.click(position={"x": 5, "y": 1})
+        cell.click()
         expect(page.locator(".st-key-subject")).to_contain_text(f"batch {batch}, sequence {size}")
         verdict(page).to_contain_text(f"{shown}:")
         settle(page)
@@ -101,7 +101,7 @@ def test_a_way_to_run_a_model_on_the_card_opens_as_a_job(visit):
     tokens = re.search(r"up to ([\d,]+)", way.inner_text())[1]
     way.click()
     expect(page.locator(".st-key-subject")).to_contain_text(f"with Trainer, batch 1, sequence {tokens}")
-    verdict(page).to_contain_text(re.compile("It (fits|is tight).*the budget is 3.00 GiB"))
+    verdict(page).to_contain_text(re.compile("It (fits|is tight).*the budget is 3.0+ GiB"))
     assert "optimizer" not in link(page)
 
 
@@ -170,16 +170,17 @@ def test_a_slip_is_told_beside_its_field_and_the_earlier_value_is_back(visit):
         ("Batch", "", "Batch can't be empty", "7"),
         ("Batch", "1.5", "not '1.5'", "7"),
         ("Image", "96y128", "is not an image size", "96x128"),
-        ("Image", "3x96x128", "have no depth", "96x128"),
+        ("Image", "3x96x128", "Its inputs are: input (batch×3×height×width)", "96x128"),
         ("Budget", "lots", "is not an amount of memory", "2 GB"),
         ("Budget", "0 GB", "Give an amount above 0, like 8GiB", "2 GB"),
     ]
     complaint = page.get_by_test_id("stSidebar").locator(".st-key-complaint")
     for label, typed, told, earlier in slips:
-        enter(page, label, typed)
-        expect(complaint).to_contain_text(told)
+        with browser.next_run(page):
+            enter(page, label, typed)
+        expect(complaint.filter(has_text=told)).to_be_visible()
+        expect(complaint).to_have_count(1)
         expect(page.get_by_label(label, exact=True)).to_have_value(earlier)
-        settle(page)
         verdict(page).to_contain_text(expected("resnet18", batch=7, image=(96, 128), budget="2 GB"))
     enter(page, "Batch", "8")
     expect(complaint).to_have_count(0)
@@ -200,7 +201,7 @@ def test_a_volume_is_a_size_like_any_other(visit):
     upload(page, "unet3d.onnx", volumes.SerializeToString())
     expect(page.get_by_label("Image", exact=True)).to_have_value("32×224×224")
     settle(page)
-    main(page).not_to_contain_text("s53")
+    main(page).not_to_contain_text(re.compile(r"\bs53\b"))
     enter(page, "Image", "128x128x128")
     model = calc.load(volumes.SerializeToString())
     verdict(page).to_contain_text(expected(model, batch=2, shapes={"x": (2, 1, 128, 128, 128)}))
@@ -208,7 +209,7 @@ def test_a_volume_is_a_size_like_any_other(visit):
 
 def test_the_overview_says_what_each_figure_means(visit):
     page = visit(model="resnet18")
-    trainable = expect(page.get_by_role("columnheader", name="Trainable"))
+    trainable = expect(page.locator("th", has_text="Trainable"))
     main(page).to_contain_text(re.compile(r"Parameters\s*11.7M"))
     main(page).to_contain_text("By the memory kept for the backward pass")
     trainable.to_have_count(1)

@@ -1,5 +1,6 @@
 """From a scenario's size controls to the shape of each input."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 
 from calc.dtypes import Shape
@@ -26,6 +27,7 @@ USUAL_SAMPLES = 16_000  # a second of speech
 _LACKS = {"batch": "batch axis", "image": "image input", "sequence": "sequence axis", "context": "KV cache that grows"}
 _ALWAYS_TRUE = (("batch", 1), ("context", 0))  # of any model, so no control is needed
 _MOST_LISTED = 4
+_MADE_UP = re.compile(r"s\d+|unk__\d+|DynamicDimension\.\d+")
 
 
 def usual_extents(axes: Axes) -> Extents:
@@ -92,7 +94,7 @@ def implied_extents(given: Mapping[str, Shape], inputs: Collection[Input], axes:
             continue
         if len(shape) != len(each.axes) and each.axes != UNKNOWN_RANK:
             raise Error(
-                f"The input {each.name!r} is declared as {_declared(each)}, so it can't be {format_shape(shape)}. "
+                f"The input {each.name!r} is declared as {_declared(each, axes)}, so it can't be {format_shape(shape)}. "
                 f"Give {len(each.axes)} numbers, one for each axis."
             )
         for axis, extent in zip(axes.by_input[each.name], shape, strict=False):
@@ -134,7 +136,7 @@ def _has_a_length_of_its_own(name: str, axes: Axes, given: Collection[str]) -> b
 
 
 def list_inputs(axes: Axes) -> str:
-    return listed([f"{each.name} ({_declared(each)})" for each in axes.inputs]) or "none"
+    return listed([f"{each.name} ({_declared(each, axes)})" for each in axes.inputs]) or "none"
 
 
 def listed(texts: list[str]) -> str:
@@ -142,5 +144,8 @@ def listed(texts: list[str]) -> str:
     return ", ".join(texts[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _declared(each: Input) -> str:
-    return "×".join(map(str, each.axes)) or "a scalar"
+def _declared(each: Input, axes: Axes) -> str:
+    """A name that an exporter made up, like s53, gives way to what the axis is."""
+    roles = {at: axis.meaning for at, axis in enumerate(axes.by_input[each.name]) if axis.meaning in tuple(Role)}
+    names = (roles.get(at, name) if _MADE_UP.fullmatch(name) else name for at, name in enumerate(map(str, each.axes)))
+    return "×".join(map(str, names)) or "a scalar"
