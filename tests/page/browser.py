@@ -96,10 +96,10 @@ class _Runs:
 _runs = WeakKeyDictionary()
 
 
-def _until(page, condition):
+def until(page, condition):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not condition():
-        assert time.monotonic() < deadline, "The page did not run."
+        assert time.monotonic() < deadline, "The page never got there."
         page.wait_for_timeout(25)
 
 
@@ -109,7 +109,7 @@ def next_run(page):
     runs = _runs[page]
     before = runs.asked
     yield
-    _until(page, lambda: runs.asked > before)
+    until(page, lambda: runs.asked > before)
     settle(page)
 
 
@@ -125,7 +125,7 @@ def visit(page, address, **settings):
 def settle(page):
     """Wait until the script has ended and its charts are drawn."""
     page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")  # a widget has sent its value
-    _until(page, lambda: _runs[page].ended == _runs[page].asked)
+    until(page, lambda: _runs[page].ended == _runs[page].asked)
     page.locator('[data-testid="stApp"][data-test-script-state="notRunning"]').wait_for()
     page.locator('[data-testid="stSkeleton"]').first.wait_for(state="detached")
     page.locator('[data-testid="stVegaLiteChart"]:not(:has(svg, canvas))').first.wait_for(state="detached")
@@ -152,6 +152,14 @@ def download(page, button):
     with page.expect_download() as started:
         button.click()
     return started.value.path().read_text(encoding="utf-8-sig")
+
+
+def column(page, heading):
+    """From the table that the grid's canvas holds for screen readers, which has the rows that are in view."""
+    grid = page.get_by_test_id("stDataFrame").first
+    expect(grid.locator("th", has_text=heading)).to_have_count(1)
+    place = grid.locator("th").all_text_contents().index(heading) + 1
+    return grid.locator(f"tbody td:nth-child({place})").all_text_contents()
 
 
 def verdict(page):

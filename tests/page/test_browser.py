@@ -136,3 +136,15 @@ def test_a_count_with_a_separator_is_read_as_meant_or_refused(page):
         page.keyboard.type(f"{typed}\n")
         expect(page.locator("body")).to_contain_text(shown)
         browser.settle(page)
+
+
+def test_the_cards_sort_by_their_time(page):
+    def times():
+        return [float(each) for each in browser.column(page, "Step") if each]
+
+    with browser.next_run(page):
+        page.get_by_role("tab", name="Cards").click()
+    assert times() != sorted(times())
+    grid = page.get_by_test_id("stDataFrame")
+    grid.click(position={"x": grid.bounding_box()["width"] - 70, "y": 18})  # the last heading
+    browser.until(page, lambda: len(now := times()) > 3 and now == sorted(now))

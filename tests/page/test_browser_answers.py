@@ -16,7 +16,7 @@ from tests.advice import messages
 from tests.devices.profiles import VERSION_1
 from tests.graph.graphs import proto
 from tests.page import browser
-from tests.page.browser import download, enter, settle, upload, verdict
+from tests.page.browser import column, download, enter, settle, upload, verdict
 from tests.page.driving import TINY, expected, reference
 
 LAPTOP = {"width": 1366, "height": 768}
@@ -58,6 +58,11 @@ def main(page):
 
 def in_view(locator):
     expect(locator).to_be_in_viewport(ratio=1)
+
+
+def open_view(page, name):
+    with browser.next_run(page):
+        page.get_by_role("tab", name=name).click()
 
 
 def rows(page, table):
@@ -273,3 +278,30 @@ def test_calibration_opens_on_the_jobs_allocator_and_plans_on_that_card(visit):
     page.get_by_role("button", name="Plan on this card").click()
     verdict(page).to_contain_text("the Invented X1 has")
     main(page).to_contain_text("calibrated on 2026-03-14")
+
+
+def test_time_is_one_line_under_the_verdict_and_each_view_has_its_share(visit):
+    page = visit(model="resnet18", price="2 USD", samples="3M")
+    result = calc.estimate(graph.example("resnet18"), calc.Scenario(mode="train", batch=64, gpu="t4"))
+    line, banner = page.get_by_text(calc.advice.time_sentence(result)), page.locator(".st-key-verdict").bounding_box()
+    assert 0 <= line.bounding_box()["y"] - banner["y"] - banner["height"] < line.bounding_box()["height"] < 30
+    main(page).to_contain_text(calc.advice.epoch(result, "3M", "2 USD").sentence)
+
+    open_view(page, "Layers")
+    assert float(column(page, "Operations")[0]) == pytest.approx(result.activations[0].operations / 1e9)
+    assert float(column(page, "Time")[0]) == pytest.approx(result.activations[0].seconds * 1000)
+
+    open_view(page, "Scaling")
+    page.get_by_text("Plot throughput").click()
+    expect(page.get_by_test_id("stVegaLiteChart")).to_contain_text("Samples a second")
+
+    open_view(page, "Remedies")
+    main(page).to_contain_text(re.compile(r"Saves [^A-Z]*[MG]iB, down to \S+ .iB. A sample takes about \d+% more time"))
+
+
+def test_a_long_search_shows_its_progress(visit):
+    page = visit(**TINY, gpu="a100-40gb")
+    page.get_by_role("tab", name="What can this card run?").click()
+    expect(page.get_by_test_id("stProgress")).to_contain_text("Trying each model")
+    main(page).to_contain_text("Llama 3.3 70B")
+    expect(page.get_by_test_id("stProgress")).to_have_count(0)

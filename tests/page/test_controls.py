@@ -9,7 +9,7 @@ import calc
 from calc import graph
 from calc.cli import main
 from calc.devices import LocalCard
-from calc.scenario import SETTINGS
+from calc.scenario import CHOICES, SETTINGS
 from calc.ui import controls
 from calc.ui.page import VIEWS
 from calc.units import MIB
@@ -27,13 +27,19 @@ def test_it_opens_on_resnet_50_with_its_answer_and_both_tables():
 
 def test_every_field_of_a_scenario_has_a_control_that_offers_every_choice():
     offered = {}
-    for model, mode in (("resnet18", "train"), ("gpt2", "infer"), ("smollm2_135m", "infer")):
-        page = Page(model=model, mode=mode, batch=1, gpus=2, view="diagnose")
-        offered = {name: page.app.get_by_key(name) for name in SETTINGS if page.has(name)} | offered
-    assert SETTINGS.keys() - offered.keys() <= {"context"}  # that takes a file with cache inputs
-    for name, setting in SETTINGS.items():
-        if setting.choices:
-            assert set(option_texts(offered[name])) - {""} == set(setting.choices)
+    for job in (
+        {"model": "resnet18", "mode": "train"},
+        {"model": "gpt2", "mode": "infer"},
+        {"model": "llama3_2_1b", "mode": "train", "lora": 4},
+        {"model": "llama3_2_1b", "mode": "infer"},
+        {"model": "llama3_2_1b", "mode": "infer", "loop": "vllm"},
+    ):
+        page = Page(**job, batch=1, gpus=2, view="diagnose")
+        for name in filter(page.has, SETTINGS):
+            offered.setdefault(name, set()).update(option_texts(page.app.get_by_key(name)) if CHOICES.get(name) else ())
+    assert offered.keys() == SETTINGS.keys()
+    for name, choices in CHOICES.items():
+        assert offered[name] - {"", controls.UNSET_AS.get(name)} == set(choices)
 
 
 def test_a_field_is_shown_only_for_the_models_and_the_jobs_that_it_names(monkeypatch):
@@ -147,10 +153,9 @@ def test_a_bad_value_gets_a_sentence_and_a_button_that_keeps_the_rest(name, text
 def test_a_combination_that_makes_no_sense_offers_each_way_out():
     page = Page(**TINY, batch=3).set("allocator", "onnxruntime")
     assert "inference only" in page.errors[0]
-    assert [button.label for button in page.app.main.button] == [
-        "Reset “Framework and allocator”",
-        "Switch to inference",
-    ]
+    assert [button.label for button in page.app.main.button] == ["Undo", "Switch to inference"]
+    linked = Page(**page.url)  # it has nothing to undo
+    assert [each.label for each in linked.app.main.button] == ["Reset “Framework and allocator”", "Switch to inference"]
     assert page.click("Switch to inference").verdict
 
 

@@ -6,7 +6,7 @@ from calc.ui.page import VIEWS
 from tests.page.driving import TINY, Page
 
 KINDS = {
-    "the default": {},
+    "images": {"model": "resnet50"},
     "dense map": {"model": "fcn_resnet50", "batch": 4},
     "one image size": {"model": "vit_b_16"},
     "encoder": {"model": "bert_base"},

@@ -109,3 +109,7 @@ def test_10_only_adapters_can_be_trained():
 def test_11_the_server_starts_with_a_shorter_context():
     assert re.search("does not start.* The longest context is", recipe(11).verdict)
     assert re.search(r"runs \d+ requests of 8,192 tokens", recipe(11, link=1).verdict)
+
+
+def test_12_the_card_lists_what_it_can_run():
+    assert advice.fits(calc.Scenario(gpu="rtx-3060")).sentence in recipe(12).text

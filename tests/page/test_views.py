@@ -9,7 +9,7 @@ import streamlit as st
 import calc
 from calc import advice, graph
 from calc.devices import cards
-from calc.ui import answers, timeline
+from calc.ui import timeline
 from calc.ui.faults import FAULT
 from calc.units import GIB, format_bytes
 from tests.advice import messages
@@ -117,7 +117,6 @@ def test_scaling_draws_the_chosen_card_and_others(charts):
 
 def test_every_card_gets_a_verdict_and_a_largest_batch_with_progress(monkeypatch):
     shown, draw = [], st.delta_generator.DeltaGenerator.progress
-    monkeypatch.setattr(answers, "_QUICK_SECONDS", 0)
     monkeypatch.setattr(
         st.delta_generator.DeltaGenerator, "progress", lambda slot, done, text: shown.append(done) or draw(slot, done)
     )

@@ -19,6 +19,11 @@ SCENES = {
     "overview": TOO_LARGE,
     "layers": {"view": "layers"},
     "remedies": {"view": "remedies", **TOO_LARGE},
+    "map": {"view": "map"},
+    "fits": {"view": "fits", "gpu": "rtx-4090"},
+    "fine-tune": {"model": "llama3_1_8b", "gpu": "rtx-4090", "lora": 16, "quantize": "int4-double", "sequence": 2048},
+    "serve": {"model": "llama3_1_8b", "gpu": "rtx-4090", "mode": "infer", "loop": "vllm", "context": 8192},
+    "throughput": {"view": "scaling", "speed": "on"},
     "scaling": {"view": "scaling"},
     "cards": {"view": "cards"},
     "compare": {"view": "compare", "pinned": "batch=192", "precision": "amp-fp16", **TOO_LARGE},
@@ -42,17 +47,19 @@ def main(folder=None, *scenes):
             return
         (Path(home) / "profiles").mkdir()
         shutil.copy(ROOT / "tests" / "devices" / "profile-v1.json", Path(home) / "profiles")
-        for theme, width in itertools.product(("light", "dark"), (1366, 800)):
-            page = chromium.new_page(viewport={"width": width, "height": 1500}, color_scheme=theme)
-            for scene in scenes or SCENES:
-                browser.visit(page, address, **SCENES[scene])
-                if scene == "error":
-                    page.get_by_label("Paste the error").fill(CURRENT)
-                    page.get_by_role("button", name="Explain").click()
-                    page.get_by_text("What to do").wait_for()
-                    browser.settle(page)
+        page = chromium.new_page()
+        for scene in scenes or SCENES:
+            browser.visit(page, address, **SCENES[scene])
+            if scene == "error":
+                page.get_by_label("Paste the error").fill(CURRENT)
+                page.get_by_role("button", name="Explain").click()
+                page.get_by_text("What to do").wait_for()
+            for theme, width in itertools.product(("light", "dark"), (1366, 800)):
+                page.emulate_media(color_scheme=theme)
+                page.set_viewport_size({"width": width, "height": 1100})
+                page.wait_for_timeout(700)  # charts follow a new width after a pause
+                browser.settle(page)
                 page.screenshot(path=Path(folder) / f"{scene}-{theme}-{width}.png")
-            page.close()
 
 
 if __name__ == "__main__":

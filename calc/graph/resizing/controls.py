@@ -94,8 +94,8 @@ def implied_extents(given: Mapping[str, Shape], inputs: Collection[Input], axes:
             continue
         if len(shape) != len(each.axes) and each.axes != UNKNOWN_RANK:
             raise Error(
-                f"The input {each.name!r} is declared as {_declared(each, axes)}, so it can't be {format_shape(shape)}. "
-                f"Give {len(each.axes)} numbers, one for each axis."
+                f"The input {each.name!r} is declared as {_declared(each, axes)}, "
+                f"so it can't be {format_shape(shape)}. Give {len(each.axes)} numbers, one for each axis."
             )
         for axis, extent in zip(axes.by_input[each.name], shape, strict=False):
             if axis.meaning:

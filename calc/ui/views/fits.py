@@ -40,7 +40,7 @@ def _name(place: Scenario) -> str:
 
 def _way(model: str, way: advice.Way | None, key: str, place: Scenario) -> None:
     if way is None:
-        st.markdown(":gray[does not fit]")
+        st.markdown(":gray[:small[does not fit]]")
         return
     earlier = dict.fromkeys(about_the_job(state.settings()).keys() - OF_THE_PLACE, "")
     job = {"model": model, "mode": way.scenario.mode, **changes_between(place, way.scenario)}
