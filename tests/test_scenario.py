@@ -141,5 +141,5 @@ def test_a_field_is_refused_where_its_condition_fails():
     targets = Setting(Text(), "", "", Group.JOB, "trace", when={"loop": (None, "trainer")}, name="targets")
     targets.check({"targets": "q,v", "loop": "trainer"})
     targets.check({"targets": None, "loop": "vllm"})
-    with pytest.raises(calc.Error, match="targets applies only where loop is unset or trainer"):
+    with pytest.raises(calc.Error, match="targets does not apply under vLLM"):
         targets.check({"targets": "q,v", "loop": "vllm"})
