@@ -21,7 +21,7 @@ LAYOUTS = {
     "nameless": ("float[?, 3, -1, ?] x", IMAGE, [(5, 3, 30, 40)]),
     "free channels": ("float[batch_size, num_channels, height, width] x", IMAGE, [(5, 3, 30, 40)]),
     "one image": ("float[3, s0, s1] x", {"image": (30, 40)}, [(3, 30, 40)]),
-    "video": ("float[n, 3, 16, s0, s1] x", IMAGE, [(5, 3, 16, 30, 40)]),
+    "video": ("float[n, 3, 16, s0, s1] x", IMAGE | {"image": (16, 30, 40)}, [(5, 3, 16, 30, 40)]),
     "image and size": ("float[1, 3, 8, 8] x, int64[1, 2] size", IMAGE, [(5, 3, 30, 40), (5, 2)]),
     "text": ("int64[s1, s2] x, int64[s3, s4] mask", TEXT, [(5, 7), (5, 7)]),
     "fixed text": ("int64[1, 9] x, int64[1, 9] mask, float[3] scales", TEXT, [(5, 7), (5, 7), (3,)]),
@@ -54,6 +54,11 @@ def test_controls_reach_the_right_axes(name):
     graph = sized(model(f"g ({inputs}) => (y) {{ y = Identity(x) }}"), **settings)
     assert [graph.tensors[each].shape for each in graph.inputs] == expected
     assert graph.sizes == Sizes(**settings)
+
+
+def test_height_and_width_leave_a_clip_its_frames():
+    graph = sized(model("g (float[n, 3, 16, s0, s1] x) => (y) { y = Identity(x) }"), **IMAGE)
+    assert graph.tensors["y"].shape == (5, 3, 16, 30, 40)
 
 
 @pytest.mark.parametrize("axes", ["a, b1", "20, 1"])
