@@ -61,7 +61,7 @@ def test_choices_ignore_case_and_punctuation():
         ({"batch": "2.000"}, "whole number"),
         ({"cut": 3}, "takes a name"),
         ({"batch": 10**30}, "from 1 to"),
-        ({"image": (1, 2, 3)}, "a height and a width"),
+        ({"image": (1, 2, 3, 4)}, "a height and a width"),
         ({"shapes": {"x": (1, -3)}}, "from 0 to"),
         ({"ema": "maybe", "mode": "train"}, "True or False"),
         ({"accumulate": 4}, "training only"),

@@ -93,10 +93,14 @@ def level(label: str, size: int, unit: Unit, colour: str, right: bool) -> list[a
     """A dashed line across a chart, with its label at the left or the right."""
     base = of([{"amount": unit.of(size), "label": label}]).encode(y=alt.Y("amount:Q"))
     place: dict[str, Any] = {"x": "width", "align": "right", "dx": -2} if right else {"x": 0, **_TO_THE_RIGHT}
-    return [
-        base.mark_rule(color=colour, strokeDash=[5, 4], strokeWidth=1.5),
-        base.mark_text(color=colour, dy=-8, **LABEL, **place).encode(text=alt.Text("label:N")),
-    ]
+    line = base.mark_rule(color=colour, strokeDash=[5, 4], strokeWidth=1.5)
+    return [line, *outlined(base.encode(text=alt.Text("label:N")), color=colour, dy=-9, **place)]
+
+
+def outlined(base: alt.Chart, **looks: Any) -> list[alt.Chart]:
+    """A label with a rim in the page's colour, so that it reads on any fill."""
+    rim: dict[str, Any] = {"stroke": alt.ExprRef("background"), "strokeWidth": 4, "strokeJoin": "round", "aria": False}
+    return [base.mark_text(**LABEL, **looks, **rim), base.mark_text(**LABEL, **looks)]
 
 
 def breakdown(estimate: Estimate, beside: Sequence[Estimate] = ()) -> None:

@@ -62,7 +62,7 @@ def test_4k_is_sixteen_times_the_pixels():
     assert answer.reach == 16
     assert answer.process_bytes == pytest.approx((3.2 + 2.8 / 3 * 63) * GIB)
     assert 32 * GIB < answer.low_bytes < answer.process_bytes < answer.high_bytes
-    assert any("far beyond" in note.text for note in answer.notes)
+    assert "far beyond" in answer.sentence
 
 
 def test_with_the_model_the_curve_still_passes_through_the_readings():

@@ -64,6 +64,13 @@ def test_sliding_layers_leave_room_that_the_count_of_tokens_does_not_show():
     result = served("gemma3_27b", context=131_072, memory_fraction=0.95)
     assert result.cache_tokens < 131_072
     assert (result.server.requests, result.verdict) == (1, "tight")
+    assert f"But the cache may hold only {result.server.low_cache_tokens:,}." in advice.verdict_sentence(result)
+
+
+def test_a_server_that_may_outgrow_its_card_says_so():
+    result = served(memory_fraction=0.98)
+    assert result.verdict == "tight"
+    assert "But it may take up to" in advice.verdict_sentence(result)
 
 
 def test_it_does_not_start_where_its_share_is_not_free():
@@ -93,9 +100,9 @@ def test_remedies_name_the_fewest_gpus_and_an_fp8_cache():
 
 def test_fine_tuning_on_one_small_card_is_offered_qlora():
     job = Scenario(mode="train", loop="trainer", sequence=512, gpu="rtx-3060")
-    (remedy, *_) = (
-        each for each in advice.remedies(model("mistral_7b"), job).ranked if each.fits and each.scenario.gpus == 1
-    )
+    remedy, *others = advice.remedies(model("mistral_7b"), job).ranked
+    assert (remedy.fits, remedy.scenario.gpus) == (True, 1)
+    assert any(each.fits and each.scenario.gpus > 1 for each in others)
     assert (remedy.scenario.lora, remedy.scenario.quantize) == (16, "int4-double")
     assert "bnb_4bit_use_double_quant=True" in remedy.code
 

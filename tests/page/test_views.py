@@ -223,3 +223,11 @@ def test_an_error_is_checked_against_every_model_in_the_process():
     alone, together = (Page(**TINY, **more, view="diagnose").set("pasted", messages.EARLY) for more in ({}, bert))
     assert "can't account" in alone.text
     assert "can account" in together.text
+
+
+def test_a_file_that_runs_at_one_image_size_says_so():
+    fixed = proto("g (float[n, 3, 50, 50] x) => (y) { z = Flatten(x) y = MatMul(z, w) }", w=(7500, 10))
+    page = Page(**TINY, batch=100_000, budget="1 GB").upload("fixed.onnx", fixed.SerializeToString())
+    assert "The model runs at only this image size" in page.view("map").text
+    remarks = {each.label: each.proto.delta_description for each in page.view("remedies").app.metric}
+    assert remarks["Largest image"] == "the model runs at only one"

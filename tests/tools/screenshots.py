@@ -22,6 +22,7 @@ SCENES = {
     "map": {"view": "map"},
     "fits": {"view": "fits", "gpu": "rtx-4090"},
     "fine-tune": {"model": "llama3_1_8b", "gpu": "rtx-4090", "lora": 16, "quantize": "int4-double", "sequence": 2048},
+    "full": {"model": "llama3_1_8b", "gpu": "rtx-4090"},
     "serve": {"model": "llama3_1_8b", "gpu": "rtx-4090", "mode": "infer", "loop": "vllm", "context": 8192},
     "throughput": {"view": "scaling", "speed": "on"},
     "scaling": {"view": "scaling"},

@@ -91,7 +91,8 @@ def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Pr
         # Changes to the results or to the job are not equally mild: int4 may be faster than int8, but loses more.
         slowdown = trials.slowdown(chosen) if harm in (Harm.SPEED, Harm.HARDWARE) else None
         speed = round(slowdown / _SAME_TIME) if slowdown else inf
-        return 0, harm, _VERDICTS.index(outcome.verdict), speed, place, len(chosen)
+        more_cards = model.from_config and any(step.change.harm == Harm.HARDWARE for step in chosen)
+        return 0, more_cards, harm, _VERDICTS.index(outcome.verdict), speed, place, len(chosen)
 
     ranked = tuple(trials.remedy(chosen) for chosen in sorted(filter(trials.helps, found), key=rank))
     return Remedies(ranked, _sentence(now, ranked, least))

@@ -52,13 +52,21 @@ def _server_sentence(estimate: Estimate, server: Server) -> str:
     if server.starts:
         running = f"{counted(server.requests, 'request')} of {job.context:,} tokens at once"
         running += "" if estimate.fits else f", not {job.batch:,}"
-        return f"{opening}: vLLM starts with a cache of {server.cache_tokens:,} tokens, and runs {running}. {longest}"
+        starts = f"vLLM starts with a cache of {server.cache_tokens:,} tokens, and runs {running}."
+        return f"{opening}: {starts} {_why_tight(estimate, server) if estimate.verdict == 'tight' else longest}"
     if server.needed_bytes <= server.allowed_bytes:
         free = format_bytes(server.allowed_bytes)
         return f"{opening}: vLLM does not start, since its share of the card is more than the {free} that is free."
     need, allowed = format_apart(server.needed_bytes, server.allowed_bytes)
     reason = f"it needs about {need}{' on each GPU' * (job.gpus > 1)}, and may take {allowed}"
     return f"{opening}: vLLM does not start, since {reason}. {longest}".strip()
+
+
+def _why_tight(estimate: Estimate, server: Server) -> str:
+    if estimate.high_bytes <= (capacity := estimate.capacity_bytes or 0):
+        return f"But the cache may hold only {server.low_cache_tokens:,}."
+    high, room = format_apart(estimate.high_bytes, capacity)
+    return f"But it may take up to {high} in all, and {_room(estimate, room)}."
 
 
 def time_sentence(estimate: Estimate) -> str:

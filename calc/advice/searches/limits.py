@@ -31,6 +31,8 @@ class Limit:
 
     @property
     def sentence(self) -> str:
+        if self.largest is None and self.bound_by == "model":
+            return f"The model runs at only one {self.setting} size, which does not fit."
         if self.largest is None:
             return f"No {self.setting} fits, however small."
         limit = f"The {self.title.lower()} is {format_size(self.largest)}"
@@ -60,7 +62,9 @@ def limit(model: Model, scenario: Scenario, setting: str, beside: Beside = ()) -
             break
         ladder, search = coarser, search_on(coarser, estimator, scenario)
     if not search.ended_by_memory and amount_of(ladder.size_at(rung)) < amount_of(ladder.base):
-        return _of_one_size(with_sizes(model, estimator(scenario)), setting)  # its own size lies between two rungs
+        own = _of_one_size(with_sizes(model, estimator(scenario)), setting)  # its own size lies between two rungs
+        if own.largest or not rung:
+            return own
     if not rung:
         return Limit(setting, None, None, "memory")
     # Memory can jump just past the limit, so the size keeps its distance as well as the bytes.

@@ -28,7 +28,7 @@ def show(query: Query | None) -> None:
             place = widgets.choice("profile", "Calibration", titles, state.settings().get("profile", nearest))
             _plan_on(profile := store.profiles[int(place) - 1], estimate)
         _profile(profile)
-    in_use = f" The answer above uses this correction: {plain(estimate.correction)}." if estimate else ""
+    in_use = f" The job in the sidebar uses this correction: {plain(estimate.correction)}." if estimate else ""
     display.heading(
         "Calibrate another card" if store.profiles else "No card is calibrated yet",
         f"A calibration measures a card's context and workspaces, and narrows the range.{in_use}",

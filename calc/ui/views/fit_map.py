@@ -16,9 +16,9 @@ from calc.scenario import SETTINGS
 from calc.ui import answers, charts, display, state, widgets
 from calc.ui.query import Query
 
-_FOOT = 0.5  # of the axis: the cell of batch 1 is as tall as any other doubling
+_FOOT = 0.7  # of the axis: the cell of batch 1 is about as tall as any other doubling
 _PICK = "cell"
-_OPACITIES = {"fits": "66", "tight": "dd", "does not fit": "22"}
+_OPACITIES = {"fits": "66", "tight": "aa", "does not fit": "22"}
 _FILLS = {verdict: colour + _OPACITIES[verdict] for verdict, colour in display.VERDICT_COLOURS.items()}
 
 
@@ -37,6 +37,8 @@ def show(query: Query) -> None:
     own = at_sizes(query.model, query.scenario).sizes
     _chart(edges, setting, getattr(own, setting) if setting else None, own.batch or 1)
     _legend()
+    if setting and len(edges) == 1:
+        st.caption(f"The model runs at only this {setting} size. For others, export it with those axes left free.")
     _table(edges, setting)
 
 
@@ -48,15 +50,21 @@ def _cells(edges: Sequence[advice.Edge], setting: str | None, batch: int) -> lis
         {
             "left": column,
             "right": column + 1,
-            "below": below,
+            "below": _top_of(below),
+            "top": _top_of(upto),
             "batch": upto,
             "size": SETTINGS[setting].write(edge.size) if setting else "",
             "At": f"batch {upto:,}" + (f", {setting} {advice.format_size(edge.size or 0)}" if setting else ""),
-            "Verdict": edge.verdict_at(int(upto)),
+            "Verdict": edge.verdict_at(upto),
         }
         for column, edge in enumerate(edges)
-        for below, upto in pairwise([_FOOT, *sorted({*doublings, edge.roomy_batch, edge.largest_batch} - {0})])
+        for below, upto in pairwise(sorted({0, *doublings, edge.roomy_batch, edge.largest_batch}))
     ]
+
+
+def _top_of(batch: int) -> float:
+    """Halfway to the next, so that a job lies inside its cell and not on the border of two verdicts."""
+    return batch + 0.5 if batch else _FOOT
 
 
 def _chart(edges: Sequence[advice.Edge], setting: str | None, size: advice.Size | None, batch: int) -> None:
@@ -69,7 +77,7 @@ def _chart(edges: Sequence[advice.Edge], setting: str | None, size: advice.Size 
         scale={"domain": [0, len(edges)], "nice": False},
     )  # fmt: skip
     y = alt.Y(
-        "batch:Q", title="Batch", scale={"type": "log", "base": 2, "domain": [_FOOT, top], "nice": False},
+        "top:Q", title="Batch", scale={"type": "log", "base": 2, "domain": [_FOOT, _top_of(top)], "nice": False},
         axis={"values": [1 << power for power in range(top.bit_length())], "format": ",d", "grid": False},
     )  # fmt: skip
     colours = {"domain": list(_FILLS), "range": list(_FILLS.values())}
@@ -78,15 +86,15 @@ def _chart(edges: Sequence[advice.Edge], setting: str | None, size: advice.Size 
         x=x, x2=alt.X2("right:Q"), y=y, y2=alt.Y2("below:Q"), tooltip=charts.tips("At", "Verdict"),
         fill=alt.Fill("Verdict:N", scale=colours, legend=None),
     )  # fmt: skip
-    corners = [{"left": column, "batch": edge.largest_batch or _FOOT} for column, edge in enumerate(edges)]
+    corners = [{"left": column, "top": _top_of(edge.largest_batch)} for column, edge in enumerate(edges)]
     line = charts.of([*corners, corners[-1] | {"left": len(edges)}]).encode(x=x, y=y)
-    yours = charts.of({"left": at + 0.5, "batch": batch} for at, edge in enumerate(edges) if edge.size == size)
+    yours = charts.of({"left": at + 0.5, "top": batch} for at, edge in enumerate(edges) if edge.size == size)
     yours = yours.encode(x=x, y=y)
     layers = [
         grid.add_params(alt.selection_point(_PICK, fields=["batch", "size"], toggle=False)),
         line.mark_line(interpolate="step-after", color=charts.CAPACITY, strokeWidth=2),
         yours.mark_point(color=charts.ACCENT, filled=True, size=130, opacity=1, stroke="white"),
-        yours.mark_text(color=charts.ACCENT, align="left", dx=10, dy=8, text="Your job", **charts.LABEL),
+        *charts.outlined(yours, color=charts.ACCENT, align="left", dx=11, text="Your job"),
     ]
     key = f"map {st.session_state.setdefault('points taken', 0)}"
     charts.show(layers, 380, "What fits, by batch and size", key=key, on_select=partial(_take, key, setting))

@@ -45,4 +45,4 @@ def _way(model: str, way: advice.Way | None, key: str, place: Scenario) -> None:
     earlier = dict.fromkeys(about_the_job(state.settings()).keys() - OF_THE_PLACE, "")
     job = {"model": model, "mode": way.scenario.mode, **changes_between(place, way.scenario)}
     label = f":blue[**{way.label}**], up to {way.longest:,} tokens {display.badge('tight') * (way.verdict == 'tight')}"
-    widgets.action(label, earlier | job | {"view": "overview"}, key=key, type="tertiary")
+    widgets.action(label, earlier | job | {"view": "overview"}, key=key, type="tertiary", wrap=True)

@@ -56,7 +56,9 @@ def _parameters(estimate: Estimate, training: bool) -> None:
     every = sum(row.parameters for row in estimate.weights)
     trained = sum(row.parameters for row in estimate.weights if row.trainable)
     share = "all trainable" if trained == every else f"{format_count(trained)} trainable"
-    st.metric("Parameters", format_count(every), help=f"{every:,}", delta_description=share if training else None)
+    st.metric(
+        "Parameters", format_count(every), help=f"{every:,}", delta_description=share if training else "in the model"
+    )
 
 
 def _step(estimate: Estimate) -> None:

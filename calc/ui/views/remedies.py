@@ -52,8 +52,8 @@ def _limits(query: Query) -> None:
 
 
 def _limit(limit: advice.Limit) -> None:
-    help = "The model's own limit." if limit.bound_by == "model" else "With the other settings as they are."
-    st.metric(limit.title, advice.format_size(limit.largest) if limit.largest else "None fits", help=help)
+    largest = advice.format_size(limit.largest) if limit.largest else "None fits"
+    st.metric(limit.title, largest, help="With the other settings as they are.", delta_description=_remark(limit))
     if limit.recommended:
         size = advice.format_size(limit.recommended)
         st.button(
@@ -63,6 +63,12 @@ def _limit(limit: advice.Limit) -> None:
             on_click=_apply,
             args=(f"Use {limit.setting} {size}", {limit.setting: SETTINGS[limit.setting].write(limit.recommended)}),
         )
+
+
+def _remark(limit: advice.Limit) -> str:
+    if limit.bound_by == "model":
+        return "the model's own limit" if limit.largest else "the model runs at only one"
+    return "with no margin left" if limit.largest else "however small"
 
 
 def _apply(title: str, changes: state.Settings) -> None:

@@ -37,7 +37,7 @@ def show(query: Query) -> None:
         return
     estimate = answers.estimate(query)
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
-        setting = widgets.segments("over", "Memory against", {size: size.capitalize() for size in sizes})
+        setting = widgets.segments("over", "Size to vary", {size: size.capitalize() for size in sizes})
         close = setting == "batch" and widgets.switch("close", "Close up, one sample at a time")
         speed = setting == "batch" and estimate.timing and widgets.switch("speed", "Plot throughput")
     own = getattr(at_sizes(query.model, query.scenario).sizes, setting)
