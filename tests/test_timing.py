@@ -12,7 +12,12 @@ from calc.cli import main
 from calc.devices import cards
 from calc.devices.rates import published_peaks
 from calc.devices.store import save
+from calc.devices.work import ARITHMETIC
 from calc.graph import example, mlp
+from calibrate.check.predictions import Predictor
+from calibrate.interpreter import find_interpreter
+from calibrate.messages import Workload
+from calibrate.targets import Target
 from tests.devices.profiles import profile
 
 model = cache(example)
@@ -196,3 +201,27 @@ def test_a_profiles_rates_replace_the_catalogues(tmp_path, monkeypatch):
 
     save(too_fast := profile(t4, timings=timings(0.01)))
     assert "can't pass" in too_fast.implausibility and seconds(WIDE, **job) == listed
+
+
+@pytest.mark.parametrize("name", ["Tesla T4", "A card outside the catalogue"])
+@pytest.mark.parametrize("at", range(4))
+def test_any_rate_beyond_the_hardware_is_rejected(name, at):
+    device, rows = {"name": name, "total_bytes": 15 * 2**30, "usable_bytes": 14 * 2**30}, timings(1.0)
+    assert not profile(device, timings=rows).implausibility
+    rows[at]["seconds"] /= 1000
+    assert profile(device, timings=rows).implausibility
+
+
+def test_the_check_times_a_job_by_the_catalogue_and_by_the_profile(tmp_path, monkeypatch):
+    """The test double can't show this: its cards are not in the catalogue, and their rates are rejected."""
+    monkeypatch.setenv("VRAMPLAN_HOME", str(tmp_path))
+    t4 = {"name": "Tesla T4", "total_bytes": 15 * 2**30, "usable_bytes": 14 * 2**30}
+    rows = timings(1.0)
+    save(stored := profile(t4, timings=[*rows, *(rows[-1] | {"kind": kind} for kind in ARITHMETIC)]))
+    predictor = Predictor(Target("cuda:0", stored.device, find_interpreter()), stored)
+
+    predicted = predictor.predictions(Workload("vgg11", "infer", "fp32", 64, "pytorch"))
+
+    operations = 64 * 15e9  # VGG-11's, which run at the 1 TFLOPS that were timed, or at most at a T4's 8.1
+    assert predicted["profile"].step_seconds == pytest.approx(operations / 1e12, rel=0.25)
+    assert operations / 8.1e12 < predicted["default"].step_seconds < predicted["profile"].step_seconds / 2

@@ -57,6 +57,8 @@ def impossibilities(timings: Sequence[TimedKernel], device: Device) -> Iterator[
     for (kind, dtype), rate in _rates(timings).items():
         if kind == Kind.STREAM and rate > bandwidth:
             yield f"it copied {rate / 1e9:,.0f} GB a second, where it can't pass {bandwidth / 1e9:,.0f}"
+        elif kind == Kind.STRIDED and rate > bandwidth:  # an element is at least a byte
+            yield f"it passed over {rate:.2g} elements a second, where it can't pass {bandwidth:.2g}"
         elif kind == LAUNCH and not _QUICKEST_LAUNCH < 1 / rate < _SLOWEST_LAUNCH:
             yield f"a launch took it {1 / rate:.2g} s"
         elif kind in ARITHMETIC:

@@ -80,8 +80,8 @@ def _show_figure(figure: str, jobs: Sequence[Trial], bases: Sequence[Basis], out
     rows.add_row("median error", "", "", *(f"{median(each):.1%}" if each else _MISSING for each in errors.values()))
     out.print()
     out.print(rows, soft_wrap=False)
-    if not any(errors.values()):
-        out.print("vramplan does not predict this.")
+    if figure == "step_seconds" and not any(errors.values()):
+        out.print("No time is predicted, since this device's rates are not known. `calibrate` measures them.")
 
 
 def _show_largest_batches(findings: Findings, bases: Sequence[Basis], out: Console) -> None:
