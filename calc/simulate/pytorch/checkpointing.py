@@ -3,6 +3,7 @@
 from functools import partial
 
 from calc.errors import Error
+from calc.simulate.pytorch.autograd import Accumulator
 from calc.simulate.pytorch.module import Module, Values
 from calc.simulate.pytorch.tensor import Function, Gradients
 from calc.text import counted
@@ -22,6 +23,8 @@ def _run_checkpointed(module: Module, values: Values, start: int, stop: int) -> 
     runtime = module.runtime
     if not runtime.grad_enabled:
         return module.run_layers(values, start, stop)
+    if module.architecture.pretrained and not (hidden := values[module.architecture.layers[start].inputs[0]]).edge:
+        Accumulator(hidden)  # transformers' enable_input_require_grads, which matters where the embedding is frozen
     block = _Block(module, values, start, stop)
     runtime.on_record = block.forget
     module.run_layers(values, start, stop)
