@@ -159,3 +159,11 @@ def test_autocast_and_accumulation_print_one_loop_that_does_both():
         "        loss = criterion(model(x), y) / 8\n"
         "    loss.backward()"
     )
+
+
+def test_combined_code_loads_the_model_then_changes_it_then_runs_it():
+    job = Scenario(mode="train", batch=1, accumulate=4, lora=16, optimizer="adafactor")
+    titles = ("Use expandable", "Accumulate", "Checkpoint", "Use Adafactor", "Shard the model (", "Train LoRA")
+    code = combined_code([each.code["transformers"] for each in CHANGES if each.title.startswith(titles)], job)
+    in_order = ["os.environ", "from_pretrained", "checkpointing_enable", "fully_shard(", "Adafactor(", "backward()"]
+    assert sorted(in_order, key=code.index) == in_order

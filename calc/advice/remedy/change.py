@@ -16,6 +16,10 @@ _SNIPPETS = (
     *(snippets.causal_lm, snippets.adapters, snippets.training_arguments, snippets.vllm_serve),
 )
 
+# What marks each part of a program, in the order that they must run. Whatever has no mark changes the loaded model.
+_BEFORE = ("os.environ", "{from_pretrained}", "{causal_lm}")
+_AFTER = ("{adapters}", "fully_shard", "DistributedDataParallel", "{new_optimizer}", "_arguments}", "_pass}")
+
 
 class Harm(IntEnum):
     NONE = 0  # it only leaves out what nobody reads
@@ -45,4 +49,9 @@ def filled(text: str, job: Scenario) -> str:
 
 def combined_code(pieces: Iterable[str], job: Scenario) -> str:
     """Changes that rewrite the same statement share its snippet, which is printed once."""
-    return "\n".join(filled(piece, job) for piece in dict.fromkeys(pieces))
+    return "\n".join(filled(piece, job) for piece in sorted(dict.fromkeys(pieces), key=_place))
+
+
+def _place(piece: str) -> int:
+    marks = (*enumerate(_BEFORE, -len(_BEFORE)), *enumerate(_AFTER, 1))
+    return next((place for place, mark in marks if mark in piece), 0)
