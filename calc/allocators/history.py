@@ -33,7 +33,7 @@ class History:
     @cached_property
     def _steps(self) -> NDArray[Any]:
         largest = max(self.levels.values())  # no event changes more than is ever reserved
-        return np.array(self.changes, summable([largest], 2).dtype)
+        return np.fromiter(self.changes, summable([largest], 2).dtype, len(self.changes))
 
     @cached_property
     def _allocated(self) -> NDArray[Any]:
