@@ -78,7 +78,7 @@ def _find_card(typed: str, measured: bool, store: Stored) -> Card:
         return next((card for card in _profiles_by_card(store) if card.id == HOST and measured), None) or host()
     if not measured and (listed := matches(typed, catalogue())):
         own = _one_of_that_name(typed, store) if len(listed) > 1 else None  # its profile tells which size is meant
-        return as_listed(own) if own else only(typed, listed)
+        return as_listed(own) if own else only(typed, listed, catalogue())
     try:
         return _one_of_that_name(typed, store) or choose(typed, _gpus(store))
     except Error:

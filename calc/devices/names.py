@@ -39,7 +39,7 @@ def matches(typed: str, cards: Sequence[Card]) -> list[Card]:
 
 def choose(typed: str, cards: Sequence[Card]) -> Card:
     if found := matches(typed, cards):
-        return only(typed, found)
+        return only(typed, found, cards)
     meant = matches(_respelt(typed, cards), cards)
     suggestion = f" Did you mean {' or '.join(card.id for card in meant)}?" if meant else ""
     raise Error(
@@ -48,9 +48,11 @@ def choose(typed: str, cards: Sequence[Card]) -> Card:
     )
 
 
-def only(typed: str, found: Sequence[Card]) -> Card:
+def only(typed: str, found: Sequence[Card], cards: Sequence[Card] = ()) -> Card:
+    """A bare name never picks an NVL card, but whoever must choose is offered those of `cards` too."""
     if len(found) > 1:
-        raise Error(f"{typed!r} can mean several cards. Choose from {', '.join(card.id for card in found)}.")
+        ids = dict.fromkeys(card.id for card in (*found, *matches(f"{typed} nvl", cards)))
+        raise Error(f"{typed!r} can mean several cards. Choose from {', '.join(ids)}.")
     return found[0]
 
 

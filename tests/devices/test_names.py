@@ -67,7 +67,8 @@ def test_every_card_is_found_by_its_id_and_its_name():
     ("typed", "message"),
     [
         ("A100", "a100-40gb, a100-80gb"),
-        ("h100", "h100-pcie, h100-sxm"),
+        ("h100", "h100-pcie, h100-sxm, h100-nvl"),
+        ("H100 80GB", r"h100-pcie, h100-sxm\."),
         ("NVIDIA GeForce RTX 4060 Ti", "rtx-4060-ti-8gb, rtx-4060-ti-16gb"),
         ("rxt 4090", "Did you mean rtx-4090?"),
         ("4080 supr", "Did you mean rtx-4080-super?"),
