@@ -52,6 +52,12 @@ def test_the_data_set_fills_the_host_and_not_the_card():
     assert calc.estimate(model, job).allocated_bytes < 50 * MIB
 
 
+def test_one_sample_is_singular():
+    data = advice.dataset_memory(mlp("256,2"), Scenario(), 1)
+    assert data.sentence.startswith("1 sample takes 1.00 KiB of host memory.")
+    assert "it takes 2.00 KiB" in data.notes[0].text
+
+
 @pytest.mark.parametrize("typed", ["3000000", "3,000,000", "3.000.000", "3 000 000", "3e6", "3M", "3 million"])
 def test_a_count_of_samples_may_be_typed(typed):
     assert advice.dataset_memory(mlp("4,2"), Scenario(), typed).samples == 3_000_000

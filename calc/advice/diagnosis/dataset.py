@@ -27,10 +27,10 @@ class DatasetMemory:
 
     @property
     def sentence(self) -> str:
-        return (
-            f"{self.samples:,} samples take {format_bytes(self.host_bytes)} of host memory if they are loaded at once. "
-            "A data set's size uses no GPU memory: only one batch is on the card."
-        )
+        size = f"{format_bytes(self.host_bytes)} of host memory"
+        many = f"{self.samples:,} samples take {size} if they are loaded at once."
+        taken = f"1 sample takes {size}." if self.samples == 1 else many
+        return f"{taken} A data set's size uses no GPU memory: only one batch is on the card."
 
 
 def sample_count(typed: int | str) -> int:
@@ -51,7 +51,8 @@ def dataset_memory(model: Model, scenario: Scenario, samples: int | str) -> Data
     if floats:
         doubles = format_bytes(FLOAT64.bytes_for(floats * samples))
         as_bytes = f", and as 8-bit pixels {format_bytes(floats * samples)}" if graph.sizes.image else ""
-        notes.append(Note(f"As float64, which NumPy and pandas default to, they take {doubles}{as_bytes}."))
+        they_take = "it takes" if samples == 1 else "they take"
+        notes.append(Note(f"As float64, which NumPy and pandas default to, {they_take} {doubles}{as_bytes}."))
     if scenario.training and graph.outputs:
         notes += _on_targets(inputs, graph.tensors[graph.outputs[0]], scenario.loss, batch, samples)
     notes.append(Note("A process that fills the host's memory is killed with exit code 137. Read the data in batches."))
