@@ -82,6 +82,23 @@ def test_it_does_not_start_where_its_share_is_not_free():
     assert "--gpu-memory-utilization 0.65" in best.code
 
 
+@pytest.mark.parametrize("gpu", ["rtx-4060", "rtx-3060"])
+def test_a_server_whose_graphs_may_overflow_a_small_card_is_offered_a_lower_share(gpu):
+    job = Scenario(loop="vllm", context=8192, gpu=gpu)
+    assert calc.estimate(model("qwen3_0_6b"), job).verdict == "tight"
+    best = advice.remedies(model("qwen3_0_6b"), job).ranked[0]
+    assert best.verdict == "fits"
+    assert best.scenario == replace(job, memory_fraction=best.scenario.memory_fraction)
+    assert 0.75 < best.scenario.memory_fraction < 0.9
+
+
+@pytest.mark.parametrize(("name", "one_card"), [("qwen3_8b", True), ("qwen3_32b", False)])
+def test_a_share_that_overflows_a_small_card_does_not_hide_what_fits(name, one_card):
+    best = advice.remedies(model(name), Scenario(loop="vllm", gpu="rtx-4070")).ranked[0]
+    assert calc.estimate(model(name), best.scenario).fits
+    assert (best.scenario.gpus == 1) == one_card
+
+
 def test_a_budget_is_kept_and_no_card_means_no_verdict():
     assert served(budget="40GB").process_bytes < 40 * GIB
     alone = served(gpu=None)

@@ -74,11 +74,20 @@ def fractions(now: Estimate) -> Sequence[Settings]:
     if not now.server or now.capacity_bytes is None:
         return []
     used = now.scenario.memory_fraction or VLLM_FRACTION
+    if now.fits and now.high_bytes > now.capacity_bytes:  # the graphs might overflow the card, whatever the model
+        excess = (now.high_bytes - now.capacity_bytes) / now.capacity_bytes
+        percent = int(100 * (used - excess)) - 1
+        return [{"memory_fraction": percent / 100}] if percent > 0 else []
     if now.server.allowed_bytes < now.capacity_bytes:
         return [{"memory_fraction": each} for each in (0.92, 0.95) if each > used]
     free = now.capacity_bytes / (now.capacity_bytes + now.scenario.occupied)
     lower = min(int(20 * VLLM_FRACTION * free) / 20, round(used - 0.05, 2))
     return [{"memory_fraction": lower}] if lower > 0 else []
+
+
+def lower_fractions(job: Scenario) -> Sequence[Settings]:
+    used = job.memory_fraction or VLLM_FRACTION
+    return [{"memory_fraction": each} for each in (0.85, 0.8, 0.75) if each < used]
 
 
 def micro_batches(now: Estimate) -> Sequence[Settings]:

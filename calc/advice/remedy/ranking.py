@@ -10,7 +10,7 @@ from typing import NamedTuple
 from calc.advice.estimator import Beside, Estimator, Progress, estimate_beside, no_progress, with_sizes
 from calc.advice.remedy.change import NO_COST, Change, Harm, combined_code, filled
 from calc.advice.remedy.changes import changes_for
-from calc.advice.remedy.options import Settings
+from calc.advice.remedy.options import Settings, lower_fractions
 from calc.errors import Error
 from calc.network.model import Model
 from calc.result import Estimate
@@ -74,10 +74,10 @@ def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Pr
         progress(done, len(steps) + 1)
         found.append(trials.gentlest([step], step) if trials.short else [step])
     progress(len(steps), len(steps) + 1)
-    combined, least = trials.combination(steps) if trials.short else ([], None)
+    combined, least = trials.combination_at_any_share(steps) if trials.short else ([], None)
     found += [combined] if len(combined) > 1 else []
     if model.from_config and any(step.change.harm == Harm.HARDWARE for step in combined):  # most have one card
-        alone, _ = trials.combination([step for step in steps if step.change.harm != Harm.HARDWARE])
+        alone, _ = trials.combination_at_any_share([step for step in steps if step.change.harm != Harm.HARDWARE])
         found += [alone] if len(alone) > 1 else []
     progress(len(steps) + 1, len(steps) + 1)
 
@@ -173,6 +173,19 @@ class _Trials:
         for step in chosen[::-1]:
             chosen = self.gentlest(chosen, step)
         return chosen, best
+
+    def combination_at_any_share(self, steps: Sequence[_Step]) -> tuple[list[_Step], _Outcome | None]:
+        """A larger share for vLLM, or NCCL beside its own, overflows a small card however little the model needs."""
+        chosen, least = self.combination(steps)
+        share = next((step for step in steps if "memory_fraction" in step.settings), None)
+        if chosen or share is None:
+            return chosen, least
+        others = [step for step in steps if step is not share]
+        lower = lower_fractions(self._asked)
+        chosen = self.combination(others)[0]
+        if lower and not chosen:
+            chosen = self.combination([share._replace(options=lower), *others])[0]
+        return chosen, least
 
     def slowdown(self, steps: Sequence[_Step]) -> float | None:
         outcome, before = self.outcome(steps), self._now.timing

@@ -58,7 +58,7 @@ def _server_sentence(estimate: Estimate, server: Server) -> str:
         free = format_bytes(server.allowed_bytes)
         return f"{opening}: vLLM does not start, since its share of the card is more than the {free} that is free."
     need, allowed = format_apart(server.needed_bytes, server.allowed_bytes)
-    reason = f"it needs about {need}{' on each GPU' * (job.gpus > 1)}, and may take {allowed}"
+    reason = f"it needs about {need}{' on each GPU' * (job.gpus > 1)}, and may take only {allowed}"
     return f"{opening}: vLLM does not start, since {reason}. {longest}".strip()
 
 
