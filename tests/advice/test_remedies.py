@@ -33,6 +33,12 @@ def test_those_that_fit_come_first_and_a_different_job_last_among_them(ranked):
     assert fitting[-1].scenario.image
 
 
+def test_accumulation_warns_of_batchnorm_only_where_there_may_be_one(ranked):
+    without = advice.remedies(mlp("512,4096,10"), Scenario(mode="train", batch=65536)).ranked
+    costs = [next(each.cost for each in found if each.title.startswith("Accumulate")) for found in (ranked, without)]
+    assert ["BatchNorm" in cost for cost in costs] == [True, False]
+
+
 def test_accumulation_keeps_the_effective_batch_and_goes_no_further_than_it_must(resnet, ranked):
     job = next(remedy.scenario for remedy in ranked if remedy.title.startswith("Accumulate"))
     assert job.batch * job.accumulate == 960 * 3

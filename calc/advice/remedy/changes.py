@@ -1,5 +1,7 @@
 """The changes that can save memory, mildest first. Which of them do, and how much, is left to the simulation."""
 
+from dataclasses import replace
+
 from calc.advice.remedy import options
 from calc.advice.remedy.change import NO_COST, Change, Harm
 from calc.advice.searches.cards import has_bf16
@@ -11,7 +13,16 @@ def changes_for(model: Model, now: Estimate) -> list[tuple[Change, str]]:
     """Each change that the job's program has, with its line of code."""
     program = now.scenario.loop or options.framework(now)
     program = "transformers" if program == "pytorch" and model.from_config else program
-    return [(change, change.code[program]) for change in CHANGES if program in change.code]
+    return [(_worded_for(change, now), change.code[program]) for change in CHANGES if program in change.code]
+
+
+def _worded_for(change: Change, now: Estimate) -> Change:
+    """BatchNorm is mentioned only where there is one, or a convolution that an export may have folded it into."""
+    if _ON_BATCHNORM not in change.cost or not now.scenario.training:
+        return change
+    if any(row.kind.startswith(("BatchNorm", "Conv")) for row in now.activations):
+        return change
+    return replace(change, cost=change.cost.replace(_ON_BATCHNORM, ""))
 
 
 def _in_pytorch(code: str, *, transformers: str = "", trainer: str = "") -> dict[str, str]:
@@ -24,6 +35,7 @@ def _everywhere(code: str) -> dict[str, str]:
 
 
 _ADAM = (None, "adam", "adamw", "adamw-fused")
+_ON_BATCHNORM = ", but any BatchNorm sees the smaller batch"
 _ARGUMENTS = "{training_arguments}"
 _OPTIMIZER = _in_pytorch("{new_optimizer}", trainer=_ARGUMENTS)
 _LOADING = _in_pytorch("{from_pretrained}", transformers="{causal_lm}")
@@ -132,7 +144,7 @@ CHANGES = (
     Change(
         "Accumulate {accumulate} steps of batch {batch}",
         Harm.SPEED,
-        "Accumulating keeps the effective batch, but any BatchNorm sees the smaller batch.",
+        f"Accumulating keeps the effective batch{_ON_BATCHNORM}.",
         {
             **_in_pytorch("{training_pass}", trainer=_ARGUMENTS),
             "tensorflow": "import keras\n"
