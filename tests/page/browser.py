@@ -158,7 +158,7 @@ def column(page, heading):
     """From the table that the grid's canvas holds for screen readers, which has the rows that are in view."""
     grid = page.get_by_test_id("stDataFrame").first
     expect(grid.locator("th", has_text=heading)).to_have_count(1)
-    place = grid.locator("th").all_text_contents().index(heading) + 1
+    place = [each.lstrip("↑↓ ") for each in grid.locator("th").all_text_contents()].index(heading) + 1
     return grid.locator(f"tbody td:nth-child({place})").all_text_contents()
 
 

@@ -5,8 +5,10 @@ from types import SimpleNamespace
 import altair as alt
 import pytest
 import streamlit as st
+from typer.testing import CliRunner
 
 import calc
+import calibrate.cli
 from calc import advice, graph
 from calc.devices import cards
 from calc.ui import timeline
@@ -39,7 +41,7 @@ def labels(chart):
     return [row["label"] for rows in chart["datasets"].values() for row in rows if "label" in row]
 
 
-@pytest.mark.parametrize("view", ["overview", "layers", "scaling", "compare", "diagnose", "calibration"])
+@pytest.mark.parametrize("view", ["overview", "layers", "map", "scaling", "compare", "diagnose", "calibration"])
 def test_every_chart_is_valid_vega_lite(view, charts, calibrated):
     Page(**TINY, **READINGS, view=view)
     assert charts
@@ -142,6 +144,15 @@ def test_without_a_calibration_the_command_to_run_is_shown():
     text = Page(**TINY, view="calibration").text
     assert "No card is calibrated yet" in text
     assert "calibrate --gpu all" in text
+
+
+def test_the_commands_that_carry_a_profile_run_as_shown(calibrated, home, monkeypatch):
+    (shown,) = (each.value for each in Page(**TINY, view="calibration").app.code if "import cards" in each.value)
+    monkeypatch.chdir(home)
+    for line, machine in zip(shown.splitlines(), (home, home / "another"), strict=True):
+        monkeypatch.setenv("VRAMPLAN_HOME", str(machine))
+        assert CliRunner().invoke(calibrate.cli.app, line.split()[1:]).exit_code == 0
+    assert "calibrated on 2026-03-14" in Page(**TINY, gpu="Invented X1").text
 
 
 def test_a_calibrated_card_is_listed_with_its_date_and_used(calibrated):
