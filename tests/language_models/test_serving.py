@@ -99,6 +99,18 @@ def test_a_share_that_overflows_a_small_card_does_not_hide_what_fits(name, one_c
     assert (best.scenario.gpus == 1) == one_card
 
 
+@pytest.mark.parametrize("budget", ["6GB", "12GB"])
+def test_a_printed_command_keeps_to_a_budget_on_a_larger_card(budget):
+    job = Scenario(loop="vllm", context=32768, gpu="rtx-4090", budget=budget)
+    fitting = [each for each in advice.remedies(model("qwen3_0_6b"), job).ranked if each.fits]
+    assert fitting
+    for remedy in fitting:
+        notes = calc.estimate(model("qwen3_0_6b"), remedy.scenario).notes
+        flag = next(note.text for note in notes if note.setting == "budget").partition("with ")[2].rstrip(".")
+        assert flag.startswith("--gpu-memory-utilization") and flag in remedy.code
+        assert "of the card" not in remedy.title
+
+
 def test_a_budget_is_kept_and_no_card_means_no_verdict():
     assert served(budget="40GB").process_bytes < 40 * GIB
     alone = served(gpu=None)

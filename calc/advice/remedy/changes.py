@@ -17,9 +17,12 @@ def changes_for(model: Model, now: Estimate) -> list[tuple[Change, str]]:
 
 
 def _worded_for(change: Change, now: Estimate) -> Change:
-    """BatchNorm is mentioned only where there is one, or a convolution that an export may have folded it into."""
+    budget = now.scenario.budget
+    if now.server and now.card and budget and budget < now.card.usable_bytes:
+        return replace(change, title=change.title.replace("of the card", "of the budget"))
     if _ON_BATCHNORM not in change.cost or not now.scenario.training:
         return change
+    # An export may have folded BatchNorm into a convolution.
     if any(row.kind.startswith(("BatchNorm", "Conv")) for row in now.activations):
         return change
     return replace(change, cost=change.cost.replace(_ON_BATCHNORM, ""))
