@@ -143,3 +143,8 @@ def test_a_field_is_refused_where_its_condition_fails():
     targets.check({"targets": None, "loop": "vllm"})
     with pytest.raises(calc.Error, match="targets does not apply under vLLM"):
         targets.check({"targets": "q,v", "loop": "vllm"})
+
+
+def test_lora_targets_may_be_a_list():
+    job = calc.Scenario(mode="train", lora=8, lora_targets=["q_proj", "v_proj"])
+    assert job.lora_targets == "q_proj,v_proj"

@@ -18,7 +18,7 @@ SHORTEST_SERVED, SHORTEST_TUNED = 4096, 1024  # tokens: a way that leaves room f
 HOW_IT_IS_RUN = (
     f"Each is the mildest way that leaves room for {SHORTEST_SERVED:,} tokens to serve or {SHORTEST_TUNED:,} to "
     "fine-tune, at batch 1. Serving is with vLLM, or with generate on a card too old for that. Fine-tuning is with "
-    "Trainer in half precision, with checkpointing."
+    "Trainer in half precision, with checkpointing. A tight server may need a lower --gpu-memory-utilization."
 )
 
 _LENGTHS = sorted(length << doublings for length in (1024, 1536) for doublings in range(18))

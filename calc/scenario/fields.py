@@ -17,9 +17,9 @@ from calc.scenario.kinds import (
     ImageSize,
     LayerName,
     Memory,
+    ModuleNames,
     Shapes,
     Switch,
-    Text,
     TorchVersion,
 )
 from calc.scenario.setting import OFF, STAGES, Group, Setting, Stage, setting
@@ -121,7 +121,7 @@ class Scenario:
         Count(most=_HIGHEST_RANK), "LoRA rank", "Train only adapters of this rank, beside the Linear layers.",
         Group.TRAINING, "network", unset="no LoRA", when=_TRAINING, sweep=(None, 4, 16, 64))
     lora_targets: str | None = setting(
-        Text(), "LoRA targets", "The modules that get an adapter, like q_proj,v_proj: PEFT's target_modules.",
+        ModuleNames(), "LoRA targets", "The modules with an adapter, like q_proj,v_proj: PEFT's target_modules.",
         Group.TRAINING, "network", unset=ALL_LINEAR, when={"lora": range(1, _HIGHEST_RANK + 1)})
     ema: bool = setting(
         Switch(), "EMA copy of the weights", "Keep a moving average of the weights.", Group.TRAINING, "trace",

@@ -186,6 +186,14 @@ class LayerName(Text):
     metavar = "LAYER"
 
 
+class ModuleNames(Text):
+    """With commas, or in a list as PEFT takes them."""
+
+    def _tidied(self, typed: Any) -> Any:
+        listed = isinstance(typed, list | tuple) and all(isinstance(each, str) for each in typed)
+        return super()._tidied(",".join(typed) if listed else typed)
+
+
 class CardName(Text):
     metavar = "CARD"
 
