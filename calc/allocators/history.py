@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,22 +84,26 @@ class History:
                 found.setdefault(fullest.moment.layer, (sum(fullest.parts.values()), left))
             elif len(found) == 1:
                 found[""] = left, left
+            elif fullest.moment.step > step:
+                break
         return found
 
     def _moments(self, layer_names: Sequence[str]) -> Iterator[tuple[Point, int]]:
         """Each stretch of events with one moment: its fullest point, and the bytes that it leaves allocated."""
         parts = dict.fromkeys(map(str, Part), 0)
         fullest, most, before = None, 0, 0
-        events = self.requests.readable(layer_names)
-        for event, allocated, reserved in zip(events, self.allocated, self.reserved, strict=False):
-            if fullest and event.moment != fullest.moment:
+        events, kinds = self.requests.events(), self.requests.buffers.parts
+        moments = map(cache(partial(decode, layer_names=layer_names)), events[:, 1].tolist())
+        columns = moments, (events[:, 0] < 0).tolist(), (numbers_of(events) % max(len(kinds), 1)).tolist()
+        for moment, frees, row, allocated, reserved in zip(*columns, self.allocated, self.reserved, strict=False):
+            if fullest and moment != fullest.moment:
                 yield fullest, before
                 fullest = None
-            if fullest is None and not event.allocates:
-                fullest, most = Point(event.moment, parts.copy(), reserved), before
-            parts[event.buffer.part] += allocated - before
+            if fullest is None and frees:
+                fullest, most = Point(moment, parts.copy(), reserved), before
+            parts[kinds[row]] += allocated - before
             if fullest is None or allocated > most:
-                fullest, most = Point(event.moment, parts.copy(), reserved), allocated
+                fullest, most = Point(moment, parts.copy(), reserved), allocated
             before = allocated
         if fullest:
             yield fullest, before
