@@ -137,7 +137,12 @@ def enter(page, label, text):
     field.press("Enter")
 
 
+def until_still(page):
+    page.wait_for_function("document.getAnimations().every(each => each.playState != 'running')")
+
+
 def choose(page, label, option):
+    until_still(page)  # a fold that is still opening moves the list under the click
     page.get_by_role("combobox", name=label).click()
     page.keyboard.type(option)
     page.get_by_role("option", name=option).first.click()

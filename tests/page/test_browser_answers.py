@@ -85,7 +85,7 @@ def test_model_task_and_card_are_in_view_and_a_fold_tells_of_its_changes(visit):
     enter(page, "Accumulation steps", "2")
     expect(fold).to_contain_text("2 changed")
     settle(page)
-    page.wait_for_function("document.getAnimations().every(each => each.playState != 'running')")  # were it closing
+    browser.until_still(page)  # were it closing
     expect(page.get_by_label("Accumulation steps", exact=True)).to_be_visible()
 
 
