@@ -145,9 +145,7 @@ def _required(trace: Trace, card: Card | None, rates: Rates | None, scenario: Sc
 
 
 def _taken_in(scenario: Scenario) -> tuple[int | None, int | None]:
-    replicas = 1 if scenario.strategy == "split" else scenario.gpus
-    samples = scenario.batch and scenario.batch * scenario.accumulate * replicas
-    tokens = scenario.generate or scenario.sequence
+    samples, tokens = scenario.effective_batch, scenario.generate or scenario.sequence
     return samples, samples and tokens and samples * tokens
 
 

@@ -241,6 +241,11 @@ class Scenario:
         return self.optimizer or ("adamw-fused" if self.loop == "trainer" else "adamw")
 
     @property
+    def effective_batch(self) -> int | None:
+        """The samples of one step, over all its micro-steps and GPUs."""
+        return self.batch and self.batch * self.accumulate * (1 if self.strategy in (None, "split") else self.gpus)
+
+    @property
     def autocast(self) -> bool:
         return (self.precision or "").startswith("amp-")
 

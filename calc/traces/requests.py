@@ -32,6 +32,8 @@ class Requests:
     @cached_property
     def most_required(self) -> int:
         """The same without the workspaces that a library can do without."""
+        if not self.buffers.optional:
+            return self.most_requested
         sizes = [*self.sizes]
         for row in self.buffers.optional:
             sizes[row] = 0

@@ -18,7 +18,10 @@ _SNIPPETS = (
 
 # What marks each part of a program, in the order that they must run. Whatever has no mark changes the loaded model.
 _BEFORE = ("os.environ", "{from_pretrained}", "{causal_lm}")
-_AFTER = ("{adapters}", "fully_shard", "DistributedDataParallel", "{new_optimizer}", "_arguments}", "_pass}")
+_AFTER = (
+    *("{adapters}", "fully_shard", "DistributedDataParallel", "{new_optimizer}"),
+    *("{training_arguments}", "{training_pass}", "{inference_pass}"),
+)
 
 
 class Harm(IntEnum):

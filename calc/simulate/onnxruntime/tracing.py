@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from operator import attrgetter
 
 from calc.dtypes import FLOAT_TYPES, DType
 from calc.errors import Error
@@ -29,8 +28,8 @@ from calc.traces.trace import Trace
 def only_runs_here(shapes: Shapes) -> bool:
     """Whether it has ONNX Runtime's own operators or quantised ones, which PyTorch's eager mode lacks."""
     return isinstance(shapes, SizedGraph) and any(
-        domain.startswith("com.microsoft") or op in QUANTISED or op in OWN_IN_THE_STANDARD_DOMAIN
-        for domain, op in set(map(attrgetter("domain", "op"), shapes.nodes))
+        node.domain.startswith("com.microsoft") or node.op in QUANTISED or node.op in OWN_IN_THE_STANDARD_DOMAIN
+        for node in shapes.nodes
     )
 
 

@@ -96,6 +96,9 @@ class Tensor:
         """With the same order of axes in memory."""
         return self.blank(self.shape, dtype, layout.preserved(self.shape, self.strides))
 
+    def blank_formatted(self, shape: Shape, channels_last: bool, dtype: DType | None = None) -> "Tensor":
+        return self.blank(shape, dtype, layout.channels_last(shape) if channels_last else None)
+
     def new(self, shape: Shape, dtype: DType | None = None, strides: Shape | None = None) -> "Tensor":
         """The result of a kernel that takes each element from somewhere in this tensor."""
         output = self.blank(shape, dtype, strides)

@@ -64,7 +64,7 @@ def _on_the_gpus(first: Estimate, second: Estimate) -> str:
     jobs = first.scenario, second.scenario
     if not any(job.strategy not in (None, "split") for job in jobs):
         return f"The GPUs share one batch. {total}"
-    samples = [(job.batch or 0) * job.accumulate * (1 if job.strategy in (None, "split") else job.gpus) for job in jobs]
+    samples = [job.effective_batch or 0 for job in jobs]
     step = f": a step now takes {counted(samples[1], 'sample')}, against {samples[0]:,}" * all(samples)
     return f"The batch is per GPU{step}. {total}"
 

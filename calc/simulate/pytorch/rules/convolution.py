@@ -13,7 +13,6 @@ from calc.dtypes import FLOAT16, DType, Shape
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.strides import channels_last
 from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, kernel, reduce
 
 _Kernel = tuple[Work, int, int]  # with its operations and the bytes that it moves
@@ -53,7 +52,7 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
         gradients: list[Tensor | None] = [None, None, None]
         for index, direction in enumerate(_BACKWARD):
             if edge := edges[index]:
-                gradients[index] = grad.blank(edge.shape, strides=channels_last(edge.shape) if last else None)
+                gradients[index] = grad.blank_formatted(edge.shape, last)
                 launch(direction)
         del operands
         if edges[2]:
@@ -61,7 +60,7 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
         return gradients
 
     operands = x.contiguous(last), weight.contiguous(last)
-    output = x.blank(shape, strides=channels_last(shape) if last else None)
+    output = x.blank_formatted(shape, last)
     launch("forward")
     if bias and not native:
         kernel(output, output)

@@ -2,26 +2,25 @@
 
 from collections.abc import Sequence
 
-from calc.dtypes import INT64, DType
+from calc.dtypes import INT64
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.rules.reductions import mean
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.strides import channels_last
 from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, kernel
 
 
 @rule("MaxPool", "GlobalMaxPool")
 def max_pool(call: Call, x: Tensor) -> Sequence[Tensor]:
     """The kernel writes an int64 index beside each maximum, even without gradients."""
-    output, indices = (_pooled(call, x, dtype) for dtype in (x.dtype, INT64))
+    output, indices = (x.blank_formatted(call.shape, x.is_channels_last, dtype) for dtype in (x.dtype, INT64))
     kernel(x.contiguous(x.is_channels_last), output, indices)
     return record(output, [x], _spread, saved=[x, indices]), indices
 
 
 @rule("AveragePool", "LpPool", "GlobalLpPool")
 def average_pool(call: Call, x: Tensor) -> Tensor:
-    output = _pooled(call, x, x.dtype)
+    output = x.blank_formatted(call.shape, x.is_channels_last)
     kernel(x.contiguous(x.is_channels_last), output)
     return record(output, [x], _spread, saved=[x])
 
@@ -52,10 +51,6 @@ def sample(call: Call, *inputs: Tensor | None) -> Tensor:
     x, *others = (aten.to_float(tensor) for tensor in inputs)
     assert x
     return record(x.new(call.shape), [x, *others], saved=[x, *others])
-
-
-def _pooled(call: Call, x: Tensor, dtype: DType) -> Tensor:
-    return x.blank(call.shape, dtype, channels_last(call.shape) if x.is_channels_last else None)
 
 
 def _spread(grad: Tensor, edges: Sequence[Edge], x: Tensor, *indices: Tensor) -> Gradients:

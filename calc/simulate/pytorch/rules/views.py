@@ -7,7 +7,6 @@ from calc.dtypes import Shape
 from calc.simulate.pytorch import aten
 from calc.simulate.pytorch.autograd import record, record_several
 from calc.simulate.pytorch.rules.registry import Call, rule
-from calc.simulate.pytorch.strides import channels_last
 from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, kernel, reduce, result_type
 from calc.traces.events import Part
 
@@ -137,8 +136,7 @@ def _in_the_gradients_format(grad: Tensor, edges: Sequence[Edge], *_: object) ->
 
 
 def _concatenated(pieces: Sequence[Tensor], shape: Shape) -> Tensor:
-    strides = channels_last(shape) if all(piece.is_channels_last for piece in pieces) else None
-    output = pieces[0].blank(shape, result_type(*pieces), strides)
+    output = pieces[0].blank_formatted(shape, all(piece.is_channels_last for piece in pieces), result_type(*pieces))
     kernel(output, *pieces)
     return output
 
