@@ -23,6 +23,7 @@ LEVELS = [
         "calc.bundled",
         "calc.gc_pause",
         "calc.memo",
+        "calc.symbolic",
     ),
     ("calc.devices",),
     ("calc.traces",),

@@ -16,28 +16,37 @@ _INDEXABLE_BYTES = 2**31
 class Reduction(NamedTuple):
     """Where too few outputs would leave the card idle, each is split across blocks, with a buffer and semaphores."""
 
+    shape: Shape
+    strides: Shape
+    width: int  # an element's bytes
+    axes: frozenset[int]
+    semaphores: bool = False  # which of the two this is
+
+    def bytes_on(self, hardware: Hardware) -> int:
+        if not (hardware.has("gpu") and (launch := _launch(self.shape, self.strides, self.width, self.axes))):
+            return 0
+        wanted = hardware.multiprocessors * (hardware.threads_per_multiprocessor // launch.threads_per_block)
+        if launch.blocks > wanted:
+            return 0
+        splits = min(_ceiling(wanted, launch.blocks), _ceiling(launch.per_thread, _LEAST_PER_THREAD))
+        splits = max(splits, _ceiling(launch.per_thread, _MOST_PER_THREAD))
+        return 0 if splits == 1 else 4 * launch.blocks if self.semaphores else splits * launch.bytes_per_split
+
+
+class _Launch(NamedTuple):
     blocks: int
     threads_per_block: int
     per_thread: int  # inputs
     bytes_per_split: int
-    semaphores: bool = False  # which of the two this is
-
-    def bytes_on(self, hardware: Hardware) -> int:
-        wanted = hardware.multiprocessors * (hardware.threads_per_multiprocessor // self.threads_per_block)
-        if self.blocks > wanted or not hardware.has("gpu"):
-            return 0
-        splits = min(_ceiling(wanted, self.blocks), _ceiling(self.per_thread, _LEAST_PER_THREAD))
-        splits = max(splits, _ceiling(self.per_thread, _MOST_PER_THREAD))
-        return 0 if splits == 1 else 4 * self.blocks if self.semaphores else splits * self.bytes_per_split
 
 
 @lru_cache(maxsize=4096)
-def reduction_scratch(shape: Shape, strides: Shape, width: int, axes: frozenset[int]) -> tuple[Reduction, ...]:
-    """Nothing where no card would split it. `width` is an element's bytes."""
+def _launch(shape: Shape, strides: Shape, width: int, axes: frozenset[int]) -> _Launch | None:
+    """None where no card would split it."""
     reduced = _coalesced([(strides[axis], shape[axis]) for axis in axes])
     kept = _coalesced([(strides[axis], shape[axis]) for axis in range(len(shape)) if axis not in axes])
-    if not reduced:
-        return ()
+    if not reduced or 0 in shape:
+        return None
     inputs, outputs = prod(extent for _, extent in reduced), prod(extent for _, extent in kept)
     along_fastest = not kept or reduced[0][0] < kept[0][0]
     # A tensor beyond 32-bit indexing is halved along its slowest axis until the pieces are within it.
@@ -62,9 +71,9 @@ def reduction_scratch(shape: Shape, strides: Shape, width: int, axes: frozenset[
     per_thread = _ceiling(inputs, (breadth if along_fastest else 1) * height)
     blocks = _ceiling(outputs // vector or 1, 1 if along_fastest else breadth)
     if per_thread < _MOST_PER_THREAD:
-        return ()
+        return None
     bytes_per_split = _ACCUMULATOR_BYTES * outputs * (1 if along_fastest else breadth * vector)
-    return tuple(Reduction(blocks, breadth * height, per_thread, bytes_per_split, each) for each in (False, True))
+    return _Launch(blocks, breadth * height, per_thread, bytes_per_split)
 
 
 def _coalesced(axes: list[tuple[int, int]]) -> list[tuple[int, int]]:

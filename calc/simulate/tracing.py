@@ -3,7 +3,8 @@
 from calc.devices.hardware import Hardware
 from calc.network.model import Model
 from calc.scenario import Scenario
-from calc.simulate import onnxruntime, pytorch
+from calc.simulate import onnxruntime
+from calc.simulate.pytorch.dynamic_shapes import Templates
 from calc.traces.trace import Trace
 
 
@@ -13,6 +14,8 @@ def trace_of(model: Model, scenario: Scenario, hardware: Hardware, worst_case: b
         if scenario.framework == "onnxruntime":
             found = onnxruntime.trace(model, scenario)
         else:
-            found = pytorch.trace(model.network(scenario, worst_case), scenario, hardware)
+            network = model.network(scenario, worst_case)
+            templates: Templates = model.compiled.get(Templates.key(network, scenario), Templates)
+            found = templates.trace(network, scenario, hardware)
         known.append(found)
     return found

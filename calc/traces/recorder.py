@@ -51,7 +51,7 @@ class Recorder:
 
     def request(self, size: int | Workspace, gpu: int) -> int:
         """A temporary, whose size may be left to the card."""
-        if isinstance(size, int):
+        if not isinstance(size, Workspace):
             return self.allocate(size, Part.TEMPORARIES, gpu)
         number = self.allocate(0, Part.TEMPORARIES, gpu)
         self.buffers.workspaces[number] = size

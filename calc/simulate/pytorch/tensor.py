@@ -9,11 +9,12 @@ from functools import lru_cache
 from math import isqrt, prod
 from typing import final
 
-from calc.devices.reduction import reduction_scratch
+from calc.devices.reduction import Reduction
 from calc.devices.work import STREAM, STRIDED, Kind, Work
 from calc.dtypes import DType, Shape
 from calc.simulate.pytorch import strides as layout
 from calc.simulate.pytorch.runtime import Runtime
+from calc.symbolic import without_guards
 from calc.traces.events import Part
 
 
@@ -103,7 +104,7 @@ class Tensor:
         """The result of a kernel that takes each element from somewhere in this tensor."""
         output = self.blank(shape, dtype, strides)
         if elements := prod(shape):
-            read = min(elements * self.dtype.bits // 8, self.storage.size)
+            read = without_guards(min, elements * self.dtype.bits // 8, self.storage.size)
             self.storage.runtime.launch(STRIDED, 2 * elements, read + output.storage.size)
         return output
 
@@ -214,7 +215,7 @@ def cublas_kernel(output: Tensor, a: Tensor, b: Tensor) -> None:
 @lru_cache(maxsize=4096)
 def _product_cost(output: Shape, a: Shape, b: Shape, dtype: DType, output_type: DType) -> tuple[Work, int, int]:
     batch = prod(output[:-2]) if len(b) > 2 else 1
-    volume = isqrt(prod(output + a + b) // max(batch, 1))  # each extent is in two of the three
+    volume = without_guards(isqrt, prod(output + a + b) // max(batch, 1))  # each extent is in two of the three
     moved = dtype.bytes_for(prod(a) + prod(b)) + output_type.bytes_for(prod(output))
     return Work(Kind.PRODUCT, dtype), 2 * volume, moved
 
@@ -223,8 +224,8 @@ def reduce(x: Tensor, axes: Collection[int], shape: Shape, dtype: DType | None =
     """The result of a sum or a mean."""
     output = x.blank(shape, dtype)
     kernel(output, x)
-    if x.elements and (scratch := reduction_scratch(x.shape, x.strides, x.dtype.bits // 8 or 1, frozenset(axes))):
-        x.runtime.scratch(*scratch, gpu=x.storage.gpu)
+    call = x.shape, x.strides, x.dtype.bits // 8 or 1, frozenset(axes)
+    x.runtime.scratch(Reduction(*call), Reduction(*call, semaphores=True), gpu=x.storage.gpu)
     return output
 
 

@@ -8,6 +8,7 @@ from calc.simulate.pytorch.autograd import record
 from calc.simulate.pytorch.rules.dispatch import one_kernel
 from calc.simulate.pytorch.rules.registry import Call, rule
 from calc.simulate.pytorch.tensor import Edge, Gradients, Tensor, kernel
+from calc.symbolic import without_guards
 
 # aten/src/ATen/native/cuda/Embedding.cu and EmbeddingBackwardKernel.cu
 _MOST_INDICES_UNSORTED = 3072
@@ -50,7 +51,8 @@ def _summed_by_row(grad: Tensor, table: Edge, count: int, sorts: bool) -> Tensor
     sorted_indices = [grad.new((count,), INT64) for _ in range(2 * sorts)]
     result = grad.new((rows, width))
     if sorted_indices:
-        _rows_kernel(grad.blank((count // _ROWS_PER_PARTIAL_SUM + min(count, rows), width), FLOAT32), count)
+        partial_sums = count // _ROWS_PER_PARTIAL_SUM + without_guards(min, count, rows)
+        _rows_kernel(grad.blank((partial_sums, width), FLOAT32), count)
     return result
 
 
