@@ -1,5 +1,7 @@
 """Traces as lists of events, and back."""
 
+from dataclasses import replace
+
 from calc import allocators
 from calc.devices import Correction
 from calc.devices.correction import no_workspace
@@ -34,5 +36,8 @@ def contents(trace):
     return devices, repr(trace.kernels), trace.layers(), trace.weights(), remarks
 
 
-def simulated_plainly(model, scenario, card=None, worst_case=False):
-    return pytorch.trace(model.network(scenario, worst_case), scenario, Hardware.of(card))
+def check_at_sizes(model, scenario, sizes, card=None):
+    """From its third sizes on, a job's traces can come from a template."""
+    for job in (replace(scenario, **each) for each in sizes):
+        plain = pytorch.trace(model.network(job), job, Hardware.of(card))
+        assert contents(trace_of(model, job, Hardware.of(card))) == contents(plain), job

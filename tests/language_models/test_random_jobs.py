@@ -1,4 +1,5 @@
-"""Random settings give an estimate or one error, and the same peak with every block simulated."""
+"""Random settings give an estimate or one error, the same peak with every block simulated, and the same trace from a
+template."""
 
 import random
 from dataclasses import replace
@@ -10,6 +11,7 @@ from calc import Error, Scenario
 from calc.simulate.pytorch import trace
 from calc.traces.events import Part
 from tests.language_models.configs import CONFIGS, model_of
+from tests.traces import check_at_sizes
 
 EITHER = {
     "batch": (2, 3), "precision": ("fp32", "fp16", "bf16", "amp-bf16"), "quantize": ("int8", "int4", "int4-double"),
@@ -62,4 +64,5 @@ def test_any_job_gets_an_estimate_or_an_error(family):
             assert most_requested(network, result.scenario) == most_requested(
                 replace(network, abridged=None), result.scenario
             ), job
+            check_at_sizes(model, job, [{"batch": size, "sequence": 16 * size} for size in (4, 5, 7)])
     assert answered > 3

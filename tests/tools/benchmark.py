@@ -13,6 +13,7 @@ import sys
 import tracemalloc
 from functools import partial
 from itertools import count
+from statistics import mean
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -63,16 +64,26 @@ def at_new_batches(model, first, **fields):
     return lambda: calc.estimate(model, training(**fields, batch=next(batches)))
 
 
+def ten_new_batches(name, batch, **sizes):
+    """Each one's time, on a model that has made one estimate. So it includes making the job's template."""
+    model = example(name)
+    calc.estimate(model, training(**sizes))
+    estimate = at_new_batches(model, batch, **sizes)
+    return [seconds(estimate, 1) for _ in range(10)]
+
+
 def against_mem_tracker():
     """Returns MemTracker's time for the last model, the Llama."""
     for name, job in JOBS.items():
+        times = min((ten_new_batches(name, **job) for _ in range(5)), key=sum)
+        ours, theirs = mean(times), mem_tracker_seconds(name, **job)
         model, sizes = example(name), {field: size for field, size in job.items() if field != "batch"}
         calc.estimate(model, training(**sizes))
-        ours, theirs = seconds(at_new_batches(model, job["batch"], **sizes)), mem_tracker_seconds(name, **job)
         search = seconds(lambda model=model, sizes=sizes: calc.largest_batch(model, training(**sizes)), 1)
         small, large = (at_new_batches(model, first, **sizes) for first in (1, 100_000))
         print(
-            f"{name}: {ours * 1000:.0f} ms, MemTracker {theirs:.1f} s: {theirs / ours:.0f} times faster. "
+            f"{name}: {ours * 1000:.1f} ms (the first {times[0] * 1000:.0f}, the others {mean(times[1:]) * 1000:.1f}), "
+            f"MemTracker {theirs:.1f} s: {theirs / ours:.0f} times faster. "
             f"Largest batch: {search / ours:.1f} estimates' time. Batch 100,000 against 1: "
             f"{seconds(large) / seconds(small):.2f} times the time, "
             f"{traced_peak(large) / traced_peak(small):.2f} the memory"

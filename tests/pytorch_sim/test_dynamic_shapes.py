@@ -1,0 +1,88 @@
+"""A trace from a template is the one that simulating gives, whatever was asked before."""
+
+import gc
+import weakref
+from unittest.mock import Mock
+
+import onnx.parser
+import pytest
+
+import calc
+from calc.devices import find_card
+from calc.graph import example
+from calc.simulate.pytorch import dynamic_shapes
+from tests.traces import check_at_sizes
+
+TRAIN = {"mode": "train"}
+
+
+@pytest.fixture
+def simulations(monkeypatch):
+    monkeypatch.setattr(dynamic_shapes, "trace", counted := Mock(wraps=dynamic_shapes.trace))
+    return counted
+
+
+def batches(*sizes):
+    return [{"batch": size} for size in sizes]
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"precision": "fp16", "channels_last": True},
+        TRAIN | {"precision": "amp-bf16", "checkpointing": "blocks", "accumulate": 2},
+        TRAIN | {"strategy": "fsdp", "gpus": 4},
+        TRAIN | {"strategy": "data-parallel", "gpus": 2, "optimizer": "adafactor"},
+    ],
+    ids=lambda job: "-".join(map(str, job.values())),
+)
+@pytest.mark.parametrize(("name", "sizes"), [("resnet18", {}), ("gpt2", {"sequence": 256})])
+def test_two_simulations_serve_every_batch_on_one_path(name, sizes, job, simulations):
+    check_at_sizes(example(name), calc.Scenario(**job, **sizes), batches(16, 17, 64, 21, 500))
+    assert simulations.call_count == 2
+
+
+def test_a_size_that_starts_to_change_becomes_a_symbol_too(simulations):
+    sizes = [*batches(4, 5, 6), {"batch": 6, "image": 128}, {"batch": 9, "image": 320}, {"batch": 4}]
+    check_at_sizes(example("resnet18"), calc.Scenario(**TRAIN), sizes)
+    assert simulations.call_count == 3
+
+
+def test_each_side_of_a_kernels_threshold_gets_a_template(simulations):
+    """The embedding's backward sorts its indices beyond 3,072."""
+    check_at_sizes(example("gpt2"), calc.Scenario(**TRAIN, sequence=512), batches(2, 3, 5, 7, 4, 900))
+    assert simulations.call_count == 3
+
+
+def test_a_card_that_chooses_other_kernels_does_not_share_a_template(simulations):
+    model, job = example("gpt2"), calc.Scenario(**TRAIN, precision="amp-fp16", sequence=512)
+    for card, sizes in (("a100-80gb", (8, 9)), ("t4", (10, 11)), ("a100-40gb", (12, 13))):
+        check_at_sizes(model, job, batches(*sizes), find_card(card))
+    assert simulations.call_count == 3
+
+
+def test_a_tensor_may_lose_an_axis_at_another_batch():
+    text = """<ir_version: 9, opset_import: ["": 18]>
+    squeezed (float[N, 1] x) => (float[N] y) { narrow = Squeeze(x)  y = Relu(narrow) }"""
+    check_at_sizes(calc.load(onnx.parser.parse_model(text).SerializeToString()), calc.Scenario(), batches(2, 3, 1, 4))
+
+
+@pytest.mark.parametrize("job", [{"generate": 20}, TRAIN | {"validation_batch": 3}], ids=["generate", "validate"])
+def test_later_passes_at_other_shapes_follow_the_sizes_too(job):
+    check_at_sizes(example("llama3_2_1b"), calc.Scenario(**job), [{"sequence": size} for size in (64, 80, 96)])
+
+
+def test_a_job_whose_guards_keep_failing_is_simulated_plainly(monkeypatch):
+    """Where a split puts its stages depends on the very sizes."""
+    monkeypatch.setattr(dynamic_shapes, "_compile", compiled := Mock(wraps=dynamic_shapes._compile))
+    check_at_sizes(example("resnet18"), calc.Scenario(**TRAIN, strategy="split", gpus=2), batches(*range(2, 10)))
+    assert compiled.call_count == 4
+
+
+def test_symbols_left_in_shared_caches_keep_no_network_alive():
+    model = example("resnet18")
+    check_at_sizes(model, calc.Scenario(**TRAIN), batches(2, 3))
+    alive = weakref.ref(model.network(calc.Scenario(**TRAIN)).architecture)
+    del model
+    gc.collect()
+    assert alive() is None
