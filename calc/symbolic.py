@@ -41,6 +41,11 @@ class Template(Generic[Result]):
     def as_recorded(self) -> Result:
         return cast(Result, self._hints[-1])
 
+    @property
+    def is_specialised(self) -> bool:
+        """Whether it guards on some very number, and so serves few other sizes."""
+        return any(step.guards and not isinstance(self._hints[step.slot], bool) for step in self._steps)
+
 
 class ShapeEnv:
     """Records one run. Every symbol is worked out from the `arguments`."""

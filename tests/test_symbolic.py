@@ -68,6 +68,11 @@ def test_a_template_serves_just_the_sizes_that_take_its_path(name):
     assert [template.at(n) for n in range(12)] == [function(n) if n in served else None for n in range(12)]
 
 
+def test_a_guard_on_a_number_specialises_and_one_on_a_comparison_does_not():
+    assert template_of(lambda n: [0] * n, 7).is_specialised
+    assert not template_of(lambda n: max(n, 6), 7).is_specialised
+
+
 def test_a_bound_method_is_bound_to_the_new_values():
     assert template_of(lambda n: Holder(2 * n).get, 7).at(10)() == 20
 

@@ -3,8 +3,7 @@
 from calc.devices.hardware import Hardware
 from calc.network.model import Model
 from calc.scenario import Scenario
-from calc.simulate import onnxruntime
-from calc.simulate.pytorch.dynamic_shapes import Templates
+from calc.simulate import onnxruntime, pytorch
 from calc.traces.trace import Trace
 
 
@@ -15,7 +14,6 @@ def trace_of(model: Model, scenario: Scenario, hardware: Hardware, worst_case: b
             found = onnxruntime.trace(model, scenario)
         else:
             network = model.network(scenario, worst_case)
-            templates: Templates = model.compiled.get(Templates.key(network, scenario), Templates)
-            found = templates.trace(network, scenario, hardware)
+            found = pytorch.trace_dynamically(network, scenario, hardware, model.templates)
         known.append(found)
     return found

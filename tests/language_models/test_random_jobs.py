@@ -51,6 +51,7 @@ def most_requested(network, job):
 @pytest.mark.parametrize("family", [name for name in CONFIGS if "text_config" not in CONFIGS[name]])
 def test_any_job_gets_an_estimate_or_an_error(family):
     chance, model, answered = random.Random(family), model_of(CONFIGS[family], num_hidden_layers=9), 0
+    shallow = model_of(CONFIGS[family], num_hidden_layers=3)  # an abridged network gets no template
     for job in (random_job(chance) for _ in range(8)):
         try:
             result = calc.estimate(model, job)
@@ -64,5 +65,5 @@ def test_any_job_gets_an_estimate_or_an_error(family):
             assert most_requested(network, result.scenario) == most_requested(
                 replace(network, abridged=None), result.scenario
             ), job
-            check_at_sizes(model, job, [{"batch": size, "sequence": 16 * size} for size in (4, 5, 7)])
+            check_at_sizes(shallow, job, [{"batch": size, "sequence": 16 * size} for size in (4, 5, 7)])
     assert answered > 3

@@ -9,39 +9,44 @@ from typing import Any
 
 from calc.devices.hardware import Hardware
 from calc.dtypes import DType, Shape
+from calc.memo import Memo
 from calc.network.network import Network
 from calc.network.shapes import TensorInfo
 from calc.scenario import Scenario
-from calc.simulate.pytorch.tracing import trace
+from calc.simulate.pytorch.tracing import runs_abridged, trace
 from calc.symbolic import ShapeEnv, Symbol, Template
 from calc.traces.trace import Trace
 
-# For one kind of card. Each takes as long as two or three simulations, and some jobs' guards fail at every other size.
-_MOST_TEMPLATES = 4
+_MOST_TEMPLATES = 4  # for one job on one kind of card. Each takes as long as two or three simulations
 
 Spec = tuple[Shape, DType, bool]  # all that a simulation reads of a tensor
 Specs = list[Spec]
 _spec = attrgetter("shape", "dtype", "exact")
 
 
-@dataclass(eq=False)
-class Templates:
-    """For the jobs that have one `key`."""
+def trace_dynamically(network: Network, scenario: Scenario, hardware: Hardware, jobs: Memo["_Templates"]) -> Trace:
+    """Exactly the trace that simulating gives, from one of the job's templates where that pays."""
+    if runs_abridged(network, scenario):  # simulating is then the lesser part of an estimate, and replaying the greater
+        return trace(network, scenario, hardware)
+    if scenario.generate or scenario.validation_batch:  # their later passes have other shapes than the network's
+        return trace(network, scenario, hardware)
+    return jobs.get(_job_key(network, scenario), _Templates).trace(network, scenario, hardware)
 
+
+def _job_key(network: Network, scenario: Scenario) -> Hashable:
+    """All that a simulation reads, but for the tensors' specs and the card."""
+    shapes, settings = network.shapes, scenario.key("network", "trace")
+    names = tuple(shapes.tensors), shapes.inputs, shapes.cache_inputs, shapes.cache_outputs
+    return network.architecture, network.worst_case, settings, names, *shapes.trip_counts.items()
+
+
+@dataclass(eq=False)
+class _Templates:
     _seen: list[Specs] = field(default_factory=list)
     _compiled: list[Template[Trace]] = field(default_factory=list)
 
-    @staticmethod
-    def key(network: Network, scenario: Scenario) -> Hashable:
-        """All that a simulation reads, but for the tensors' specs and the card."""
-        shapes, settings = network.shapes, scenario.key("network", "trace")
-        names = tuple(shapes.tensors), shapes.inputs, shapes.cache_inputs, shapes.cache_outputs
-        return network.architecture, network.worst_case, settings, names, *shapes.trip_counts.items()
-
     def trace(self, network: Network, scenario: Scenario, hardware: Hardware) -> Trace:
-        """Exactly the trace that simulating gives. A job's first sizes get no template, as they may be its last."""
-        if scenario.generate or scenario.validation_batch:  # their later passes have other shapes than the network's
-            return trace(network, scenario, hardware)
+        """A job's first sizes get no template, as they may be its last."""
         tensors = network.shapes.tensors
         specs = [*map(_spec, tensors.values())]
         suitable = [template for template in self._compiled if template.as_recorded.suits(hardware)]
@@ -50,7 +55,7 @@ class Templates:
                 return found
         self._seen = self._seen or [specs]
         others = [each for each in self._seen if each != specs]
-        if not others or len(suitable) >= _MOST_TEMPLATES:
+        if not others or len(suitable) >= _MOST_TEMPLATES or any(each.is_specialised for each in suitable):
             return trace(network, scenario, hardware)
         template = _compile(network, scenario, hardware, specs, others)
         self._compiled.append(template)

@@ -21,10 +21,14 @@ from calc.units import parse_version
 
 def trace(network: Network, scenario: Scenario, hardware: Hardware = Hardware()) -> Trace:  # noqa: B008 (immutable)
     """The hardware only chooses among kernels, and `Trace.suits` tells which other cards would choose the same."""
-    if network.abridged and STRATEGIES[scenario.strategy][0].treats_blocks_alike:
+    if runs_abridged(network, scenario):
         with suppress(NotPeriodic):
             return _trace(network, scenario, hardware)
     return _trace(replace(network, abridged=None), scenario, hardware)
+
+
+def runs_abridged(network: Network, scenario: Scenario) -> bool:
+    return bool(network.abridged) and STRATEGIES[scenario.strategy][0].treats_blocks_alike
 
 
 def _trace(network: Network, scenario: Scenario, hardware: Hardware) -> Trace:
