@@ -124,6 +124,10 @@ class Symbol:
     __pow__, __rpow__ = _arithmetic(operator.pow)
     __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv)
+    __lshift__, __rlshift__ = _arithmetic(operator.lshift)
+    __rshift__, __rrshift__ = _arithmetic(operator.rshift)
+    __and__, __rand__ = _arithmetic(operator.and_)
+    __or__, __ror__ = _arithmetic(operator.or_)
     __eq__, __ne__ = _binary(operator.eq, guards=True), _binary(operator.ne, guards=True)
     __lt__, __le__ = _binary(operator.lt, guards=True), _binary(operator.le, guards=True)
     __gt__, __ge__ = _binary(operator.gt, guards=True), _binary(operator.ge, guards=True)
@@ -133,6 +137,12 @@ class Symbol:
 
     def __neg__(self) -> Any:
         return 0 - self
+
+    def __abs__(self) -> Any:
+        return self.env.apply(abs, self)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
 
     def __bool__(self) -> bool:
         return bool(self != 0)

@@ -33,6 +33,8 @@ ARITHMETIC = {
     "rounding up": lambda n: -(-n // 8) * 8 + -n % 3,
     "reflected": lambda n: (100 - n, 100 // n, 100 % n, 2**n, 1 / n),
     "an int and an equal float": lambda n: (n * 1, n * 1.0, n / 2, n**2),
+    "bits": lambda n: (n << 2, 1 << n, n >> 1, 99 >> n, n & 6, 6 & n, n | 8, 8 | n),
+    "builtins": lambda n: (abs(9 - n), divmod(n, 4), sum([n, n])),
     "without guards": lambda n: without_guards(min, n, 10) + without_guards(isqrt, n),
     "containers": lambda n: {"a": [Pair("x", (n, 1)), Holder((n + 1,))], "b": None},
     "no symbol": lambda n: [1, "two"],

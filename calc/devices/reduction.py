@@ -12,18 +12,19 @@ _LEAST_PER_THREAD, _MOST_PER_THREAD = 16, 256
 _ACCUMULATOR_BYTES = 4
 _INDEXABLE_BYTES = 2**31
 
+Axes = tuple[tuple[int, int], ...]  # a stride and an extent for each
+
 
 class Reduction(NamedTuple):
     """Where too few outputs would leave the card idle, each is split across blocks, with a buffer and semaphores."""
 
-    shape: Shape
-    strides: Shape
+    reduced: Axes
+    kept: Axes
     width: int  # an element's bytes
-    axes: frozenset[int]
-    semaphores: bool = False  # which of the two this is
+    semaphores: bool  # which of the two this is
 
     def bytes_on(self, hardware: Hardware) -> int:
-        if not (hardware.has("gpu") and (launch := _launch(self.shape, self.strides, self.width, self.axes))):
+        if not (hardware.has("gpu") and (launch := _launch(self.reduced, self.kept, self.width))):
             return 0
         wanted = hardware.multiprocessors * (hardware.threads_per_multiprocessor // launch.threads_per_block)
         if launch.blocks > wanted:
@@ -31,6 +32,14 @@ class Reduction(NamedTuple):
         splits = min(_ceiling(wanted, launch.blocks), _ceiling(launch.per_thread, _LEAST_PER_THREAD))
         splits = max(splits, _ceiling(launch.per_thread, _MOST_PER_THREAD))
         return 0 if splits == 1 else 4 * launch.blocks if self.semaphores else splits * launch.bytes_per_split
+
+
+@lru_cache(maxsize=4096)
+def reduction_scratch(shape: Shape, strides: Shape, width: int, axes: frozenset[int]) -> tuple[Reduction, Reduction]:
+    """Most turn out empty. That is left to `bytes_on`, so that a trace has the same events at every size."""
+    reduced = tuple((strides[axis], shape[axis]) for axis in axes)
+    kept = tuple((strides[axis], shape[axis]) for axis in range(len(shape)) if axis not in axes)
+    return Reduction(reduced, kept, width, semaphores=False), Reduction(reduced, kept, width, semaphores=True)
 
 
 class _Launch(NamedTuple):
@@ -41,11 +50,10 @@ class _Launch(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _launch(shape: Shape, strides: Shape, width: int, axes: frozenset[int]) -> _Launch | None:
+def _launch(reduced: Axes, kept: Axes, width: int) -> _Launch | None:
     """None where no card would split it."""
-    reduced = _coalesced([(strides[axis], shape[axis]) for axis in axes])
-    kept = _coalesced([(strides[axis], shape[axis]) for axis in range(len(shape)) if axis not in axes])
-    if not reduced or 0 in shape:
+    reduced, kept = _coalesced(reduced), _coalesced(kept)
+    if not reduced:
         return None
     inputs, outputs = prod(extent for _, extent in reduced), prod(extent for _, extent in kept)
     along_fastest = not kept or reduced[0][0] < kept[0][0]
@@ -76,15 +84,15 @@ def _launch(shape: Shape, strides: Shape, width: int, axes: frozenset[int]) -> _
     return _Launch(blocks, breadth * height, per_thread, bytes_per_split)
 
 
-def _coalesced(axes: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """(stride, extent) pairs, fastest first, with neighbours in memory merged."""
+def _coalesced(axes: Axes) -> Axes:
+    """Fastest first, with neighbours in memory merged."""
     merged: list[tuple[int, int]] = []
     for stride, extent in sorted(axis for axis in axes if axis[1] != 1):
         if merged and stride == merged[-1][0] * merged[-1][1]:
             merged[-1] = (merged[-1][0], merged[-1][1] * extent)
         else:
             merged.append((stride, extent))
-    return merged
+    return tuple(merged)
 
 
 def _ceiling(dividend: int, divisor: int) -> int:

@@ -29,7 +29,7 @@ class Model(ABC):
         self.name, self.inputs, self.torch_version = name, inputs, torch_version
         self.simulated: Memo[Any] = Memo(64)  # what later stages have worked out about it
         self.replayed: Memo[Any] = Memo(8)  # these are large
-        self.templates: Memo[Any] = Memo(8)  # and so are these
+        self.templates: Memo[Any] = Memo(4)  # and these larger
         self._drafts: Memo[Draft] = Memo(8)
         self._architectures: Memo[tuple[Architecture, Abridged | None]] = Memo(24)
 

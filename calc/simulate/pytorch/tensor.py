@@ -9,7 +9,7 @@ from functools import lru_cache
 from math import isqrt, prod
 from typing import final
 
-from calc.devices.reduction import Reduction
+from calc.devices.reduction import reduction_scratch
 from calc.devices.work import STREAM, STRIDED, Kind, Work
 from calc.dtypes import DType, Shape
 from calc.simulate.pytorch import strides as layout
@@ -224,8 +224,9 @@ def reduce(x: Tensor, axes: Collection[int], shape: Shape, dtype: DType | None =
     """The result of a sum or a mean."""
     output = x.blank(shape, dtype)
     kernel(output, x)
-    call = x.shape, x.strides, x.dtype.bits // 8 or 1, frozenset(axes)
-    x.runtime.scratch(Reduction(*call), Reduction(*call, semaphores=True), gpu=x.storage.gpu)
+    if x.elements:
+        scratch = reduction_scratch(x.shape, x.strides, x.dtype.bits // 8 or 1, frozenset(axes))
+        x.runtime.scratch(*scratch, gpu=x.storage.gpu)
     return output
 
 
