@@ -12,6 +12,7 @@ from torch import nn
 
 import calc
 from calc.graph import example, mlp
+from calc.network.draft import Draft
 from calc.scenario import CHOICES
 from calc.traces.events import Part
 from calc.units import GIB, MIB
@@ -285,3 +286,30 @@ def test_a_budget_may_stand_for_a_larger_host():
 
 def test_parameters_are_counted_as_pytorch_counts_them():
     assert sum(row.parameters for row in estimate("resnet18").weights) == 11_689_512
+
+
+@pytest.mark.parametrize("reader", ["ReduceMean<axes = [-1]>(scalar)", "Slice(scalar, zero, one, zero)"])
+def test_an_assumed_shape_that_lacks_the_axis_read_still_gets_an_estimate(reader):
+    text = f"""g (float[n] x) => (y) <int64[1] zero = {{0}}, int64[1] one = {{1}}> {{
+        assumed = custom.Mystery(x)  scalar = ReduceMean<axes = [-1], keepdims = 0>(assumed)  y = {reader} }}"""
+    assert calc.estimate(graphs.model(text, opset=13), calc.Scenario(batch=4)).allocated_bytes
+
+
+def test_an_instance_norm_without_channels_gets_a_sentence():
+    model = graphs.model("g (float[n] x) => (y) { y = InstanceNormalization(x, w, w) }", w=(2,))
+    with pytest.raises(calc.Error, match="InstanceNormalization"):
+        calc.estimate(model)
+
+
+def test_finding_blocks_looks_at_each_layer_about_once_however_many_tensors_are_live(monkeypatch):
+    def looks(branches):
+        names = [f"b{each}" for each in range(branches)]
+        nodes = "  ".join(f"{name} = MatMul(x, w)  r{name} = Relu({name})" for name in names)
+        text = f"g (float[n, 4] x) => (y) {{ {nodes}  y = Concat<axis = 1>(r{', r'.join(names)}) }}"
+        seen.clear()
+        calc.estimate(graphs.model(text, w=(4, 4)), calc.Scenario(batch=4))
+        return len(seen)
+
+    seen, consumers = [], Draft.consumers
+    monkeypatch.setattr(Draft, "consumers", lambda draft, name: seen.append(name) or consumers(draft, name))
+    assert 0 < looks(300) <= 10 * looks(30)

@@ -75,8 +75,7 @@ def narrow_places(network: Draft) -> list[int]:
     places: list[int] = []
     weighted_since = False
     for index, layer in enumerate(network.layers):
-        starts_block = layer.kind in _WEIGHTED or any(len(network.consumers(name)) > 1 for name in live)
-        if len(live) == 1 and weighted_since and starts_block:
+        if len(live) == 1 and weighted_since and (layer.kind in _WEIGHTED or len(network.consumers(*live)) > 1):
             places.append(index)
             weighted_since = False
         weighted_since |= layer.kind in _WEIGHTED

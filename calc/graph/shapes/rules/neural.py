@@ -131,7 +131,7 @@ def gather_packed(call: Call) -> TensorInfo:
 
 @rule("BatchNormalization", "InstanceNormalization")
 def channel_norm(call: Call) -> list[TensorInfo]:
-    x, scale = call[0].shape, call[1]
+    x, scale = call.shape(0, 2 if call.node.op == "InstanceNormalization" else 0), call[1]
     if len(x) > 1 and x[1:2] != scale.shape[:1]:
         raise cannot("normalise", x, "with weights of", scale.shape)
     return [call.like(x)] + [TensorInfo(scale.shape, scale.dtype)] * 4

@@ -17,7 +17,7 @@ def run(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
     )
     try:
         result = by_rule(call, *inputs)
-    except (IndexError, ValueError, TypeError, AttributeError):
+    except (IndexError, ValueError, TypeError, AttributeError, ZeroDivisionError):
         if call.exact:
             raise
         result = unknown(call, *inputs)  # an assumed shape need not even have the rank that the operator takes
