@@ -4,13 +4,13 @@ import gc
 import weakref
 from unittest.mock import Mock
 
-import onnx.parser
 import pytest
 
 import calc
 from calc.devices import find_card
 from calc.graph import example
 from calc.simulate.pytorch import dynamic_shapes
+from tests.graph import graphs
 from tests.language_models.configs import model_of
 from tests.traces import check_at_sizes
 
@@ -71,9 +71,8 @@ def test_a_card_that_chooses_other_kernels_does_not_share_a_template(simulations
 
 
 def test_a_tensor_may_lose_an_axis_at_another_batch():
-    text = """<ir_version: 9, opset_import: ["": 18]>
-    squeezed (float[N, 1] x) => (float[N] y) { narrow = Squeeze(x)  y = Relu(narrow) }"""
-    check_at_sizes(calc.load(onnx.parser.parse_model(text).SerializeToString()), calc.Scenario(), batches(2, 3, 1, 4))
+    model = graphs.model("g (float[N, 1] x) => (float[N] y) { narrow = Squeeze(x)  y = Relu(narrow) }")
+    check_at_sizes(model, calc.Scenario(), batches(2, 3, 1, 4))
 
 
 @pytest.mark.parametrize("job", [{"generate": 20}, TRAIN | {"validation_batch": 3}], ids=["generate", "validate"])

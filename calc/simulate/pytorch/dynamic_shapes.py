@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import starmap
 from operator import attrgetter, eq
 from typing import Any
 
@@ -70,7 +71,7 @@ def _compile(
         given_tensors, given_specs = env.arguments
         symbolic_specs = _symbolic(given_specs, others)
         env.apply(eq, given_specs, env.lifted(symbolic_specs), guards=True)
-        tensors = dict(zip(network.shapes.tensors, map(cache(_tensor_info), symbolic_specs), strict=True))
+        tensors = dict(zip(network.shapes.tensors, starmap(cache(TensorInfo), symbolic_specs), strict=True))
         env.lift_as(tensors, given_tensors)
         env.lift_as(network.architecture, network.architecture)
         symbolic = replace(network, shapes=replace(network.shapes, tensors=tensors))
@@ -101,7 +102,3 @@ def _extent_of(specs: Specs, index: int, axis: int) -> int:
     """0 where the tensor has lost that axis. The guard on the specs then fails."""
     shape = specs[index][0]
     return shape[axis] if axis < len(shape) else 0
-
-
-def _tensor_info(spec: Spec) -> TensorInfo:
-    return TensorInfo(*spec)
