@@ -9,23 +9,23 @@ The names here are the public interface. They are imported on first use, so that
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from calc.errors import Error
+from calc.core.errors import Error
 from calc.scenario import Scenario
 
 if TYPE_CHECKING:
     from calc.advice.searches.limits import largest_batch
-    from calc.capturing import capture
-    from calc.estimation import estimate, estimate_together
+    from calc.engine.estimation import estimate, estimate_together
+    from calc.engine.result import Estimate
     from calc.graph import load
     from calc.network.model import Model, sizes, tensors
-    from calc.result import Estimate
+    from calc.sources.capture.observing import capture
 
 _HOMES = {
-    "Estimate": "calc.result",
+    "Estimate": "calc.engine.result",
     "Model": "calc.network.model",
-    "capture": "calc.capturing",
-    "estimate": "calc.estimation",
-    "estimate_together": "calc.estimation",
+    "capture": "calc.sources.capture.observing",
+    "estimate": "calc.engine.estimation",
+    "estimate_together": "calc.engine.estimation",
     "largest_batch": "calc.advice.searches.limits",
     "load": "calc.graph",
     "sizes": "calc.network.model",

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from calc.errors import Error
-from calc.result import Estimate
-from calc.text import printable
-from calc.units import format_shape
+from calc.core.errors import Error
+from calc.core.text import printable
+from calc.core.units import format_shape
+from calc.engine.result import Estimate
 
 Row = Mapping[str, Any]
 

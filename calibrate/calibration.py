@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 from typing import TypeVar
 
 from calc.devices import Correction
-from calc.devices.measured_rates import impossibilities
-from calc.devices.profile import Profile
-from calc.devices.records import MeasuredConvolution, MeasuredRecurrence, Run, TimedKernel
-from calc.devices.store import save, writing
-from calc.devices.workspace import Workspaces
+from calc.devices.kernels.workspace import Workspaces
+from calc.devices.profiles.measured_rates import impossibilities
+from calc.devices.profiles.profile import Profile
+from calc.devices.profiles.records import MeasuredConvolution, MeasuredRecurrence, Run, TimedKernel
+from calc.devices.profiles.store import save, writing
 from calibrate.children import ChildFailed, Children
 from calibrate.fit import FEWEST_MODELS, fit
 from calibrate.frameworks import FRAMEWORKS

@@ -10,10 +10,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from calc.core.errors import Error
+from calc.core.text import counted
 from calc.devices import card_of, profile_folder, stored
-from calc.devices.store import save_unless_outdated
-from calc.errors import Error
-from calc.text import counted
+from calc.devices.profiles.store import save_unless_outdated
 from calibrate import exchange, report
 from calibrate.calibration import Calibration, Failure
 from calibrate.check import report as check_report

@@ -11,10 +11,10 @@ from typing import NoReturn
 
 from filelock import FileLock, Timeout
 
+from calc.core.errors import Error
 from calc.devices import nvml, profile_folder, stored
-from calc.devices.profile import Profile
-from calc.devices.store import writing
-from calc.errors import Error
+from calc.devices.profiles.profile import Profile
+from calc.devices.profiles.store import writing
 from calibrate.calibration import Calibration, Failure
 from calibrate.children import Children
 from calibrate.interpreter import Interpreter

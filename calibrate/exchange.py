@@ -4,12 +4,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from calc.core.errors import Error
+from calc.core.units import MIB
 from calc.devices import calibration_command, profile_folder, stored
 from calc.devices.names import spelling
-from calc.devices.profile import DamagedProfile, NewerProfile, Profile, parse_profiles
-from calc.devices.store import write_atomically
-from calc.errors import Error
-from calc.units import MIB
+from calc.devices.profiles.profile import DamagedProfile, NewerProfile, Profile, parse_profiles
+from calc.devices.profiles.store import write_atomically
 
 _LARGEST_FILE_BYTES = 256 * MIB  # about a thousand profiles
 

@@ -9,7 +9,7 @@ from calc.devices import Card, Correction
 from calc.devices.correction import Margin
 from calc.devices.defaults import default_correction, simulation_margin
 from calc.devices.lookup import as_listed
-from calc.devices.records import JudgedRun, Run, Terms
+from calc.devices.profiles.records import JudgedRun, Run, Terms
 from calibrate.graphs import predict
 from calibrate.messages import Workload
 
@@ -18,7 +18,7 @@ _LEAST_APART = 0.2  # in simulated bytes: between closer runs, the slope is most
 
 
 @dataclass(frozen=True)
-class Point:
+class Observation:
     run: Run
     simulated_bytes: int  # what the factor applies to: the reserved peak, or on the host the allocated one
     before_bytes: int
@@ -31,7 +31,7 @@ class Line:
     context_bytes: int
     factor: float
 
-    def at(self, point: Point) -> int:
+    def at(self, point: Observation) -> int:
         return self.context_bytes + round(self.factor * point.simulated_bytes)
 
 
@@ -50,7 +50,7 @@ def fit(
     return modes, judged
 
 
-def fit_points(points: Sequence[Point], least_margin: float) -> tuple[Terms, list[int]]:
+def fit_points(points: Sequence[Observation], least_margin: float) -> tuple[Terms, list[int]]:
     """The terms, and for each point the prediction of a fit without its model. The worst misses set the range."""
     lines = [_line([other for other in points if other.run.model != point.run.model]) for point in points]
     context_misses, factor_misses = [], []
@@ -70,7 +70,9 @@ def fit_points(points: Sequence[Point], least_margin: float) -> tuple[Terms, lis
     return terms, [line.at(point) for line, point in zip(lines, points, strict=True)]
 
 
-def _with_base_margins(terms: Terms, points: Sequence[Point], lines: Sequence[Line], least_margin: float) -> Terms:
+def _with_base_margins(
+    terms: Terms, points: Sequence[Observation], lines: Sequence[Line], least_margin: float
+) -> Terms:
     """On the host a miss can't be laid on the base or on the tensors, so both widen by the worst share of the whole."""
     misses = [point.run.process_bytes / line.at(point) - 1 for line, point in zip(lines, points, strict=True)]
 
@@ -81,18 +83,18 @@ def _with_base_margins(terms: Terms, points: Sequence[Point], lines: Sequence[Li
     return terms.model_copy(update={"below": margin(-1), "above": margin(+1)})
 
 
-def _point(run: Run, card: Card, allocator: str, workspaces: Correction) -> Point:
+def _point(run: Run, card: Card, allocator: str, workspaces: Correction) -> Observation:
     workload = Workload(run.model, run.mode, run.precision, run.batch, allocator)
     default = default_correction(as_listed(card), allocator, run.mode)
     before = predict(workload, card, replace(default, capacity_bytes=None, torch_version=workspaces.torch_version))
-    return Point(run, predict(workload, card, workspaces).process_bytes, before.process_bytes)
+    return Observation(run, predict(workload, card, workspaces).process_bytes, before.process_bytes)
 
 
 def _context(run: Run) -> int | None:
     return None if run.reserved_bytes is None else run.process_bytes - run.reserved_bytes
 
 
-def _line(points: Sequence[Point]) -> Line:
+def _line(points: Sequence[Observation]) -> Line:
     """Medians throughout, so that one disturbed run or one odd model moves nothing."""
     contexts = [context for point in points if (context := _context(point.run)) is not None]
     if contexts:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import onnx
 
-from calc.bundled import DATA
+from calc.core.bundled import DATA
 from calc.devices import Card, Correction
-from calc.estimation import estimate_on
+from calc.engine.estimation import estimate_on
+from calc.engine.result import Estimate
 from calc.graph import load
 from calc.network.model import Model
-from calc.result import Estimate
 from calc.scenario import Scenario
 from calibrate.messages import Workload
 from calibrate.references import JOBS

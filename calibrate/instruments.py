@@ -8,9 +8,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import psutil
 
+from calc.core.units import MIB
 from calc.devices import nvml
-from calc.devices.records import MeasuredConvolution, MeasuredRecurrence, Run, TimedKernel
-from calc.units import MIB
+from calc.devices.profiles.records import MeasuredConvolution, MeasuredRecurrence, Run, TimedKernel
 from calibrate.children import ChildFailed, Children
 from calibrate.frameworks import ALLOCATOR_SETTINGS, FRAMEWORKS
 from calibrate.graphs import with_zero_weights

@@ -10,7 +10,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from calc.errors import Error
+from calc.core.errors import Error
 
 OLDEST_PYTHON = (3, 10)  # that the modules which children import are written for
 _PATIENCE_SECONDS = 60

@@ -2,7 +2,7 @@
 
 They have no dropout, and keep in variables only what the simulator expects, so their ONNX graphs tell the whole
 story: whatever a measurement adds to the estimate comes from the device. After a change, run
-`python -m tests.tools.export_references`.
+`python -m data.scripts.export_references`.
 """
 
 from collections.abc import Callable

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from itertools import product
 
+from calc.core.units import GIB, MIB
 from calc.devices import Card, Correction
-from calc.units import GIB, MIB
 from calibrate.frameworks import FRAMEWORKS
 from calibrate.graphs import predict
 from calibrate.messages import Workload

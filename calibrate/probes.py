@@ -4,8 +4,8 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from calc.devices.records import MeasuredConvolution
-from calc.units import MIB
+from calc.core.units import MIB
+from calc.devices.profiles.records import MeasuredConvolution
 from calibrate.messages import Probe, RecurrentProbe
 
 Kernel = tuple[int, int, int]  # size, stride, dilation

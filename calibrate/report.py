@@ -8,10 +8,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsed
 from rich.progress import Progress as Bars
 from rich.table import Table
 
+from calc.core.units import format_amount, format_bytes
 from calc.devices.correction import Margin
-from calc.devices.profile import Profile
-from calc.devices.work import Kind
-from calc.units import format_amount, format_bytes
+from calc.devices.kernels.work import KernelKind
+from calc.devices.profiles.profile import Profile
 from calibrate.calibration import Failure, Progress
 
 
@@ -51,7 +51,7 @@ def show_profile(profile: Profile, out: Console) -> None:
     if cells := sorted({recurrence.cell for recurrence in profile.recurrences}):
         out.print(f"recurrent layers: {', '.join(cells)} measured")
     if rates := profile.rates:
-        products = ((work.dtype, rate) for work, rate in rates.operations.items() if work.kind == Kind.PRODUCT and rate)
+        products = ((work.dtype, rate) for work, rate in rates.flops.items() if work.kind == KernelKind.GEMM and rate)
         tflops = ", ".join(f"{format_amount(rate / 1e12)} in {dtype}" for dtype, rate in products if dtype.floating)
         copies, launch = format_amount(rates.bytes / 1e9), format_amount(rates.launch_seconds * 1e6)
         out.print(f"rates: copies {copies} GB/s; a launch {launch} microseconds; TFLOPS of products {tflops}")

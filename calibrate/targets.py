@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 
+from calc.core.errors import Error, did_you_mean
+from calc.core.units import parse_version
 from calc.devices import HOST, LocalCard, local_cards, nvml
 from calc.devices.catalogue import host, usual_threads
 from calc.devices.names import spelling
-from calc.devices.records import Device
-from calc.errors import Error, did_you_mean
-from calc.units import parse_version
+from calc.devices.profiles.records import Device
 from calibrate.children import ChildFailed, Children
 from calibrate.frameworks import FRAMEWORKS, PYTORCH, Framework
 from calibrate.interpreter import Interpreter

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from calc.core.units import GIB, MIB, format_bytes
 from calc.devices.nvml import Holder, LocalCard, read_card
-from calc.units import GIB, MIB, format_bytes
 
 # The most utilisation, in percent, and the largest share of its memory that a card without a job shows. A job that NVML
 # doesn't list shows only by these. A desktop is no job, but with a browser and a video it takes much of both.

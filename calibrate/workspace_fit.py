@@ -7,8 +7,8 @@ from itertools import combinations
 import numpy
 from numpy.typing import NDArray
 
-from calc.devices.convolution import Convolution
-from calc.devices.workspace import Kind, Rule, terms
+from calc.devices.kernels.convolution import Convolution
+from calc.devices.kernels.workspace import ConvolutionClass, Rule, terms
 
 _CLOSE_ENOUGH = 0.002  # of the workspaces' size
 _WORTH_A_TERM = 0.5  # one more term has to halve the error, since a kind has only a few measurements
@@ -19,7 +19,7 @@ Vector = NDArray[numpy.float64]
 def fit_rules(measured: Iterable[tuple[Convolution, int]]) -> tuple[Rule, ...]:
     by_kind = defaultdict(list)
     for call, size in measured:
-        by_kind[Kind.of(call)].append((*terms(call), size))
+        by_kind[ConvolutionClass.of(call)].append((*terms(call), size))
     tables = {kind: numpy.array(rows, numpy.float64) for kind, rows in by_kind.items()}
     return tuple(Rule(kind, *_multiples(table[:, :-1], table[:, -1])) for kind, table in tables.items())
 

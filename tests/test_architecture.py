@@ -11,28 +11,16 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # Each may import from itself and from those above it. docs/architecture.md has the same table.
 LEVELS = [
-    (
-        "calc.errors",
-        "calc.notes",
-        "calc.doubts",
-        "calc.dtypes",
-        "calc.units",
-        "calc.thousands",
-        "calc.text",
-        "calc.scenario",
-        "calc.bundled",
-        "calc.gc_pause",
-        "calc.memo",
-        "calc.symbolic",
-    ),
+    ("calc.core",),
+    ("calc.scenario",),
     ("calc.devices",),
     ("calc.traces",),
     ("calc.allocators",),
     ("calc.network",),
+    ("calc.sources",),
     ("calc.graph",),
-    ("calc.capturing",),
-    ("calc.simulate",),
-    ("calc.timing", "calc.result", "calc.evaluation", "calc.serving", "calc.estimation"),
+    ("calc.runtimes",),
+    ("calc.engine",),
     ("calc.tables",),
     ("calc.advice",),
     ("calc",),  # the public names
@@ -40,7 +28,7 @@ LEVELS = [
     ("calibrate",),
 ]
 ONLY_IN = {
-    "torch": ("calc.capturing", "calibrate"),
+    "torch": ("calc.sources.capture.observing", "calibrate"),
     "streamlit": ("calc.ui", "calc.app"),
     "pandas": ("calc.ui",),
     "altair": ("calc.ui",),
@@ -96,7 +84,12 @@ def test_no_files_import_each_other_in_a_circle():
 
 
 def test_the_stages_of_a_graph_import_only_earlier_ones():
-    stages = ["calc.graph.reading", "calc.graph.shapes", "calc.graph.resizing", "calc.graph.recovery"]
+    stages = [
+        "calc.sources.onnx.reading",
+        "calc.sources.onnx.shapes",
+        "calc.sources.onnx.resizing",
+        "calc.sources.onnx.recovery",
+    ]
     assert not [
         f"{module} imports {imported}"
         for at, stage in enumerate(stages)

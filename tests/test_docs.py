@@ -105,11 +105,11 @@ def users_variables(snippet):
         model(torch.ones(2, 4))
         return {"model": model}
     if "Mismatch" in snippet:
-        from calc.graph.shapes.rules import neural
+        from calc.sources.onnx.shapes.rules import neural
 
         return vars(neural) | {"rule": lambda _: lambda function: function}
     if "@rule" in snippet:
-        from calc.simulate.pytorch.rules import elementwise
+        from calc.runtimes.pytorch.rules import elementwise
 
         return vars(elementwise) | {"rule": lambda _: lambda function: function}
     if "setting(" in snippet:

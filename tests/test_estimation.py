@@ -11,11 +11,11 @@ from hypothesis import strategies as some
 from torch import nn
 
 import calc
+from calc.core.units import GIB, MIB
 from calc.graph import example, mlp
 from calc.network.draft import Draft
 from calc.scenario import CHOICES
 from calc.traces.events import Part
-from calc.units import GIB, MIB
 from tests.graph import graphs
 from tests.pytorch_sim.export import export
 from tests.traces import traced

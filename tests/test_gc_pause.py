@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from calc.gc_pause import gc_paused
+from calc.core.gc_pause import gc_paused
 
 
 @pytest.fixture(autouse=True)

@@ -34,7 +34,8 @@ def files_under(folder):
 
 def test_everything_ships_and_data_is_inside_calc(installed):
     for folder, place in SHIPPED.items():
-        assert files_under(ROOT / folder) <= files_under(installed / place)
+        shipped = {path for path in files_under(ROOT / folder) if path.parts[0] not in ("scripts", "measured")}
+        assert shipped == {path for path in files_under(installed / place) if path.parts[0] != "data"}
     assert {path.name for path in installed.iterdir() if path.suffix != ".dist-info"} == {"calc", "calibrate"}
 
 

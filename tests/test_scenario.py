@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import calc
+from calc.core.units import GIB, MIB, format_bytes, parse_bytes, parse_shape
 from calc.scenario import SETTINGS, STAGES, Group, Setting
 from calc.scenario.kinds import Fraction, Text
-from calc.units import GIB, MIB, format_bytes, parse_bytes, parse_shape
 
 
 @pytest.mark.parametrize(

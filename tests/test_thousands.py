@@ -4,8 +4,8 @@ import pytest
 
 import calc
 from calc.cli.inputs import values_from
+from calc.core.units import GIB, MIB
 from calc.graph import mlp
-from calc.units import GIB, MIB
 
 
 def read(field, text):

@@ -10,9 +10,9 @@ import calc
 from calc import advice, tables
 from calc.cli import main
 from calc.devices import cards
-from calc.devices.rates import published_peaks
-from calc.devices.store import save
-from calc.devices.work import ARITHMETIC
+from calc.devices.kernels.rates import published_peaks
+from calc.devices.kernels.work import ARITHMETIC
+from calc.devices.profiles.store import save
 from calc.graph import example, mlp
 from calibrate.check.predictions import Predictor
 from calibrate.interpreter import find_interpreter

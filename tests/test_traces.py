@@ -11,10 +11,10 @@ import calc
 from calc.allocators import replay
 from calc.devices import Correction, cards
 from calc.devices.hardware import Hardware
-from calc.evaluation import workspace_sizes
+from calc.engine.evaluation import workspace_sizes
 from calc.graph import example
-from calc.simulate import pytorch
-from calc.simulate.tracing import trace_of
+from calc.runtimes import pytorch
+from calc.runtimes.tracing import trace_of
 from calc.traces.recorder import recorded
 
 TRAIN = {"mode": "train"}
@@ -44,7 +44,7 @@ def spelt_out(trace):
 def test_an_abridged_network_gives_the_whole_ones_events_and_tables(name, job):
     scenario = calc.Scenario(batch=3, **job)
     network = loaded(name).network(scenario)
-    short, whole = pytorch.trace(network, scenario), pytorch.trace(replace(network, abridged=None), scenario)
+    short, whole = pytorch.trace(network, scenario), pytorch.trace(replace(network, repeated_blocks=None), scenario)
     assert 2 * len(short.devices[0].buffers.sizes) < len(whole.devices[0].buffers.sizes)
     assert spelt_out(short) == spelt_out(whole)
     assert (short.layers(), short.weights(), short.notes) == (whole.layers(), whole.weights(), whole.notes)
@@ -53,8 +53,8 @@ def test_an_abridged_network_gives_the_whole_ones_events_and_tables(name, job):
 def test_units_that_differ_in_their_events_are_all_simulated():
     scenario = calc.Scenario(forget_no_grad=True)  # the tape is dropped from its end, in no block's order
     network = loaded("gpt2").network(scenario)
-    assert network.abridged
-    short, whole = pytorch.trace(network, scenario), pytorch.trace(replace(network, abridged=None), scenario)
+    assert network.repeated_blocks
+    short, whole = pytorch.trace(network, scenario), pytorch.trace(replace(network, repeated_blocks=None), scenario)
     assert spelt_out(short) == spelt_out(whole)
 
 

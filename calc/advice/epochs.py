@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from math import floor, log10
 
 from calc.advice.diagnosis.dataset import sample_count
-from calc.errors import Error
-from calc.result import Estimate
-from calc.text import counted
-from calc.units import format_seconds
+from calc.core.errors import Error
+from calc.core.text import counted
+from calc.core.units import format_seconds
+from calc.engine.result import Estimate
 
 _CURRENCY = r"[$€£¥₹₩]|[A-Za-z]{3}"
 _PER_HOUR = r" ?(?:/|per |an ) ?(?:hour|hr|h)"

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 
-from calc.errors import Error
-from calc.estimation import WhenToDoubt, estimate_together, probe_together
-from calc.evaluation import Probe
+from calc.core.errors import Error
+from calc.core.units import parse_bytes
+from calc.engine.estimation import WhenWorstCase, estimate_together, probe_together
+from calc.engine.evaluation import Probe
+from calc.engine.result import Estimate
 from calc.network.model import Model, at_sizes
-from calc.result import Estimate
 from calc.scenario import MOST_BYTES, Scenario
-from calc.units import parse_bytes
 
 Beside = Sequence[tuple[Model, Scenario]]  # other models in the same process; advice leaves their settings alone
 Progress = Callable[[int, int], None]  # called with the steps done, and the steps in all
@@ -21,7 +21,7 @@ def no_progress(done: int, total: int) -> None:
     pass
 
 
-def estimate_beside(model: Model, scenario: Scenario, beside: Beside, doubts: WhenToDoubt = "always") -> Estimate:
+def estimate_beside(model: Model, scenario: Scenario, beside: Beside, doubts: WhenWorstCase = "always") -> Estimate:
     return estimate_together(_in_one_process(model, scenario, beside), doubts=doubts)
 
 
@@ -40,7 +40,7 @@ class Estimator:
     def __call__(self, scenario: Scenario) -> Estimate:
         return estimate_beside(self.model, scenario, self.beside)
 
-    def without_doubts(self, scenario: Scenario) -> Estimate:
+    def without_worst_case(self, scenario: Scenario) -> Estimate:
         """Right about everything but the upper end of the range, and so `tight`."""
         return estimate_beside(self.model, scenario, self.beside, doubts="never")
 

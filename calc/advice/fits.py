@@ -6,13 +6,13 @@ from functools import cache
 
 from calc.advice.estimator import Estimator, Progress, no_progress
 from calc.advice.searches.cards import has_bf16
+from calc.core.errors import Error
+from calc.core.text import counted
 from calc.devices import HOST, Card, find_card
-from calc.errors import Error
+from calc.engine.serving import runs_vllm
 from calc.graph import example, gallery, gallery_names
-from calc.graph.configs.model import LanguageModel
 from calc.scenario import Scenario
-from calc.serving import runs_vllm
-from calc.text import counted
+from calc.sources.transformers.model import LanguageModel
 
 SHORTEST_SERVED, SHORTEST_TUNED = 4096, 1024  # tokens: a way that leaves room for fewer is of little use
 HOW_IT_IS_RUN = (
@@ -94,7 +94,7 @@ def _ways_to_tune(place: Scenario, card: Card | None, quantised: bool) -> dict[s
 
 
 def _mildest(model: LanguageModel, ways: dict[str, Scenario], shortest: int) -> Way | None:
-    most = model.decoder.positions
+    most = model.decoder.max_position_embeddings
     lengths = [*(length for length in _LENGTHS if shortest <= length < most), most]
 
     @cache

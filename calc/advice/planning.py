@@ -7,8 +7,8 @@ from calc.advice.remedy.ranking import Remedies, remedies
 from calc.advice.searches.cards import CardComparison, compare_cards
 from calc.advice.searches.limits import Limit, limit
 from calc.advice.searches.sizes import adjustable_sizes
+from calc.engine.result import Estimate
 from calc.network.model import Model
-from calc.result import Estimate
 from calc.scenario import Scenario
 
 _STEPS = 300  # of progress: a hundred each for the limits, the remedies and the cards

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from bisect import bisect_left
 
 from calc.allocators.best_fit import BestFit, Block, Pool
-from calc.units import MIB
+from calc.core.units import MIB
 
 GRANULE = 256
 MOST_DEAD_BYTES = 128 * MIB  # in one block

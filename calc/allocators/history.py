@@ -13,7 +13,7 @@ from calc.traces.requests import Requests
 from calc.traces.stretches import numbers_of, summable
 
 
-class Point(NamedTuple):
+class TimelinePoint(NamedTuple):
     moment: Moment
     parts: Mapping[str, int]  # allocated bytes for each Part
     reserved_bytes: int
@@ -57,20 +57,20 @@ class History:
     def reserved_bytes(self) -> int:
         return max(self.levels.values())
 
-    def peak(self, layer_names: Sequence[str]) -> Point:
+    def peak(self, layer_names: Sequence[str]) -> TimelinePoint:
         """The first moment at which the most is allocated."""
         totals = dict.fromkeys(Part, 0)
         if not self.changes:
-            return Point(Moment(0, Phase.LOAD), _by_name(totals), 0)
+            return TimelinePoint(Moment(0, Phase.LOAD), _by_name(totals), 0)
         events = self.requests.events(self.repetitions)[: int(self._allocated.argmax()) + 1]
         parts = self.requests.buffers.parts
         held = np.zeros(len(parts), self._steps.dtype)
         np.add.at(held, numbers_of(events) % len(parts), self._steps[: len(events)])
         for part, size in zip(parts, held.tolist(), strict=True):
             totals[part] += size
-        return Point(decode(int(events[-1, 1]), layer_names), _by_name(totals), self.reserved_bytes)
+        return TimelinePoint(decode(int(events[-1, 1]), layer_names), _by_name(totals), self.reserved_bytes)
 
-    def timeline(self, step: int, layer_names: Sequence[str]) -> list[Point]:
+    def timeline(self, step: int, layer_names: Sequence[str]) -> list[TimelinePoint]:
         return [fullest for fullest, _ in self._moments(layer_names) if fullest.moment.step == step]
 
     def during_forward(self, step: int, layer_names: Sequence[str]) -> dict[str, tuple[int, int]]:
@@ -88,7 +88,7 @@ class History:
                 break
         return found
 
-    def _moments(self, layer_names: Sequence[str]) -> Iterator[tuple[Point, int]]:
+    def _moments(self, layer_names: Sequence[str]) -> Iterator[tuple[TimelinePoint, int]]:
         """Each stretch of events with one moment: its fullest point, and the bytes that it leaves allocated."""
         parts = dict.fromkeys(map(str, Part), 0)
         fullest, most, before = None, 0, 0
@@ -100,10 +100,10 @@ class History:
                 yield fullest, before
                 fullest = None
             if fullest is None and frees:
-                fullest, most = Point(moment, parts.copy(), reserved), before
+                fullest, most = TimelinePoint(moment, parts.copy(), reserved), before
             parts[kinds[row]] += allocated - before
             if fullest is None or allocated > most:
-                fullest, most = Point(moment, parts.copy(), reserved), allocated
+                fullest, most = TimelinePoint(moment, parts.copy(), reserved), allocated
             before = allocated
         if fullest:
             yield fullest, before

@@ -8,7 +8,7 @@ from math import inf
 
 from calc.allocators.allocator import Ledger, round_up
 from calc.allocators.best_fit import BestFit, Block, Pool
-from calc.units import MIB
+from calc.core.units import MIB
 
 GRANULE = 512
 LARGEST_SMALL = MIB

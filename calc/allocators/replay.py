@@ -29,16 +29,16 @@ def replay(requests: Requests, allocator: str, capacity: int | None = None) -> H
     A steady step that reserves nothing leaves the allocator as it found it, so the steps after that are not replayed.
     """
     memory, ledger = ALLOCATORS[allocator](capacity), Ledger(requests)
-    opening, steady = requests.opening[:, 0].tolist(), requests.steady[:, 0].tolist()
-    fits = memory.run(opening[: requests.emptied_at], ledger)
+    warm_up, steady_state = requests.warm_up[:, 0].tolist(), requests.steady_state[:, 0].tolist()
+    fits = memory.run(warm_up[: requests.emptied_at], ledger)
     if requests.emptied_at:
         memory.release()
         ledger.levels[len(ledger.changes)] = memory.reserved
-    fits = fits and memory.run(opening[requests.emptied_at :], ledger)
+    fits = fits and memory.run(warm_up[requests.emptied_at :], ledger)
     levels = repeated = 0
     while fits and repeated < requests.repetitions and len(ledger.levels) > levels:
         levels, repeated = len(ledger.levels), repeated + 1
-        fits = memory.run(steady, ledger)
+        fits = memory.run(steady_state, ledger)
     return History(requests, ledger.changes, ledger.levels, repeated, fits, memory.alike)
 
 

@@ -1,8 +1,8 @@
 """TensorFlow's arena with memory growth on (xla/tsl/framework/bfc_allocator.cc). No measurement backs this one."""
 
 from calc.allocators.arena import GRANULE, Arena, doubled
-from calc.notes import Note
-from calc.units import GIB, MIB, format_bytes
+from calc.core.notes import Note
+from calc.core.units import GIB, MIB, format_bytes
 
 # What it leaves to the driver and its libraries (tensorflow/core/common_runtime/gpu/gpu_device.cc)
 LEFT_ON_A_SMALL_CARD = 225 * MIB

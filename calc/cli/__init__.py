@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import typer
 
 from calc.cli.commands import app
-from calc.errors import Error
-from calc.text import printable
+from calc.core.errors import Error
+from calc.core.text import printable
 
 BAD_INPUT, OUR_FAULT = 2, 70
 

@@ -11,10 +11,10 @@ from calc.cli import inputs
 from calc.cli.documents import document
 from calc.cli.flags import Settings
 from calc.cli.terminal import draw, progress_bar, write, write_json
+from calc.core.errors import Error, did_you_mean
 from calc.devices import cards
-from calc.errors import Error, did_you_mean
+from calc.engine.result import Estimate
 from calc.network.model import Model
-from calc.result import Estimate
 from calc.scenario import Scenario
 
 _TABLES = {"weights": tables.weight_table, "activations": tables.activation_table}

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from calc import load
-from calc.errors import Error
-from calc.graph.captured.model import CapturedModel
-from calc.text import printable
+from calc.core.errors import Error
+from calc.core.text import printable
+from calc.sources.capture.model import CapturedModel
 
 
 def capture_to_file(target: str, shapes: Sequence[str], on_meta: bool, output: str) -> int:
     _check(Path(output).expanduser())
-    from calc.capturing import capture, targets
+    from calc.sources.capture.observing import capture, targets
 
     with warnings.catch_warnings(record=True) as caught:
         module, arguments, keywords = targets.build(target, shapes, on_meta)

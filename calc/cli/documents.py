@@ -7,7 +7,7 @@ from typing import Any
 
 from calc.advice import CardComparison, CardRow
 from calc.devices import Card
-from calc.result import Estimate
+from calc.engine.result import Estimate
 from calc.scenario import Scenario
 
 _FIGURES = ("allocated_bytes", "reserved_bytes", "process_bytes", "low_bytes", "high_bytes", "fits", "verdict", "parts")

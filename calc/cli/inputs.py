@@ -13,12 +13,12 @@ from calc.advice import Beside, Reading, adjustable_sizes
 from calc.advice.diagnosis.pasted import LONGEST
 from calc.advice.searches.sweeps import MOST_POINTS
 from calc.cli.flags import Settings
-from calc.errors import Error, did_you_mean
-from calc.graph.configs.hub import is_hub_id
+from calc.core.errors import Error, did_you_mean
+from calc.core.thousands import ungroup_values
 from calc.network.model import Model
 from calc.scenario import SETTINGS, Scenario
 from calc.scenario.kinds import CardName, Count, ImageSize, LayerName, Memory, Text
-from calc.thousands import ungroup_values
+from calc.sources.transformers.hub import is_hub_id
 
 
 @dataclass(frozen=True)

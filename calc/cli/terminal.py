@@ -16,8 +16,8 @@ from rich.text import Text
 
 from calc import advice
 from calc.advice.reports.layout import Block, Bullets, Code, Grid, Heading, Paragraph
+from calc.core.text import printable
 from calc.scenario import SETTINGS
-from calc.text import printable
 
 _GAP = "  "
 _WIDEST_PROSE = 100

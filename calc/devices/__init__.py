@@ -1,11 +1,11 @@
 """The cards, and what each adds to a simulated job."""
 
 from calc.devices.card import HOST, Card
-from calc.devices.convolution import Convolution
 from calc.devices.correction import Correction
+from calc.devices.kernels.convolution import Convolution
 from calc.devices.lookup import calibration_command, card_of, cards, correction_for, find_card
 from calc.devices.nvml import LocalCard, local_cards
-from calc.devices.store import profile_folder, stored
+from calc.devices.profiles.store import profile_folder, stored
 
 __all__ = [
     "HOST",

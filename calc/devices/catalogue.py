@@ -6,9 +6,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from calc.bundled import DATA
+from calc.core.bundled import DATA
+from calc.core.units import MIB
 from calc.devices.card import HOST, Card
-from calc.units import MIB
 
 Row = dict[str, str]
 

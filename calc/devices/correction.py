@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from calc.devices.convolution import Convolution
-from calc.devices.rates import Rates
-from calc.devices.recurrence import Recurrence, RecurrentSpaces
-from calc.notes import Note
+from calc.core.notes import Note
+from calc.devices.kernels.convolution import Convolution
+from calc.devices.kernels.rates import Rates
+from calc.devices.kernels.recurrence import Recurrence, RecurrentSpaces
 
 _UNMEASURED = RecurrentSpaces()
 

@@ -1,16 +1,16 @@
-"""The correction for a device that nobody has calibrated. tests/tools/derive_defaults.py derives its figures."""
+"""The correction for a device that nobody has calibrated. data/scripts/derive_defaults.py derives its figures."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from calc.bundled import DATA
+from calc.core.bundled import DATA
+from calc.core.notes import Note
+from calc.core.units import GIB, MIB
 from calc.devices.card import HOST, Card
-from calc.devices.convolution import Convolution
 from calc.devices.correction import Correction, Margin
-from calc.notes import Note
-from calc.units import GIB, MIB
+from calc.devices.kernels.convolution import Convolution
 
 SHIPPED = DATA / "default_correction.json"
 

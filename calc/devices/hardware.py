@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from calc.core.units import MIB
 from calc.devices.card import Card
-from calc.units import MIB
 
 Feature = Literal["gpu", "maxwell", "volta", "ampere", "little shared memory", "cudnn attention"]
 

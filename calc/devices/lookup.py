@@ -8,19 +8,19 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from calc.core.errors import Error
+from calc.core.notes import Note
+from calc.core.units import GIB
 from calc.devices.card import HOST, Card
 from calc.devices.catalogue import catalogue, host
 from calc.devices.correction import Correction
 from calc.devices.defaults import default_correction
 from calc.devices.names import choose, matches, only, spelling
-from calc.devices.store import Stored, stored
-from calc.errors import Error
-from calc.notes import Note
+from calc.devices.profiles.store import StoredProfiles, stored
 from calc.scenario import Scenario
-from calc.units import GIB
 
 if TYPE_CHECKING:
-    from calc.devices.profile import Profile
+    from calc.devices.profiles.profile import Profile
 
 _SAME_MEMORY = 0.1  # error correction and drivers move a card's total by less; another model of it, by more
 
@@ -73,7 +73,7 @@ def calibration_command(card: Card | None = None) -> str:
 
 
 @lru_cache(256)
-def _find_card(typed: str, measured: bool, store: Stored) -> Card:
+def _find_card(typed: str, measured: bool, store: StoredProfiles) -> Card:
     if spelling(typed) == HOST:
         return next((card for card in _profiles_by_card(store) if card.id == HOST and measured), None) or host()
     if not measured and (listed := matches(typed, catalogue())):
@@ -89,7 +89,7 @@ def _find_card(typed: str, measured: bool, store: Stored) -> Card:
         raise
 
 
-def _one_of_that_name(typed: str, store: Stored) -> Card | None:
+def _one_of_that_name(typed: str, store: StoredProfiles) -> Card | None:
     """A calibrated card by nvidia-smi's name, brand and all: without its brand, that may be another card's id."""
     words = typed.casefold().split()
     named = [
@@ -100,16 +100,16 @@ def _one_of_that_name(typed: str, store: Stored) -> Card | None:
     return only(typed, named) if named else None
 
 
-def _gpus(store: Stored) -> tuple[Card, ...]:
+def _gpus(store: StoredProfiles) -> tuple[Card, ...]:
     return tuple(card for card in _profiles_by_card(store) if card.id != HOST)
 
 
-def _implausible(store: Stored) -> list[Profile]:
+def _implausible(store: StoredProfiles) -> list[Profile]:
     return [profile for profile in store.profiles if profile.implausibility]
 
 
 @lru_cache(4)
-def _profiles_by_card(store: Stored) -> Mapping[Card, list[Profile]]:
+def _profiles_by_card(store: StoredProfiles) -> Mapping[Card, list[Profile]]:
     """Each card with its profiles, the best first. A catalogue card that was measured takes the measured figures."""
     plausible = [profile for profile in store.profiles if not profile.implausibility]
     measured = [profile.device.card() for profile in plausible]
@@ -144,7 +144,7 @@ def _same_memory(one: Card, other: Card) -> bool:
 
 
 @lru_cache(1024)
-def _best_correction(card: Card, allocator: str, mode: str, store: Stored) -> Correction:
+def _best_correction(card: Card, allocator: str, mode: str, store: StoredProfiles) -> Correction:
     profiles = _profiles_by_card(store).get(card, [])
     own = [profile for profile in profiles if profile.allocator == allocator and mode in profile.modes]
     rates = next((profile.rates for profile in profiles if profile.rates), None)  # whatever its fit of memory is worth

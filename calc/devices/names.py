@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 
+from calc.core.errors import Error
+from calc.core.units import GIB
 from calc.devices.card import Card
-from calc.errors import Error
-from calc.units import GIB
 
 _BRANDS = re.compile(r"nvidia|geforce|tesla|generation|edition")
 _WORD = re.compile(

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from calc.errors import Error
+from calc.core.errors import Error
 
 T = TypeVar("T")
 

@@ -2,6 +2,6 @@
 
 from calc.graph.examples import example, from_hub, gallery, gallery_names
 from calc.graph.loading import load
-from calc.graph.perceptron import mlp
+from calc.sources.perceptron import mlp
 
 __all__ = ["example", "from_hub", "gallery", "gallery_names", "load", "mlp"]

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
-from calc.bundled import DATA
-from calc.errors import Error, did_you_mean
-from calc.graph.configs.hub import NotFetched, fetch_config, looks_like_id
+from calc.core.bundled import DATA
+from calc.core.errors import Error, did_you_mean
 from calc.graph.loading import load
 from calc.network.model import Model
+from calc.sources.transformers.hub import NotFetched, fetch_config, looks_like_id
 
 
 @cache

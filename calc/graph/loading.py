@@ -7,20 +7,20 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from calc.errors import Error, did_you_mean
-from calc.gc_pause import gc_paused
-from calc.graph.captured.file import from_onnx
-from calc.graph.captured.model import CapturedModel
-from calc.graph.configs.config import LARGEST_FILE, Config
-from calc.graph.configs.hub import fetch_config, is_hub_id
-from calc.graph.configs.model import LanguageModel
-from calc.graph.onnx_model import OnnxModel
-from calc.graph.reading import file_types
-from calc.graph.reading.builder import build, opset_versions
-from calc.graph.reading.stored_tensors import Store
-from calc.graph.reading.validation import damaged
-from calc.graph.reading.wire_format import Buffer, FileBuffer, Truncated, parse_without_weights
+from calc.core.errors import Error, did_you_mean
+from calc.core.gc_pause import gc_paused
 from calc.network.model import Model
+from calc.sources.capture.file import from_onnx
+from calc.sources.capture.model import CapturedModel
+from calc.sources.onnx.model import OnnxModel
+from calc.sources.onnx.reading import file_types
+from calc.sources.onnx.reading.builder import build, opset_versions
+from calc.sources.onnx.reading.stored_tensors import Store
+from calc.sources.onnx.reading.validation import damaged
+from calc.sources.onnx.reading.wire_format import Buffer, FileBuffer, Truncated, parse_without_weights
+from calc.sources.transformers.config import LARGEST_FILE, Config
+from calc.sources.transformers.hub import fetch_config, is_hub_id
+from calc.sources.transformers.model import LanguageModel
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from calc.errors import Error
+from calc.core.errors import Error
+from calc.core.notes import Note
 from calc.network.attention import before_repetition, spelt_out_attentions
 from calc.network.draft import Draft
 from calc.network.layers import Layer
 from calc.network.naming import last_named
-from calc.notes import Note
 
 _AFTER_LOGITS = frozenset({"Div", "Tanh", "Mul", "Add", "Cast", "Upcast"})  # soft-capping, a bias, a cast
 
@@ -30,7 +30,7 @@ def quantise(network: Draft, width: str) -> None:
         )
         return
     for name in (*(layer.inputs[1] for layer in inner_linears(network, "Quantisation shrinks")), *network.idle_linears):
-        network.stored[name] = replace(network.stored[name], frozen=True, quantised=width)
+        network.state_dict[name] = replace(network.state_dict[name], frozen=True, quantised=width)
     text = f"Linear weights but the last are {width}, laid out as bitsandbytes does."
     if network.of_kind("Experts"):
         text += " Experts are no Linear layers, and stay as they are."
@@ -67,7 +67,7 @@ def keep_cache(network: Draft, asked: bool | None) -> None:
             return
         text = "No KV cache is kept, as in the file. transformers keeps one unless it is given use_cache=False."
         network.notes.append(Note(text, guess=True, setting="kv_cache"))
-        if not network.doubts.suppose("a KV cache"):
+        if not network.assumptions.in_worst_case("a KV cache"):
             return
     replacements = {}
     for layer, operands in sites.items():

@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from calc.dtypes import DType
+from calc.core.dtypes import DType
+from calc.core.notes import Note
 from calc.network.calls import Invocation
-from calc.network.layers import Layer, Stored
-from calc.notes import Note
+from calc.network.layers import Layer, ParameterOrBuffer
 
 
 @dataclass(frozen=True, eq=False)
 class Architecture:
     layers: tuple[Layer, ...]
-    stored: Mapping[str, Stored]  # in the order of first use
+    state_dict: Mapping[str, ParameterOrBuffer]  # in the order of first use
     outputs: tuple[str, ...]
     releases: tuple[tuple[str, ...], ...]  # for each layer, the tensors that Python drops once it has run
     blocks: tuple[Invocation, ...]  # what checkpointing and sharding treat as units
@@ -25,7 +25,7 @@ class Architecture:
     scores: tuple[str, ...]  # a detector's outputs that hold a logit for each box and class
     loss: str | None  # the one that this kind of network usually trains with
     notes: tuple[Note, ...]
-    doubts: tuple[str, ...]  # the costlier readings that its source can't rule out
+    assumptions: tuple[str, ...]  # the costlier readings that its source can't rule out
     held: frozenset[str] = frozenset()  # outputs that no loss reads
     knows_lifetimes: bool = False  # no variable can hold a tensor for longer than `releases` says
     checkpoints_itself: bool = False  # its own code checkpoints the blocks

@@ -69,7 +69,7 @@ def _segments(network: Draft) -> list[Invocation]:
 
 def narrow_places(network: Draft) -> list[int]:
     """The indices of the weighted layers before which only one learnt activation is still needed."""
-    learnt = network.downstream(lambda name: name in network.stored and network.stored[name].dtype.floating)
+    learnt = network.downstream(lambda name: name in network.state_dict and network.state_dict[name].dtype.floating)
     last_use = {tensor: index for index, layer in enumerate(network.layers) for tensor in layer.inputs}
     live: set[str] = set()
     places: list[int] = []

@@ -12,17 +12,17 @@ from copy import copy
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from calc.doubts import Doubts
-from calc.dtypes import FLOAT32, DType, Shape
-from calc.errors import Error, did_you_mean
+from calc.core.assumptions import Assumptions
+from calc.core.dtypes import FLOAT32, DType, Shape
+from calc.core.errors import Error, did_you_mean
+from calc.core.notes import Note
+from calc.core.units import format_shape
 from calc.network.calls import Running, whole
 from calc.network.draft import Draft, Hold
-from calc.network.layers import NUMBER, Layer, Stored
+from calc.network.layers import NUMBER, Layer, ParameterOrBuffer
 from calc.network.model import Model
 from calc.network.shapes import Input, Shapes, Sizes, TensorInfo
-from calc.notes import Note
 from calc.scenario import Scenario
-from calc.units import format_shape
 
 Extent = int | str | Callable[[Sizes], int]  # a number, a field of Sizes, or a formula over them
 Extents = tuple[Extent, ...]
@@ -37,7 +37,7 @@ class Builder:
     def __init__(self, dtype: DType = FLOAT32) -> None:
         self.dtype = dtype  # of the weights
         self.layers: list[Layer] = []
-        self.stored: dict[str, Stored] = {}
+        self.state_dict: dict[str, ParameterOrBuffer] = {}
         self.tensors: dict[str, Symbolic] = {}
         self.inputs: list[str] = []
         self.outputs: tuple[str, ...] = ()
@@ -68,9 +68,9 @@ class Builder:
     def parameter(
         self, name: str, shape: Shape, dtype: DType | None = None, *, buffer: bool = False, **more: Any
     ) -> str:
-        """`more` are further fields of `Stored`."""
+        """`more` are further fields of `ParameterOrBuffer`."""
         path = self.path(name)
-        self.stored[path] = Stored(path, shape, dtype or self.dtype, parameter=not buffer, **more)
+        self.state_dict[path] = ParameterOrBuffer(path, shape, dtype or self.dtype, parameter=not buffer, **more)
         self.tensors[path] = Symbolic(shape, dtype or self.dtype)
         return path
 
@@ -166,7 +166,9 @@ def shapes_of(net: Builder, sizes: Sizes, notes: tuple[Note, ...] = (), branches
 
 def draft_of(net: Builder, shapes: Shapes, worst_case: bool) -> Draft:
     layers = [*map(copy, net.layers)]
-    return _Built(shapes, layers, dict(net.stored), net.outputs, doubts=Doubts(worst_case), locals=net.locals)
+    return _Built(
+        shapes, layers, dict(net.state_dict), net.outputs, assumptions=Assumptions(worst_case), locals=net.locals
+    )
 
 
 def inputs_of(net: Builder) -> tuple[Input, ...]:

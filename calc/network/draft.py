@@ -6,12 +6,12 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from calc.doubts import Doubts
-from calc.dtypes import DType, Shape
+from calc.core.assumptions import Assumptions
+from calc.core.dtypes import DType, Shape
+from calc.core.notes import Note
 from calc.network.calls import Invocation, Running
-from calc.network.layers import NUMBER, VIEWS, Layer, Stored
+from calc.network.layers import NUMBER, VIEWS, Layer, ParameterOrBuffer
 from calc.network.shapes import Shapes
-from calc.notes import Note
 
 Hold = tuple[str, int]  # a tensor, and the last layer to run before a variable lets go of it
 
@@ -20,10 +20,10 @@ Hold = tuple[str, int]  # a tensor, and the last layer to run before a variable 
 class Draft:
     shapes: Shapes  # at the model's default sizes, which need not be those of the job
     layers: list[Layer]
-    stored: dict[str, Stored]
+    state_dict: dict[str, ParameterOrBuffer]
     outputs: tuple[str, ...]
     notes: list[Note] = field(default_factory=list)
-    doubts: Doubts = field(default_factory=Doubts)
+    assumptions: Assumptions = field(default_factory=Assumptions)
     scores: tuple[str, ...] = ()  # a detector's outputs that hold a logit for each box and class
     loss: str | None = None  # the one that this kind of network usually trains with
     is_decoder: bool = False  # whether transformers would keep a KV cache for it
@@ -51,14 +51,17 @@ class Draft:
     def copied(self) -> Self:
         """One that can be rewritten while this stays as it is."""
         other = copy(self)
-        other.layers, other.stored, other.notes = [*map(copy, self.layers)], dict(self.stored), [*self.notes]
-        other.doubts, other.stand_ins = replace(self.doubts, readings=dict(self.doubts.readings)), dict(self.stand_ins)
+        other.layers, other.state_dict, other.notes = [*map(copy, self.layers)], dict(self.state_dict), [*self.notes]
+        other.assumptions, other.stand_ins = (
+            replace(self.assumptions, readings=dict(self.assumptions.readings)),
+            dict(self.stand_ins),
+        )
         other.prune()
         return other
 
     def freeze(self, tensors: Iterable[str]) -> None:
-        for name in self.stored.keys() & set(tensors):
-            self.stored[name] = replace(self.stored[name], frozen=True)
+        for name in self.state_dict.keys() & set(tensors):
+            self.state_dict[name] = replace(self.state_dict[name], frozen=True)
 
     def of_kind(self, *kinds: str) -> list[Layer]:
         present = [kind for kind in kinds if kind in self._by_kind]
@@ -78,7 +81,7 @@ class Draft:
         return self._consumers.get(tensor, ())
 
     def is_constant(self, tensor: str) -> bool:
-        return tensor in self.stored
+        return tensor in self.state_dict
 
     def is_scalar(self, tensor: str) -> bool:
         return tensor == NUMBER
@@ -106,11 +109,11 @@ class Draft:
     def stored_in_use(self) -> list[str]:
         """In the order of first use, which is nearly always the order in which a model declares them."""
         used = (*(tensor for layer in self.layers for tensor in layer.inputs), *self.outputs)
-        idle = (name for name, each in self.stored.items() if each.idle)
-        return [tensor for tensor in dict.fromkeys((*used, *idle)) if tensor in self.stored]
+        unused = (name for name, each in self.state_dict.items() if each.unused)
+        return [tensor for tensor in dict.fromkeys((*used, *unused)) if tensor in self.state_dict]
 
     def shape(self, tensor: str) -> Shape:
-        stored = self.stored.get(tensor)
+        stored = self.state_dict.get(tensor)
         return stored.shape if stored else self.shapes.tensors[self.original(tensor)].shape
 
     def original(self, tensor: str) -> str:
@@ -125,9 +128,9 @@ class Draft:
 
     def store(self, name: str, shape: Shape, dtype: DType, *, parameter: bool = True) -> str:
         """Add a tensor that the export dropped, under a name that is free."""
-        while name in self.stored or name in self.shapes.tensors:
+        while name in self.state_dict or name in self.shapes.tensors:
             name += "_"
-        self.stored[name] = Stored(name, shape, dtype, parameter)
+        self.state_dict[name] = ParameterOrBuffer(name, shape, dtype, parameter)
         return name
 
     def rewrite(self, replacements: Mapping[Layer, Sequence[Layer]], renames: Mapping[str, str] | None = None) -> None:

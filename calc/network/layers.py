@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from calc.dtypes import DType, Shape
+from calc.core.dtypes import DType, Shape
 
 OPAQUE = "unknown "  # before the operator's name, so that no rule matches
 NUMBER = ""  # stands among a layer's inputs for a Python number, or for an operand that is left out
@@ -72,7 +72,7 @@ class Layer:
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class ParameterOrBuffer:
     """A parameter or a buffer."""
 
     name: str
@@ -82,7 +82,7 @@ class Stored:
     frozen: bool = False
     quantised: str | None = None  # one of Scenario's `quantize`, or mxfp4
     block: int = 0  # quantised weights for each scale, where that is not the format's usual number
-    idle: bool = False  # it asks for a gradient, but the loss does not depend on it
+    unused: bool = False  # it asks for a gradient, but the loss does not depend on it
     keeps_type: bool = False  # it is not cast with the model
     merged_from: int = 0  # how many tensors the checkpoint has in its place, for each expert
 

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 
-from calc.dtypes import FLOAT32
-from calc.errors import Error, did_you_mean
+from calc.core.dtypes import FLOAT32
+from calc.core.errors import Error, did_you_mean
+from calc.core.notes import Note
+from calc.core.text import counted
 from calc.network.adaptations import inner_linears
 from calc.network.draft import Draft
 from calc.network.layers import NUMBER, Layer
-from calc.notes import Note
 from calc.scenario import ALL_LINEAR
-from calc.text import counted
 
 _LINEAR = {"outputs_axis": 0}
 
@@ -22,13 +22,13 @@ def add_lora(network: Draft, rank: int, targets: str | None, frozen: Iterable[st
     adapters = _Adapters(network, rank, names)
     linears = network.of_kind("Linear") if names else inner_linears(network, "LoRA adapts")
     left_out = {*frozen}
-    network.freeze(network.stored)
+    network.freeze(network.state_dict)
     chosen = [each for each in linears if adapters.wants(each.module or each.name) and each.inputs[1] not in left_out]
     network.append({layer: adapters.beside(layer) for layer in chosen})
     network.rewrite({layer: [adapters.merged_into(layer)] for layer in network.of_kind("Router", "Experts")})
     for name in network.idle_linears:
         if adapters.wants(name.removesuffix(".weight")):
-            adapters.pair(name, name.removesuffix(".weight"), *network.stored[name].shape, idle=True)
+            adapters.pair(name, name.removesuffix(".weight"), *network.state_dict[name].shape, unused=True)
     adapters.check_names()
     text = f"LoRA of rank {rank} trains beside {counted(len({each.inputs[1] for each in chosen}), 'Linear layer')}"
     if any(".lora_" in name for layer in network.of_kind("Experts") for name in layer.inputs):
@@ -60,19 +60,21 @@ class _Adapters:
             self.network.notes.append(Note(f"{text} PEFT passes over such a name.", setting="lora_targets"))
 
     def pair(
-        self, weight: str, module: str, outputs: int, inputs: int, copies: int = 1, *, idle: bool = False
+        self, weight: str, module: str, outputs: int, inputs: int, copies: int = 1, *, unused: bool = False
     ) -> tuple[str, str]:
         if weight not in self._pairs:
             network, rank = self.network, self.rank * copies
             down = network.store(f"{module}.lora_A.weight", (rank, inputs), FLOAT32)
             up = network.store(f"{module}.lora_B.weight", (outputs, rank), FLOAT32)
-            network.stored |= {name: replace(network.stored[name], keeps_type=True, idle=idle) for name in (down, up)}
+            network.state_dict |= {
+                name: replace(network.state_dict[name], keeps_type=True, unused=unused) for name in (down, up)
+            }
             self._pairs[weight] = down, up
         return self._pairs[weight]
 
     def beside(self, base: Layer) -> list[Layer]:
         """(result + B(A(x.float())) * scale).to(result.dtype). Beside quantised weights the cast comes first."""
-        weight, axis = self.network.stored[base.inputs[1]], base.attributes["outputs_axis"]
+        weight, axis = self.network.state_dict[base.inputs[1]], base.attributes["outputs_axis"]
         down, up = self.pair(weight.name, base.module or base.name, weight.shape[axis], weight.shape[1 - axis])
         layers: list[Layer] = []
 
@@ -94,7 +96,7 @@ class _Adapters:
         """Experts and routers hold bare parameters, which PEFT finds under the names that they had as Linear layers."""
         factors: list[str] = []
         for position, names in layer.attributes["once_linear"]:
-            weight = self.network.stored[layer.inputs[position]]
+            weight = self.network.state_dict[layer.inputs[position]]
             count = sum(self.wants(f"{layer.module.removesuffix('.' + name)}.{name}") for name in names)
             *experts, outputs, inputs = weight.shape
             module, copies = weight.name.removesuffix(".weight"), count * prod(experts)

@@ -5,16 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from calc.errors import Error
-from calc.memo import Memo
+from calc.core.errors import Error
+from calc.core.memo import Memo
+from calc.core.notes import Note
 from calc.network.adaptations import cut_after, freeze_through, keep_cache, keep_last_logits, quantise
 from calc.network.architecture import Architecture
 from calc.network.draft import Draft
 from calc.network.lora import add_lora
 from calc.network.network import Network, finish
-from calc.network.repeats import Abridged
+from calc.network.repeats import RepeatedBlocks
 from calc.network.shapes import Input, Shapes, Sizes, TensorInfo
-from calc.notes import Note
 from calc.scenario import NOTHING_FROZEN, Scenario
 
 _OVERRULED = ("batchnorm", "attention", "tied_embeddings", "dropout", "padding")  # what a source may hide
@@ -29,9 +29,8 @@ class Model(ABC):
         self.name, self.inputs, self.torch_version = name, inputs, torch_version
         self.simulated: Memo[Any] = Memo(64)  # what later stages have worked out about it
         self.replayed: Memo[Any] = Memo(8)  # these are large
-        self.templates: Memo[Any] = Memo(4)  # and these larger
         self._drafts: Memo[Draft] = Memo(8)
-        self._architectures: Memo[tuple[Architecture, Abridged | None]] = Memo(24)
+        self._architectures: Memo[tuple[Architecture, RepeatedBlocks | None]] = Memo(24)
 
     def __repr__(self) -> str:
         return f"Model(name={self.name!r})"
@@ -64,12 +63,12 @@ class Model(ABC):
         shapes = self.shapes(scenario)
         shapes_given = not scenario.shapes.keys() <= {*shapes.inputs}
 
-        def finished(worst: bool) -> tuple[Architecture, Abridged | None]:
+        def finished(worst: bool) -> tuple[Architecture, RepeatedBlocks | None]:
             key = shapes.branches, worst, shapes_given, scenario.key("network")
             return self._architectures.get(key, lambda: finish(self._adapted(shapes, scenario, worst, shapes_given)))
 
         # Where only the simulation has doubts, the likeliest network is the worst too.
-        return Network(*finished(worst_case and bool(finished(False)[0].doubts)), shapes, self.shapes, worst_case)
+        return Network(*finished(worst_case and bool(finished(False)[0].assumptions)), shapes, self.shapes, worst_case)
 
     def _adapted(self, shapes: Shapes, scenario: Scenario, worst_case: bool, shapes_given: bool) -> Draft:
         key = shapes.branches, worst_case, scenario.mode, *(getattr(scenario, name) for name in _OVERRULED)
@@ -81,7 +80,7 @@ class Model(ABC):
             cut_after(draft, scenario.cut)
         else:
             self.trim(draft, scenario, shapes_given)
-        frozen = [name for name, each in draft.stored.items() if not (each.trainable or each.quantised)]
+        frozen = [name for name, each in draft.state_dict.items() if not (each.trainable or each.quantised)]
         if scenario.quantize:
             quantise(draft, scenario.quantize)
         if scenario.lora:

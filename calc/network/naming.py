@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from calc.errors import Error, did_you_mean
+from calc.core.errors import Error, did_you_mean
 
 Named = tuple[str, Sequence[str], Sequence[str]]  # a layer's name, scope and outputs
 

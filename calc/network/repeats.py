@@ -14,7 +14,7 @@ _LEAST_WORTH_IT = 0.2  # of the layers: stretching the trace costs about as much
 
 
 @dataclass(frozen=True)
-class Abridged:
+class RepeatedBlocks:
     architecture: Architecture
     indices: Sequence[int]  # of each of its layers in the whole architecture
     repeats: Sequence[Repeat]
@@ -28,7 +28,7 @@ class Abridged:
         )
 
 
-def abridge(whole: Architecture, shapes: Shapes) -> Abridged | None:
+def find_repeated_blocks(whole: Architecture, shapes: Shapes) -> RepeatedBlocks | None:
     made_at = {name: index for index, layer in enumerate(whole.layers) for name in layer.outputs if name}
     repeats = [each for each in _repeats(whole, shapes, made_at) if _is_self_contained(whole, shapes, each)]
     left_out = {index for each in repeats for index in each.left_out}
@@ -52,7 +52,7 @@ def abridge(whole: Architecture, shapes: Shapes) -> Abridged | None:
     for each in repeats:
         for index in range(each.last, each.last + each.length):
             releases[position[index]] = [renames.get(name, name) for name in whole.releases[index]]
-    read = {name for layer in layers for name in layer.inputs} | (whole.stored.keys() - whole.readers.keys())
+    read = {name for layer in layers for name in layer.inputs} | (whole.state_dict.keys() - whole.readers.keys())
 
     def kept(blocks: Sequence[Invocation]) -> tuple[Invocation, ...]:
         spans = ((block, position[block.start]) for block in blocks if block.start not in left_out)
@@ -61,7 +61,7 @@ def abridge(whole: Architecture, shapes: Shapes) -> Abridged | None:
     short = replace(
         whole,
         layers=tuple(layers),
-        stored={name: each for name, each in whole.stored.items() if name in read or name in whole.outputs},
+        state_dict={name: each for name, each in whole.state_dict.items() if name in read or name in whole.outputs},
         outputs=tuple(name for name in whole.outputs if made_at.get(name) not in left_out),
         releases=tuple(map(tuple, releases)),
         blocks=kept(whole.blocks),
@@ -74,7 +74,7 @@ def abridge(whole: Architecture, shapes: Shapes) -> Abridged | None:
         )
         for each in repeats
     ]
-    return Abridged(short, indices, repeats, twins)
+    return RepeatedBlocks(short, indices, repeats, twins)
 
 
 def _repeats(whole: Architecture, shapes: Shapes, made_at: Mapping[str, int]) -> Iterator[Repeat]:
@@ -110,7 +110,7 @@ def _signature(whole: Architecture, shapes: Shapes, made_at: Mapping[str, int], 
     def role(name: str) -> Hashable:
         if (index := made_at.get(name, -1)) >= before:
             return index - span.start, whole.layers[index].outputs.index(name)
-        stored, readers = whole.stored.get(name), whole.readers.get(name)
+        stored, readers = whole.state_dict.get(name), whole.readers.get(name)
         if (stored or name in shapes.cache_inputs) and readers and readers[0] in span and readers[-1] in span:
             return own.setdefault(name, len(own)), replace(stored, name="") if stored else shapes.tensors[name]
         return name

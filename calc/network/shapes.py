@@ -8,10 +8,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from calc.dtypes import DType, Shape
-from calc.errors import Error
-from calc.notes import Note
-from calc.units import format_shape
+from calc.core.dtypes import DType, Shape
+from calc.core.errors import Error
+from calc.core.notes import Note
+from calc.core.units import format_shape
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,8 @@ from functools import cache
 from operator import attrgetter
 from typing import Any
 
-from calc.dtypes import FLOAT_TYPES, DType, Shape
-from calc.errors import Error
+from calc.core.dtypes import FLOAT_TYPES, DType, Shape
+from calc.core.errors import Error
 from calc.scenario.kinds import (
     CardName,
     Choice,

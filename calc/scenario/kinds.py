@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
-from calc.dtypes import Shape
-from calc.errors import Error, did_you_mean
-from calc.units import GIB, MIB, format_bytes, parse_bytes, parse_image, parse_shape, parse_version
+from calc.core.dtypes import Shape
+from calc.core.errors import Error, did_you_mean
+from calc.core.units import GIB, MIB, format_bytes, parse_bytes, parse_image, parse_shape, parse_version
 
 LARGEST_EXTENT = 2**31 - 1  # CUDA kernels index an axis with 32 bits
 MOST_BYTES = 2**60
@@ -19,7 +19,7 @@ MOST_BYTES = 2**60
 Condition = Mapping[str, Collection[Any]]  # the values that other fields must have, like {"mode": ("train",)}
 
 
-class Kind:
+class ValueKind:
     metavar: ClassVar[str]  # what its flag takes
 
     def read(self, name: str, typed: Any) -> Any:
@@ -30,7 +30,7 @@ class Kind:
         return str(value)
 
 
-class _Scalar(Kind):
+class _Scalar(ValueKind):
     """`_tidied` undoes people's spellings, pydantic checks type and bounds, and `_complaint` says why not."""
 
     def read(self, name: str, typed: Any) -> Any:
@@ -201,7 +201,7 @@ class CardName(Text):
         return "cpu" if isinstance(typed, str) and typed.strip().lower() == "cpu" else typed
 
 
-class TorchVersion(Kind):
+class TorchVersion(ValueKind):
     metavar = "X.Y"
 
     def read(self, name: str, typed: Any) -> str:
@@ -212,7 +212,7 @@ class TorchVersion(Kind):
         raise Error(f"{name} takes a release of PyTorch, like 2.13, not {typed!r}.")
 
 
-class ImageSize(Kind):
+class ImageSize(ValueKind):
     metavar = "[Dx]HxW"
     _side = Count()
 
@@ -227,7 +227,7 @@ class ImageSize(Kind):
         return _joined(value)
 
 
-class Shapes(Kind):
+class Shapes(ValueKind):
     """Shapes by tensor name."""
 
     metavar = "NAME=SHAPE"

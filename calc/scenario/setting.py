@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal, get_args
 
-from calc.errors import Error
-from calc.scenario.kinds import Choice, Condition, Kind, Switch
+from calc.core.errors import Error
+from calc.scenario.kinds import Choice, Condition, Switch, ValueKind
 
 Stage = Literal["sizes", "network", "trace", "card"]  # of an estimate, in order
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -28,7 +28,7 @@ class Group(Enum):
 
 @dataclass(frozen=True)
 class Setting:
-    kind: Kind
+    kind: ValueKind
     label: str
     help: str
     group: Group
@@ -85,7 +85,7 @@ class Setting:
             raise Error(_refusal(subject, self.name, failing[0], condition[failing[0]]))
 
 
-def setting(kind: Kind, label: str, help: str, group: Group, stage: Stage, **more: Any) -> Any:
+def setting(kind: ValueKind, label: str, help: str, group: Group, stage: Stage, **more: Any) -> Any:
     """A dataclass field that carries its Setting."""
     declared = Setting(kind, label, help, group, stage, **more)
     if isinstance(declared.default, dict):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, TypeAlias
 
-from calc.devices.convolution import Convolution
-from calc.devices.recurrence import Recurrence
-from calc.devices.reduction import Reduction
+from calc.devices.kernels.convolution import Convolution
+from calc.devices.kernels.recurrence import Recurrence
+from calc.devices.kernels.reduction import Reduction
 
 
 class Part(StrEnum):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from calc.devices.work import ARITHMETIC, Work
+from calc.devices.kernels.work import ARITHMETIC, Work
 from calc.traces.events import LAYER, PHASES, STEP, Phase
 from calc.traces.repeats import Repeat
 
@@ -21,7 +21,7 @@ class Columns(NamedTuple):
 
     works: Sequence[Work]  # each distinct one
     work: NDArray[np.int64]  # an index into those
-    operations: NDArray[np.float64]
+    flops: NDArray[np.float64]
     bytes: NDArray[np.float64]  # read and written
     times: NDArray[np.float64]  # that it runs in the step
     layer: NDArray[np.int64]  # -1 for the loss's and the optimizer's
@@ -31,7 +31,7 @@ class Columns(NamedTuple):
     @property
     def arithmetic(self) -> NDArray[np.float64]:
         """The operations of products, convolutions and attention, which is what PyTorch's FlopCounterMode counts."""
-        return np.where(np.array([work.kind in ARITHMETIC for work in self.works], bool)[self.work], self.operations, 0)
+        return np.where(np.array([work.kind in ARITHMETIC for work in self.works], bool)[self.work], self.flops, 0)
 
 
 @dataclass(eq=False)
@@ -75,7 +75,7 @@ class Kernels:
     def columns(self) -> Columns:
         moments, numbers = np.array(self.log[::_FIELDS], np.int64), dict[Work, int]()
         work = np.array([numbers.setdefault(each, len(numbers)) for each in self.log[1::_FIELDS]], np.int64)
-        operations, moved = (np.array(self.log[at::_FIELDS], np.float64) for at in (2, 3))
+        flops, moved = (np.array(self.log[at::_FIELDS], np.float64) for at in (2, 3))
         layer, phase, times = moments // LAYER - 1, moments % STEP, np.ones(len(moments))
         units = [(range(each.last, each.last + each.length), each.count - 1) for each in self._repeats]
         for layers, runs in (*self._layer_runs.items(), *units):
@@ -86,4 +86,4 @@ class Kernels:
         layer[phase == PHASES.index(Phase.OPTIMIZER)] = -1
         waits = [row for stretch in self._stretches for row in stretch[:2] if row < len(moments)]
         passes = np.union1d(np.flatnonzero(np.diff(phase, prepend=-1)), np.array(waits, np.int64))
-        return Columns([*numbers], work, operations, moved, times, layer, passes, np.isin(passes, waits))
+        return Columns([*numbers], work, flops, moved, times, layer, passes, np.isin(passes, waits))

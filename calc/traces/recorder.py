@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from calc.devices.work import Work
+from calc.devices.kernels.work import Work
 from calc.traces.events import LAYER, STEP, Buffer, Event, Part, Phase, Workspace, encode
 from calc.traces.kernels import Kernels
 from calc.traces.repeats import Repeat, with_repeats
@@ -51,7 +51,7 @@ class Recorder:
 
     def request(self, size: int | Workspace, gpu: int) -> int:
         """A temporary, whose size may be left to the card."""
-        if not isinstance(size, Workspace):
+        if isinstance(size, int):
             return self.allocate(size, Part.TEMPORARIES, gpu)
         number = self.allocate(0, Part.TEMPORARIES, gpu)
         self.buffers.workspaces[number] = size
@@ -64,9 +64,9 @@ class Recorder:
         for number in reversed(numbers):
             self.free(number, gpu)
 
-    def launch(self, work: Work, operations: float, moved: float) -> None:
+    def launch(self, work: Work, flops: float, moved: float) -> None:
         """A kernel that reads and writes `moved` bytes in all."""
-        self.kernels.log += self.moment, work, operations, moved
+        self.kernels.log += self.moment, work, flops, moved
 
     def devices(self, steps: int, repeats: Sequence[Repeat] = ()) -> list[DeviceTrace]:
         """The job has `steps` steps, and those that were not recorded are like the last. Raises NotPeriodic."""

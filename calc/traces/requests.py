@@ -15,14 +15,16 @@ class Requests:
     buffers: Buffers  # without the sizes of workspaces
     sizes: Sequence[int]  # of each of those
     copies: int  # of a buffer, at most
-    opening: Events  # loading, and the steps that were simulated
-    steady: Events  # the step after those: the last one, less what it allocated for good or only freed
+    warm_up: Events  # loading, and the steps that were simulated
+    steady_state: Events  # the step after those: the last one, less what it allocated for good or only freed
     repetitions: int  # of that step
     emptied_at: int = 0  # the event before which the allocator's cache is emptied, if any
 
     def events(self, repetitions: int | None = None) -> Events:
         count = self.repetitions if repetitions is None else repetitions
-        return np.concatenate([self.opening, *(self.steady + np.array([0, STEP * each]) for each in range(count))])
+        return np.concatenate(
+            [self.warm_up, *(self.steady_state + np.array([0, STEP * each]) for each in range(count))]
+        )
 
     @cached_property
     def most_requested(self) -> int:
@@ -44,7 +46,7 @@ class Requests:
         return sum(self.sizes) * self.copies > capacity and self.most_required > capacity
 
     def _peak(self, sizes: Sequence[int]) -> int:
-        events = np.concatenate([self.opening[:, 0], self.steady[:, 0]])
+        events = np.concatenate([self.warm_up[:, 0], self.steady_state[:, 0]])
         changes = summable(sizes, len(events))[np.maximum(events, ~events) % max(len(sizes), 1)]
         return int(np.cumsum(np.where(events < 0, -changes, changes)).max(initial=0))
 
@@ -87,12 +89,14 @@ class DeviceTrace:
         steps = events[:, 1] % LAYER // STEP
         simulated = int(steps[-1]) if len(steps) else self.steps
         repetitions = max(self.steps - simulated, 0) if simulated else 0
-        steady = _passing(events[steps == simulated] if repetitions else events[:0], len(sizes) * self.copies)
+        steady_state = _transient(events[steps == simulated] if repetitions else events[:0], len(sizes) * self.copies)
         emptied_at = int(np.count_nonzero(steps == 0)) if self.empties_cache else 0
-        return Requests(self.buffers, sizes, self.copies, events, steady + np.array([0, STEP]), repetitions, emptied_at)
+        return Requests(
+            self.buffers, sizes, self.copies, events, steady_state + np.array([0, STEP]), repetitions, emptied_at
+        )
 
 
-def _passing(step: Events, buffers: int) -> Events:
+def _transient(step: Events, buffers: int) -> Events:
     """The events of the buffers that it both allocates and frees."""
     numbers = numbers_of(step)
     return step[np.bincount(numbers, minlength=buffers)[numbers] > 1]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from calc.dtypes import Shape
+from calc.core.dtypes import Shape
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from calc.devices.convolution import Convolution
+from calc.core.notes import Note
 from calc.devices.hardware import Feature, Hardware
-from calc.notes import Note
+from calc.devices.kernels.convolution import Convolution
 from calc.traces.kernels import Kernels
 from calc.traces.requests import DeviceTrace
 from calc.traces.rows import LayerRun, WeightRow
@@ -22,7 +22,7 @@ class Trace:
     layers: Callable[[], Sequence[LayerRun]]
     notes: tuple[Note, ...]
     decisions: Mapping[Feature, bool] = field(default_factory=dict)  # all that was read from the card
-    doubts: tuple[str, ...] = ()  # the costlier readings that the model's source can't rule out
+    assumptions: tuple[str, ...] = ()  # the costlier readings that the model's source can't rule out
     unseen_bytes: int = 0  # what the model's code may hold on to without its source showing it
     kernels: Sequence[Kernels] = ()  # for each model that takes a turn in the step; none where they aren't simulated
 

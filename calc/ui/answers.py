@@ -10,8 +10,8 @@ import streamlit as st
 
 from calc import advice
 from calc.devices import stored
-from calc.devices.store import Stored
-from calc.result import Estimate
+from calc.devices.profiles.store import StoredProfiles
+from calc.engine.result import Estimate
 from calc.scenario import Scenario
 from calc.ui.query import Query, estimate_of
 
@@ -92,7 +92,7 @@ def places(query: Query) -> list[str]:
 
 
 @lru_cache(16)
-def _fits(place: Scenario, profiles: Stored, bar: _Bar) -> advice.Fits:
+def _fits(place: Scenario, profiles: StoredProfiles, bar: _Bar) -> advice.Fits:
     return advice.fits(place, bar)
 
 

@@ -10,11 +10,11 @@ from altair.utils.schemapi import disable_debug_mode
 
 from calc.advice import PART_NAMES
 from calc.advice.reports.wording import limiting_card
+from calc.core.text import printable
+from calc.core.units import format_bytes
 from calc.devices import HOST
-from calc.result import Estimate
-from calc.text import printable
+from calc.engine.result import Estimate
 from calc.ui.display import Unit
-from calc.units import format_bytes
 
 # From the bottom of a stack to its top. Each reads on a light and on a dark page.
 PART_COLOURS = {

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from calc.core.errors import Error
 from calc.devices import find_card
-from calc.errors import Error
 from calc.scenario import SETTINGS, Group, Setting
 from calc.scenario.kinds import CardName, LayerName, Shapes
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 import streamlit as st
 
-from calc.notes import Note
-from calc.text import printable
-from calc.units import GIB, KIB, MIB
+from calc.core.notes import Note
+from calc.core.text import printable
+from calc.core.units import GIB, KIB, MIB
 
 VERDICT_COLOURS = {"fits": "#22a35a", "tight": "#d98207", "does not fit": "#e5484d"}  # legible on light and on dark
 

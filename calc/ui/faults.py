@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import streamlit as st
 
-from calc.errors import Error
+from calc.core.errors import Error
 from calc.ui.display import plain
 
 FAULT = "This is a fault in vramplan, not in what you gave it."

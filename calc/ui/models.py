@@ -13,9 +13,9 @@ from zlib import crc32
 import streamlit as st
 
 from calc import graph
-from calc.errors import Error
+from calc.core.errors import Error
+from calc.core.text import printable
 from calc.network.model import Model
-from calc.text import printable
 from calc.ui import state
 
 WIDTHS = "widths"

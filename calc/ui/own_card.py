@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from calc.core.errors import Error
+from calc.core.units import GIB, MIB
 from calc.devices import LocalCard, find_card
-from calc.errors import Error
 from calc.ui import controls
 from calc.ui.state import Settings
-from calc.units import GIB, MIB
 
 # Settings that stand in for `gpu` and `budget` until one is chosen.
 STARTING_CARD, STARTING_BUDGET = "starting_gpu", "starting_budget"

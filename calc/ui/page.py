@@ -9,7 +9,7 @@ import streamlit as st
 
 from calc import advice
 from calc.devices import local_cards
-from calc.result import Estimate
+from calc.engine.result import Estimate
 from calc.scenario import SETTINGS
 from calc.ui import answers, display, downloads, faults, own_card, sidebar, state, switching, widgets
 from calc.ui.query import (

@@ -9,16 +9,16 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from calc import advice
+from calc.core.errors import Error
 from calc.devices import stored
-from calc.devices.store import Stored
-from calc.errors import Error
-from calc.estimation import with_sizes_used
+from calc.devices.profiles.store import StoredProfiles
+from calc.engine.estimation import with_sizes_used
+from calc.engine.result import Estimate
 from calc.network.model import Model, at_sizes, sizes
-from calc.result import Estimate
+from calc.runtimes.onnxruntime import only_runs_here
 from calc.scenario import SETTINGS, Scenario, Setting
 from calc.scenario.kinds import Condition
 from calc.scenario.setting import unmet
-from calc.simulate.onnxruntime import only_runs_here
 from calc.ui import controls, models, own_card
 from calc.ui.faults import attempt
 from calc.ui.state import Settings
@@ -41,7 +41,7 @@ class Query:
     scenario: Scenario
     beside: tuple[tuple[Model, Scenario], ...] = ()
     words: tuple[str, ...] = field(default=(), compare=False)  # the models, as the command line names them
-    profiles: Stored = field(default_factory=stored)
+    profiles: StoredProfiles = field(default_factory=stored)
 
     @property
     def training(self) -> bool:

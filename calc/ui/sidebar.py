@@ -7,11 +7,12 @@ from typing import Any
 import streamlit as st
 
 from calc.advice.searches.cards import by_size
+from calc.core.text import printable
+from calc.core.units import GIB, format_shape
 from calc.devices import HOST, Card, cards
 from calc.network.model import at_sizes
 from calc.scenario import LARGEST_EXTENT, Setting
 from calc.scenario.kinds import CardName, Choice, Count, ImageSize, LayerName, Memory, Shapes, Switch
-from calc.text import printable
 from calc.ui import answers, controls, faults, models, state, switching, tasks, typed, widgets
 from calc.ui.query import (
     BESIDE,
@@ -23,7 +24,6 @@ from calc.ui.query import (
     own_draft,
     query_from,
 )
-from calc.units import GIB, format_shape
 
 _MOST_INPUTS = 6
 _CAPTURES = {

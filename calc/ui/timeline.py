@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import altair as alt
 
-from calc.allocators.history import Point
-from calc.result import Estimate
-from calc.text import printable
+from calc.allocators.history import TimelinePoint
+from calc.core.text import printable
+from calc.core.units import format_bytes
+from calc.engine.result import Estimate
 from calc.ui import charts
 from calc.ui.display import Unit
-from calc.units import format_bytes
 
 MOST_POINTS = 400
 _SHORTEST_PHASE = 0.07  # of the width, so that the loss and the optimizer's step can be seen
@@ -21,7 +21,7 @@ _ALONG = alt.X("at:Q", axis=None, scale={"domain": [0, 1], "nice": False})
 
 
 class _Span(NamedTuple):
-    point: Point
+    point: TimelinePoint
     start: float  # from 0 to 1
     end: float
 
@@ -67,11 +67,11 @@ def show(estimate: Estimate, with_capacity: bool) -> None:
     charts.show(layers, 280, "Memory over one step, stacked by kind")
 
 
-def _allocated(point: Point) -> int:
+def _allocated(point: TimelinePoint) -> int:
     return sum(point.parts.values())
 
 
-def _spans(points: Sequence[Point]) -> list[_Span]:
+def _spans(points: Sequence[TimelinePoint]) -> list[_Span]:
     """Of a crowd of points the fullest stands for all."""
     crowd = -(-len(points) // MOST_POINTS)
     weighed = []

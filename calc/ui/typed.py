@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from calc.errors import Error
+from calc.core.errors import Error
 from calc.network.model import at_sizes
 from calc.scenario import Setting
 from calc.scenario.kinds import Shapes

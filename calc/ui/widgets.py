@@ -6,7 +6,7 @@ from typing import Any
 
 import streamlit as st
 
-from calc.errors import Error
+from calc.core.errors import Error
 from calc.scenario.kinds import Switch
 from calc.ui import state
 

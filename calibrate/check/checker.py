@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import product
 
+from calc.core.units import GIB, MIB
 from calc.devices.hardware import Hardware
 from calc.devices.lookup import profile_for
-from calc.units import GIB, MIB
 from calibrate.calibration import Progress
 from calibrate.check.predictions import MOST_BATCH, Predictor
 from calibrate.check.results import Figures, Findings, LargestBatch, Outcome, Trial

@@ -7,8 +7,8 @@ from calc.advice.searches.search import Search
 from calc.devices import Card, Correction, card_of, correction_for
 from calc.devices.defaults import default_correction
 from calc.devices.lookup import as_listed
-from calc.devices.profile import Profile
-from calc.result import Estimate
+from calc.devices.profiles.profile import Profile
+from calc.engine.result import Estimate
 from calc.scenario import Scenario
 from calibrate.check.results import Basis, Prediction
 from calibrate.graphs import predict

@@ -9,9 +9,9 @@ from tempfile import TemporaryFile
 
 from rich.console import Console
 
-from calc.devices.store import write_atomically
-from calc.errors import Error
-from calc.units import format_bytes
+from calc.core.errors import Error
+from calc.core.units import format_bytes
+from calc.devices.profiles.store import write_atomically
 from calibrate.check.results import Basis, Figures, Findings, Trial
 from calibrate.report import table
 

@@ -1,6 +1,6 @@
 """Out-of-memory messages in each framework's format, with figures made up for the tests."""
 
-from calc.units import GIB, KIB, MIB
+from calc.core.units import GIB, KIB, MIB
 
 
 def gib(amount):

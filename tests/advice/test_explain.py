@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from calc import Scenario
 from calc.advice import explain
 from calc.advice.diagnosis.failure import Cause
-from calc.units import GIB
+from calc.core.units import GIB
 from tests.advice import messages
 from tests.advice.messages import EXPECTED
 from tests.advice.wordings import WORDINGS

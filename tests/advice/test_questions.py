@@ -5,8 +5,8 @@ import pytest
 import calc
 from calc import Scenario, advice
 from calc.advice import Reading
+from calc.core.units import GIB, MIB
 from calc.graph import example, mlp
-from calc.units import GIB, MIB
 
 READINGS = [Reading("270x480", "4.5 GB", "1.3 GB"), Reading("540 × 960", "7,8 gb", "1.8GB")]
 

@@ -1,6 +1,6 @@
 """Other programs' failures, in the formats that their public bug reports show, with figures made up for the tests."""
 
-from calc.units import GIB, MIB
+from calc.core.units import GIB, MIB
 from tests.advice.messages import gib
 
 _XLA = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 2147483648 bytes."

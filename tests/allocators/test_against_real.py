@@ -7,8 +7,8 @@ from itertools import product
 import pytest
 
 from calc.allocators.replay import ALLOCATORS
+from calc.core.units import GIB, KIB, MIB
 from calc.traces.events import Buffer, Event, Moment, Part, Phase
-from calc.units import GIB, KIB, MIB
 from tests import drycuda
 from tests.allocators import real
 from tests.traces import replay

@@ -3,12 +3,12 @@ import pytest
 from calc import Scenario
 from calc.allocators import tensorflow
 from calc.allocators.replay import ALLOCATORS, Replays
+from calc.core.units import GIB, MIB
 from calc.devices.hardware import Hardware
 from calc.graph import example
+from calc.runtimes.tracing import trace_of
 from calc.scenario import CHOICES
-from calc.simulate.tracing import trace_of
 from calc.traces.events import Buffer, Event, Moment, Part, Phase
-from calc.units import GIB, MIB
 from tests.traces import replay
 
 NOW = Moment(1, Phase.FORWARD)

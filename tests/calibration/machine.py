@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 import psutil
 
 from calc.devices import local_cards
-from calc.devices.profile import parse_profiles
+from calc.devices.profiles.profile import parse_profiles
 from tests import drycuda
 
 QUICK = ("--quick", "--allocator", "pytorch")

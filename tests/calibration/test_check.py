@@ -7,8 +7,8 @@ import re
 
 import pytest
 
-from calc.errors import Error
-from calc.units import GIB, MIB
+from calc.core.errors import Error
+from calc.core.units import GIB, MIB
 from calibrate.check import checker
 from calibrate.check.checker import largest_that_runs
 from calibrate.cli import app

@@ -8,9 +8,9 @@ from statistics import median
 import pytest
 
 import calc
+from calc.core.units import MIB
 from calc.devices import LocalCard, find_card
 from calc.graph import example
-from calc.units import MIB
 from calibrate.frameworks import FRAMEWORKS
 from calibrate.messages import CudaDevice
 from calibrate.targets import match_by_name

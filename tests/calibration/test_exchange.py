@@ -6,9 +6,9 @@ from threading import Barrier
 import pytest
 from typer.testing import CliRunner
 
+from calc.core.errors import Error
 from calc.devices import find_card, stored
-from calc.devices.store import save, save_unless_outdated
-from calc.errors import Error
+from calc.devices.profiles.store import save, save_unless_outdated
 from calibrate.cli import app
 from calibrate.daemon import staleness
 from tests.devices.profiles import IMPLAUSIBLE, VERSION_1, document, profile

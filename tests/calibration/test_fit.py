@@ -2,18 +2,18 @@ from itertools import product
 
 import pytest
 
-from calc.devices.convolution import Convolution
-from calc.devices.records import Run
-from calc.devices.workspace import Workspaces
-from calc.units import GIB, MIB
-from calibrate.fit import Point, fit_points
+from calc.core.units import GIB, MIB
+from calc.devices.kernels.convolution import Convolution
+from calc.devices.kernels.workspace import Workspaces
+from calc.devices.profiles.records import Run
+from calibrate.fit import Observation, fit_points
 from calibrate.probes import measured, probe_batches
 from calibrate.workspace_fit import fit_rules
 
 
 def point(model, simulated_mib, process_mib, reserved_mib=None):
     sizes = {"process_bytes": process_mib * MIB, "reserved_bytes": reserved_mib and reserved_mib * MIB}
-    return Point(
+    return Observation(
         Run(model=model, mode="train", precision="fp32", batch=1, source="process", **sizes), simulated_mib * MIB, 0
     )
 

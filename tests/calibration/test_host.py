@@ -1,8 +1,8 @@
 """Real measurements of this machine's memory, cut down to the models that are quickest on a CPU."""
 
 import calc
+from calc.core.units import GIB, MIB
 from calc.devices import stored
-from calc.units import GIB, MIB
 from calibrate import plan
 from calibrate.cli import app
 from calibrate.frameworks import FRAMEWORKS, Framework

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from calc.errors import Error
+from calc.core.errors import Error
 from calibrate.children import Children
 from calibrate.interpreter import find_interpreter
 from calibrate.targets import find_targets

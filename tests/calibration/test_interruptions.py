@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from calc.units import MIB
+from calc.core.units import MIB
 from calibrate.daemon import staleness
 from tests.calibration.machine import QUICK, Machine, family, read_until, survivors
 from tests.devices.profiles import profile

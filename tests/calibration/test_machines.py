@@ -4,9 +4,9 @@ from functools import cache
 
 import pytest
 
+from calc.core.units import MIB
 from calc.devices import local_cards
 from calc.ui import controls, own_card
-from calc.units import MIB
 from calibrate.children import Children
 from calibrate.messages import Task
 from tests import drycuda

@@ -28,7 +28,7 @@ def measure_all():
 
 @pytest.mark.parametrize("name", JOBS)
 def test_the_shipped_graph_is_that_of_the_module(name):
-    from tests.tools.export_references import exported
+    from data.scripts.export_references import exported
 
     assert structure(graph_path(name).read_bytes()) == structure(exported(name))
 

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
+from calc.core.units import GIB, MIB
 from calc.devices.nvml import Holder, LocalCard
-from calc.units import GIB, MIB
 from calibrate import watch
 from calibrate.watch import Busy, Reading, Watch
 

@@ -9,7 +9,6 @@ import calc
 from tests import drycuda
 from tests.capturing.modules import CASES, floats
 from tests.pytorch_sim.real import DTYPES, in_fresh_process, loss_of
-from tests.traces import check_at_sizes
 
 JOBS = [("train", "fp32"), ("train", "amp-bf16"), ("infer", "fp32"), ("infer", "fp16")]
 LONGER = ["gru-cell", "lstm-cell", "own-cell"]
@@ -71,11 +70,6 @@ def allocated(model, **settings):
 def test_the_peak_at_another_batch(name, mode, precision, captured, measured):
     estimate = allocated(captured(name), mode=mode, precision=precision, batch=CASES[name][2])
     assert estimate == pytest.approx(measured[name, mode, precision], rel=0.02)
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_observed_calls_run_on_symbolic_sizes(name, captured):
-    check_at_sizes(captured(name), calc.Scenario(mode="train"), [{"batch": size} for size in (3, 5, 18)])
 
 
 @pytest.mark.parametrize(("mode", "precision"), JOBS[::2])

@@ -14,8 +14,8 @@ import pytest
 import calc
 from calc import Scenario, advice
 from calc.cli import inputs, main
+from calc.core.units import GIB
 from calc.graph import mlp
-from calc.units import GIB
 from tests.advice import messages
 from tests.advice.graphs import with_layer_named
 

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from calc.devices.profile import parse_profiles
-from calc.units import GIB, MIB
+from calc.core.units import GIB, MIB
+from calc.devices.profiles.profile import parse_profiles
 
 VERSION_1 = Path(__file__).with_name("profile-v1.json")
 

@@ -3,12 +3,12 @@ from dataclasses import asdict
 import pytest
 
 import calc
-from calc.bundled import DATA
+from calc.core.bundled import DATA
+from calc.core.units import MIB
 from calc.devices import cards, correction_for, find_card
 from calc.devices.defaults import shipped
 from calc.graph import example
-from calc.units import MIB
-from tests.tools.derive_defaults import context_terms, published_runs
+from data.scripts.derive_defaults import context_terms, published_runs
 
 
 def default(gpu, allocator="pytorch", mode="train"):

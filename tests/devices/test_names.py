@@ -2,9 +2,9 @@ import csv
 
 import pytest
 
-from calc.bundled import DATA
+from calc.core.bundled import DATA
+from calc.core.errors import Error
 from calc.devices import cards, find_card
-from calc.errors import Error
 
 
 @pytest.mark.parametrize(

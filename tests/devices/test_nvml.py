@@ -7,9 +7,9 @@ import psutil
 import pynvml
 import pytest
 
+from calc.core.errors import Error
 from calc.devices import local_cards
 from calc.devices.nvml import Holder, read_card
-from calc.errors import Error
 
 
 def raising(error):

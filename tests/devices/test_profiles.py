@@ -9,12 +9,12 @@ from datetime import date
 import pytest
 
 from calc import advice, estimate
+from calc.core.errors import Error
+from calc.core.units import GIB, MIB
 from calc.devices import Convolution, card_of, cards, correction_for, find_card, profile_folder, stored
-from calc.devices.store import save
-from calc.errors import Error
+from calc.devices.profiles.store import save
 from calc.graph import mlp
 from calc.scenario import Scenario
-from calc.units import GIB, MIB
 from tests.devices.profiles import IMPLAUSIBLE, VERSION_1, document, profile
 
 T4 = {

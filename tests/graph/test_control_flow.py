@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from calc.errors import Error
-from calc.graph.shapes.guessing import ASSUMED_LENGTH
+from calc.core.errors import Error
+from calc.sources.onnx.shapes.guessing import ASSUMED_LENGTH
 from tests.graph.graphs import model, shape, sized
 
 BRANCHING = """g (float[batch, 4] x) => (y) <int64 eight = {8}> {

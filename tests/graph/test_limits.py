@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from calc.errors import Error
-from calc.graph.limits import MOST_FOLDED_BYTES
+from calc.core.errors import Error
+from calc.sources.onnx.limits import MOST_FOLDED_BYTES
 from tests.graph.graphs import model, shape, sized
 
 HEADROOM = 400 << 20

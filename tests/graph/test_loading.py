@@ -12,9 +12,10 @@ import numpy as np
 import onnx
 import pytest
 
-from calc.errors import Error
-from calc.graph import limits, load
-from calc.graph.reading import validation
+from calc.core.errors import Error
+from calc.graph import load
+from calc.sources.onnx import limits
+from calc.sources.onnx.reading import validation
 from tests.graph.graphs import model, proto, shape, sized
 
 LINEAR = "g (float[n, 100] x) => (y) { y = MatMul(x, w) }"

@@ -8,15 +8,15 @@ import numpy as np
 import onnx
 import pytest
 
-from calc.dtypes import BOOL, FLOAT32, INT64
-from calc.errors import Error
-from calc.graph.model import Node
-from calc.graph.program import Operation
-from calc.graph.resizing.static_batch import Rebatch
-from calc.graph.shapes import constant_folding, loops
-from calc.graph.shapes.inference import infer
-from calc.graph.shapes.rules import RULES, Call, Mismatch, Unknown
+from calc.core.dtypes import BOOL, FLOAT32, INT64
+from calc.core.errors import Error
 from calc.network.shapes import TensorInfo
+from calc.sources.onnx.graph import Node
+from calc.sources.onnx.program import Operation
+from calc.sources.onnx.resizing.static_batch import Rebatch
+from calc.sources.onnx.shapes import constant_folding, loops
+from calc.sources.onnx.shapes.inference import infer
+from calc.sources.onnx.shapes.rules import RULES, Call, Mismatch, Unknown
 from tests.graph.graphs import model, sized
 from tests.graph.test_control_flow import LOOPING
 

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper
 
-from calc.errors import Error
+from calc.core.errors import Error
 from calc.graph import load
-from calc.graph.limits import LARGEST_READ_TENSOR
-from calc.graph.reading.wire_format import parse_without_weights
 from calc.network.model import at_sizes
 from calc.scenario import Scenario
+from calc.sources.onnx.limits import LARGEST_READ_TENSOR
+from calc.sources.onnx.reading.wire_format import parse_without_weights
 from tests.graph.graphs import proto
 from tests.graph.test_control_flow import BRANCHING, FUNCTIONS, LOOPING, SCANNING
 from tests.graph.test_runtime_operators import GRAPHS

@@ -10,8 +10,8 @@ from torch import nn
 
 import calc
 from calc.graph import example
-from calc.graph.recovery.scopes import scope_of
 from calc.network.model import at_sizes
+from calc.sources.onnx.recovery.scopes import scope_of
 from tests.graph.graphs import proto
 from tests.pytorch_sim.export import export, without_weights
 from tests.pytorch_sim.models import ConvNet, Decoder
@@ -172,7 +172,7 @@ def test_dropout_is_guessed_from_the_kind_of_model(name, dropouts):
     network = network_of(example(name))
     assert kinds(network)["Dropout"] == dropouts
     assert note_on(network, "dropout").guess
-    assert ("dropout" in network.doubts) == (not dropouts)
+    assert ("dropout" in network.assumptions) == (not dropouts)
     assert not kinds(network_of(example(name), mode="infer"))["Dropout"]
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from calc.errors import Error
+from calc.core.errors import Error
 from calc.graph import example, gallery, gallery_names, load, mlp
 from calc.network.model import sizes
 from calc.network.shapes import CannotRun, Sizes

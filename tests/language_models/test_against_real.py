@@ -10,7 +10,7 @@ import transformers as hf
 import calc
 from calc import Scenario
 from calc.graph import gallery
-from calc.graph.configs.families import FAMILIES
+from calc.sources.transformers.families import FAMILIES
 from tests import drycuda
 from tests.language_models import real
 from tests.language_models.configs import CONFIGS, model_of

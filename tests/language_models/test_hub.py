@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import calc
-from calc.graph.configs.hub import NotFetched, is_hub_id
+from calc.sources.transformers.hub import NotFetched, is_hub_id
 from tests.language_models.configs import model_of
 from tests.language_models.hub import stand_in
 

@@ -1,5 +1,4 @@
-"""Random settings give an estimate or one error, the same peak with every block simulated, and the same trace from a
-template."""
+"""Random settings give an estimate or one error, and the same peak with every block simulated."""
 
 import random
 from dataclasses import replace
@@ -8,10 +7,9 @@ import pytest
 
 import calc
 from calc import Error, Scenario
-from calc.simulate.pytorch import trace
+from calc.runtimes.pytorch import trace
 from calc.traces.events import Part
 from tests.language_models.configs import CONFIGS, model_of
-from tests.traces import check_at_sizes
 
 EITHER = {
     "batch": (2, 3), "precision": ("fp32", "fp16", "bf16", "amp-bf16"), "quantize": ("int8", "int4", "int4-double"),
@@ -51,7 +49,6 @@ def most_requested(network, job):
 @pytest.mark.parametrize("family", [name for name in CONFIGS if "text_config" not in CONFIGS[name]])
 def test_any_job_gets_an_estimate_or_an_error(family):
     chance, model, answered = random.Random(family), model_of(CONFIGS[family], num_hidden_layers=9), 0
-    shallow = model_of(CONFIGS[family], num_hidden_layers=3)  # an abridged network gets no template
     for job in (random_job(chance) for _ in range(8)):
         try:
             result = calc.estimate(model, job)
@@ -63,7 +60,6 @@ def test_any_job_gets_an_estimate_or_an_error(family):
         if not job.serving:
             network = model.network(result.scenario)
             assert most_requested(network, result.scenario) == most_requested(
-                replace(network, abridged=None), result.scenario
+                replace(network, repeated_blocks=None), result.scenario
             ), job
-            check_at_sizes(shallow, job, [{"batch": size, "sequence": 16 * size} for size in (4, 5, 7)])
     assert answered > 3

@@ -7,8 +7,8 @@ import pytest
 
 import calc
 from calc import Scenario, advice
+from calc.core.units import GIB
 from calc.graph import example
-from calc.units import GIB
 
 model = cache(example)
 

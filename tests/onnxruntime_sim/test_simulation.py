@@ -5,7 +5,7 @@ import pytest
 import calc
 from calc.graph import example
 from calc.network.model import at_sizes
-from calc.simulate.onnxruntime import only_runs_here
+from calc.runtimes.onnxruntime import only_runs_here
 from tests.onnxruntime_sim import graphs
 from tests.traces import traced
 

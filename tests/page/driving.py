@@ -6,7 +6,7 @@ from streamlit.testing.v1 import AppTest
 
 import calc
 from calc import advice, graph
-from calc.bundled import DATA
+from calc.core.bundled import DATA
 from calc.ui.faults import FAULT
 from tests.page.browser import APP
 

@@ -8,11 +8,11 @@ import pytest
 import calc
 from calc import graph
 from calc.cli import main
+from calc.core.units import MIB
 from calc.devices import LocalCard
 from calc.scenario import CHOICES, SETTINGS
 from calc.ui import controls
 from calc.ui.page import VIEWS
-from calc.units import MIB
 from tests.advice.graphs import needs_multiples_of_32
 from tests.page.driving import TINY, Page, expected, reference
 

@@ -7,7 +7,7 @@ import pytest
 
 import calc
 from calc import advice, graph
-from calc.units import GIB, parse_bytes
+from calc.core.units import GIB, parse_bytes
 from tests.advice import messages
 from tests.page.browser import APP
 from tests.page.driving import Page, expected

@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 import calc
 import calibrate.cli
 from calc import advice, graph
+from calc.core.units import GIB, format_bytes
 from calc.devices import cards
 from calc.ui import timeline
 from calc.ui.faults import FAULT
-from calc.units import GIB, format_bytes
 from tests.advice import messages
 from tests.devices.profiles import VERSION_1
 from tests.graph.graphs import proto

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import calc
-from calc.devices.rates import published_peaks
-from calc.devices.work import Kind
+from calc.devices.kernels.rates import published_peaks
+from calc.devices.kernels.work import KernelKind
 from calc.graph import example
 from tests import drycuda
 from tests.pytorch_sim import hidden_models
@@ -102,7 +102,7 @@ def test_every_rule_moves_about_the_bytes_that_atens_calls_do(name, measured):
     model = calc.load(export(CASES[name], examples(CASES[name])))
     for job in PASSES:
         kernels = calc.estimate(model, job)._trace.kernels[0].columns
-        outside_cudnn = np.array([work.kind != Kind.RELAYOUT for work in kernels.works])[kernels.work]
+        outside_cudnn = np.array([work.kind != KernelKind.RELAYOUT for work in kernels.works])[kernels.work]
         # One call may pass over a tensor twice, as a convolution does to add its bias.
         assert 0.75 < (kernels.bytes * outside_cudnn) @ kernels.times / measured[2][name, job] < 1.6, job.mode
 
@@ -176,12 +176,14 @@ def test_a_small_result_costs_all_that_is_read_for_it(module, example):
 @pytest.mark.parametrize("name", ["bert", "smollm2"])
 def test_blocks_that_are_left_out_count_as_if_each_were_simulated(name, monkeypatch):
     job = replace(TRAINING, loss=None, optimizer="adamw", precision="amp-bf16", checkpointing="blocks", sequence=128)
-    abridged = calc.estimate(example(name), job)
+    repeated_blocks = calc.estimate(example(name), job)
     monkeypatch.setattr("calc.network.network.abridge", lambda *_: None)
     whole = calc.estimate(example(name), job)
 
-    assert len(abridged._trace.kernels[0].log) < 0.6 * len(whole._trace.kernels[0].log)
-    assert abridged.step_seconds == pytest.approx(whole.step_seconds)
-    assert [row.operations for row in abridged.activations] == [row.operations for row in whole.activations]
-    assert [row.seconds for row in abridged.activations] == pytest.approx([row.seconds for row in whole.activations])
-    assert sum(row.operations for row in abridged.activations) == abridged.timing.operations
+    assert len(repeated_blocks._trace.kernels[0].log) < 0.6 * len(whole._trace.kernels[0].log)
+    assert repeated_blocks.step_seconds == pytest.approx(whole.step_seconds)
+    assert [row.operations for row in repeated_blocks.activations] == [row.operations for row in whole.activations]
+    assert [row.seconds for row in repeated_blocks.activations] == pytest.approx(
+        [row.seconds for row in whole.activations]
+    )
+    assert sum(row.operations for row in repeated_blocks.activations) == repeated_blocks.timing.operations

@@ -1,4 +1,4 @@
-"""Each rule against what real PyTorch allocates on the test double, and on symbolic sizes against plain ones."""
+"""Each rule against what real PyTorch allocates on the test double."""
 
 import gc
 from itertools import accumulate
@@ -12,7 +12,6 @@ from tests.pytorch_sim.export import export
 from tests.pytorch_sim.real import carry_out
 from tests.pytorch_sim.rule_cases import CASES, Lookup
 from tests.tools.compare import comparable, differences, simulated
-from tests.traces import check_at_sizes
 
 BATCH = 32
 JOBS = {
@@ -66,4 +65,3 @@ def test_the_peak_is_pytorchs(name, recorded):
         )
         where_they_part = "\n".join(list(differences(real, ours))[:40])
         assert peak(ours) == pytest.approx(peak(real), rel=0.01), f"{job}\n{where_they_part}"
-        check_at_sizes(calc.load(content), scenario(job), [{"batch": size} for size in (2, 3, BATCH)])

@@ -20,10 +20,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from calc.core.units import format_bytes
 from calc.graph import example, gallery, load
 from calc.network.model import at_sizes
 from calc.scenario import Scenario
-from calc.units import format_bytes
 
 LLAMA = "SmolLM2 135M (Llama)"
 

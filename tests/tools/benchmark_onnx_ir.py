@@ -15,11 +15,11 @@ import onnx_ir as ir
 from onnx import helper
 from onnx_ir.passes.common import InlinePass, NameFixPass, TopologicalSortPass
 
-from calc.gc_pause import gc_paused
+from calc.core.gc_pause import gc_paused
+from calc.core.units import format_bytes
 from calc.graph import gallery
-from calc.graph.reading.builder import build
-from calc.graph.reading.stored_tensors import Store
-from calc.units import format_bytes
+from calc.sources.onnx.reading.builder import build
+from calc.sources.onnx.reading.stored_tensors import Store
 from tests.graph.graphs import proto
 from tests.tools.benchmark_graph import LLAMA, seconds, traced_peak
 

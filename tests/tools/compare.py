@@ -11,8 +11,8 @@ from difflib import SequenceMatcher
 from itertools import accumulate
 
 import calc
+from calc.core.units import MIB
 from calc.devices import find_card
-from calc.units import MIB
 from tests import drycuda
 from tests.traces import traced
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import median
 
 import calc
+from calc.core.units import MIB
 from calc.network.model import at_sizes
-from calc.units import MIB
 from tests.onnxruntime_sim.compare import measured, simulated
 from tests.onnxruntime_sim.real import STRATEGIES
 

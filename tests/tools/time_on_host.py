@@ -16,8 +16,8 @@ import torch
 
 import calc
 from calc.devices import stored
-from calc.devices.records import TimedKernel
-from calc.devices.store import save
+from calc.devices.profiles.records import TimedKernel
+from calc.devices.profiles.store import save
 from calc.graph import example
 from calc.graph.examples import gallery_names
 from calibrate.frameworks.timing import timings

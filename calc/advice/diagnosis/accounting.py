@@ -7,11 +7,11 @@ from calc.advice.diagnosis.serving import served
 from calc.advice.estimator import Beside, estimate_beside, with_sizes
 from calc.advice.searches.limits import limit
 from calc.advice.searches.sizes import adjustable_sizes
-from calc.errors import Error
+from calc.core.errors import Error
+from calc.core.notes import Note
+from calc.core.units import format_bytes
 from calc.network.model import Model
-from calc.notes import Note
 from calc.scenario import MOST_BYTES, Scenario
-from calc.units import format_bytes
 
 _UNEXPLAINED = 1.3  # times the estimate: beyond its error on real cards
 # Their figures count a cache or a workspace that is sized to the card, or the whole card, and not the model's tensors.

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from calc.advice.diagnosis.failure import ON_GPU, Cause, Failure, known, need
-from calc.notes import Note
-from calc.units import MIB, format_bytes
+from calc.core.notes import Note
+from calc.core.units import MIB, format_bytes
 
 LARGEST_CONTEXT = 1400 * MIB  # reported contexts reach 1,343 MiB where CUDA loads every kernel at the start
 

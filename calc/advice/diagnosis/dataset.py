@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from decimal import Decimal
 from math import prod
 
-from calc.dtypes import FLOAT64, INT64
-from calc.errors import Error
+from calc.core.dtypes import FLOAT64, INT64
+from calc.core.errors import Error
+from calc.core.notes import Note
+from calc.core.units import format_bytes
 from calc.network.model import Model, at_sizes
 from calc.network.shapes import TensorInfo
-from calc.notes import Note
 from calc.scenario import Scenario
-from calc.units import format_bytes
 
 _ON_INDICES = ("cross-entropy", "dice-cross-entropy")
 _MULTIPLIERS = {"": 1, "k": 10**3, "thousand": 10**3, "m": 10**6, "million": 10**6, "b": 10**9, "billion": 10**9}

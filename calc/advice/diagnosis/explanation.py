@@ -10,10 +10,10 @@ from calc.advice.diagnosis.programs import is_training, program_of
 from calc.advice.diagnosis.readers import failures_in
 from calc.advice.diagnosis.selection import decisive
 from calc.advice.estimator import Beside
+from calc.core.notes import Note
+from calc.core.units import TIB, format_bytes
 from calc.network.model import Model
-from calc.notes import Note
 from calc.scenario import Scenario
-from calc.units import TIB, format_bytes
 
 _NOTHING_FOUND = Failure(0, "unknown", "No out-of-memory message was recognised in this text.")
 _BEYOND_ANY_CARD, _BEYOND_ANY_MACHINE = TIB, 1024 * TIB

@@ -11,19 +11,19 @@ from calc.advice.searches.cards import by_size
 from calc.advice.searches.sizes import (
     SIZE_NAMES,
     USUAL_STRIDE,
-    Ladder,
+    Grid,
     Size,
     amount_of,
     format_size,
     require_size,
     with_setting,
 )
+from calc.core.errors import Error
+from calc.core.notes import Note
+from calc.core.units import format_bytes
 from calc.devices import cards
-from calc.errors import Error
 from calc.network.model import Model
-from calc.notes import Note
 from calc.scenario import Scenario
-from calc.units import format_bytes
 
 READING_ERROR = 0.1  # a guess: a reading includes whatever its allocator happened to round up or keep
 
@@ -89,9 +89,9 @@ class Curve:
         """Points for a chart, over the readings and on to `size`. Those that the model can't run at are left out."""
         target = _size(self.setting, size)
         ends = [target, *(each for each, _ in self.readings)]
-        ladder = Ladder(self.setting, target, USUAL_STRIDE if isinstance(target, tuple) else 1)
-        first, last = min(map(ladder.rung_of, ends)), max(map(ladder.rung_of, ends))
-        between = (ladder.size_at(max(1, first + (last - first) * step // count)) for step in range(1, count))
+        grid = Grid(self.setting, target, USUAL_STRIDE if isinstance(target, tuple) else 1)
+        first, last = min(map(grid.index_of, ends)), max(map(grid.index_of, ends))
+        between = (grid.size_at(max(1, first + (last - first) * step // count)) for step in range(1, count))
         points = []
         for each in sorted({*ends, *between}, key=amount_of):
             try:

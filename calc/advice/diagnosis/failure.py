@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from calc.notes import Note
+from calc.core.notes import Note
 
 Cause = Literal[
     "too large", "fragmentation", "another process", "another library", "capped", "driver", "kv cache", "gpu memory",
     "host memory", "shared memory", "disk", "not memory", "warning", "unknown",
 ]  # fmt: skip
-Program = Literal[
+ProgramName = Literal[
     "pytorch", "mps", "tensorflow", "jax", "xla", "onnxruntime", "tensorrt", "paddle", "vllm", "llama.cpp", "ollama",
     "ctranslate2",
 ]  # fmt: skip
@@ -18,7 +18,7 @@ Program = Literal[
 ON_GPU: tuple[Cause, ...] = (
     "too large", "fragmentation", "another process", "another library", "capped", "driver", "kv cache", "gpu memory",
 )  # fmt: skip
-ONLY_INFER: tuple[Program, ...] = ("onnxruntime", "tensorrt", "vllm", "llama.cpp", "ollama", "ctranslate2")
+ONLY_INFER: tuple[ProgramName, ...] = ("onnxruntime", "tensorrt", "vllm", "llama.cpp", "ollama", "ctranslate2")
 
 FIGURE_NAMES = {
     "requested": "The request that failed",
@@ -40,7 +40,7 @@ class Failure:
     position: int  # in `Log.text`
     cause: Cause
     headline: str
-    program: Program | None = None  # whose wording it is. Another program may be built on that one
+    program: ProgramName | None = None  # whose wording it is. Another program may be built on that one
     figures: Mapping[str, int] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()
     advice: tuple[str, ...] = ()  # in place of the usual advice for the cause
@@ -58,7 +58,7 @@ class Diagnosis:
     advice: tuple[str, ...]
     accounted_for: bool | None = None  # whether the model that was given needs that much; None where nothing tells
     causes: tuple[Cause, ...] = ()  # `cause`, then any others
-    program: Program | None = None
+    program: ProgramName | None = None
 
 
 def known(**figures: int | None) -> dict[str, int]:

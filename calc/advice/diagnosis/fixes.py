@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from calc.advice.diagnosis.failure import ONLY_INFER, Cause, Program
+from calc.advice.diagnosis.failure import ONLY_INFER, Cause, ProgramName
 
 Advice = tuple[str, ...]
 
@@ -66,7 +66,9 @@ _OLLAMA = (
     "See what else is loaded with `ollama ps`, and unload it with `ollama stop`.",
 )
 _MORE_HOST_MEMORY = "Close other programs, or raise the container's, the job's or WSL's memory limit."
-_SHRINK_IN: dict[Program | None, Advice] = {  # all the advice for a program that only infers, and the rest for others
+_SHRINK_IN: dict[
+    ProgramName | None, Advice
+] = {  # all the advice for a program that only infers, and the rest for others
     "vllm": _VLLM_RUN,
     "llama.cpp": _LLAMA_CPP,
     "ollama": _OLLAMA,
@@ -92,7 +94,7 @@ _SHRINK_IN: dict[Program | None, Advice] = {  # all the advice for a program tha
         "PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 lifts the limit, but the Mac may then swap or freeze.",
     ),
 }
-_OWN: Mapping[tuple[Program | None, Cause], Advice] = {
+_OWN: Mapping[tuple[ProgramName | None, Cause], Advice] = {
     ("vllm", "kv cache"): _VLLM_CACHE,
     ("vllm", "fragmentation"): (_EXPANDABLE,),
     ("vllm", "host memory"): ("Lower --swap-space and --cpu-offload-gb, which take host memory.", _MORE_HOST_MEMORY),
@@ -107,7 +109,7 @@ _OWN: Mapping[tuple[Program | None, Cause], Advice] = {
 }
 
 
-def fixes(cause: Cause, program: Program | None, training: bool | None) -> Advice:
+def fixes(cause: Cause, program: ProgramName | None, training: bool | None) -> Advice:
     if own := _OWN.get((program, cause)):
         return own
     if cause == "host memory" and program in ONLY_INFER:

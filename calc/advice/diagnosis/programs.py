@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
-from calc.advice.diagnosis.failure import ONLY_INFER, Failure, Program
+from calc.advice.diagnosis.failure import ONLY_INFER, Failure, ProgramName
 from calc.advice.diagnosis.log import Log
 
 Key = TypeVar("Key")
 
 # Traces that a program leaves as it runs, and a list of packages doesn't. Windows' paths have lost their slashes.
-_MARKS: dict[Program, str] = {
+_MARKS: dict[ProgramName, str] = {
     "vllm": r"vllm[/.]?(?:v1|worker|engine|model_executor|executor|entrypoints|attention|compilation)"
     r"|gpu_memory_utilization|enginecore|engine core init|vllmworker",
     "ollama": r"ollama|llama runner",
@@ -24,7 +24,7 @@ _MARKS: dict[Program, str] = {
     r"|resourceexhaustederror|local_xla|local_tsl",
     "pytorch": r"torch/?(?:nn|optim|autograd|cuda|utils|_tensor|_dynamo|_inductor)|torch\.outofmemory|c10/|c10::",
 }
-_BUILT_ON: dict[Program | None, tuple[Program, ...]] = {
+_BUILT_ON: dict[ProgramName | None, tuple[ProgramName, ...]] = {
     None: tuple(_MARKS),
     "pytorch": ("pytorch", "vllm"),
     "xla": ("jax", "tensorflow"),
@@ -37,7 +37,7 @@ _MODES = {
 }
 
 
-def program_of(failure: Failure, log: Log) -> Program | None:
+def program_of(failure: Failure, log: Log) -> ProgramName | None:
     marks = {program: _MARKS[program] for program in _BUILT_ON.get(failure.program, ())}
     found = _nearest(marks, log, failure.position) or failure.program
     if found in ("llama.cpp", None) and log.mentions(_MARKS["ollama"]):
@@ -47,7 +47,7 @@ def program_of(failure: Failure, log: Log) -> Program | None:
     return found or next((program for program, mark in marks.items() if log.mentions(mark)), None)
 
 
-def is_training(failure: Failure, program: Program | None, log: Log) -> bool | None:
+def is_training(failure: Failure, program: ProgramName | None, log: Log) -> bool | None:
     """None where the log doesn't show."""
     return False if program in ONLY_INFER else _nearest(_MODES, log, failure.position)
 

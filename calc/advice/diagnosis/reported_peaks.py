@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from calc.advice.estimator import bytes_from
 from calc.advice.searches.cards import CardComparison, CardRow, by_size
+from calc.core.errors import Error
+from calc.core.notes import Note
+from calc.core.units import GIB, format_apart, format_bytes
 from calc.devices import HOST, Card, cards, correction_for, find_card
-from calc.errors import Error
-from calc.notes import Note
 from calc.scenario import Scenario
-from calc.units import GIB, format_apart, format_bytes
 
 _LEAST_SHOWN = 0.92  # of the size on its box: a "16 GB" T4 shows 15 GiB, since error correction takes the rest
 

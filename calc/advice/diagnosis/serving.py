@@ -5,11 +5,11 @@ from dataclasses import replace
 from calc.advice.diagnosis.failure import Diagnosis
 from calc.advice.remedy.ranking import remedies
 from calc.advice.searches.cards import compare_cards
-from calc.estimation import estimate
+from calc.core.notes import Note
+from calc.core.units import format_bytes
+from calc.engine.estimation import estimate
 from calc.network.model import Model
-from calc.notes import Note
 from calc.scenario import Scenario
-from calc.units import format_bytes
 
 _OF_A_SERVER = ("gpu", "budget", "occupied", "calibration", "precision", "quantize", "gpus")
 _MOST_REMEDIES = 3

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from calc.advice.remedy import snippets
 from calc.advice.remedy.options import Settings
-from calc.result import Estimate
+from calc.engine.result import Estimate
 from calc.scenario import Scenario
 
 NO_COST = "The results stay the same."

@@ -5,8 +5,8 @@ from dataclasses import replace
 from calc.advice.remedy import options
 from calc.advice.remedy.change import NO_COST, Change, Harm
 from calc.advice.searches.cards import has_bf16
+from calc.engine.result import Estimate
 from calc.network.model import Model
-from calc.result import Estimate
 
 
 def changes_for(model: Model, now: Estimate) -> list[tuple[Change, str]]:

@@ -5,10 +5,10 @@ from math import isqrt
 from typing import Any
 
 from calc.advice.searches.cards import has_bf16
-from calc.advice.searches.sizes import USUAL_STRIDE, Ladder
+from calc.advice.searches.sizes import USUAL_STRIDE, Grid
+from calc.core.dtypes import Shape
 from calc.devices import HOST
-from calc.dtypes import Shape
-from calc.result import Estimate
+from calc.engine.result import Estimate
 from calc.scenario import VLLM_FRACTION, Scenario
 
 Settings = Mapping[str, Any]
@@ -120,9 +120,11 @@ def smaller_volumes(now: Estimate) -> Sequence[Settings]:
 def _smaller(image: Shape | None, sides: int) -> Sequence[Settings]:
     if not image or len(image) != sides:
         return []
-    ladder = Ladder("image", image, USUAL_STRIDE)
-    rungs = {ladder.rung_of(ladder.base) * eighths // 8 for eighths in (7, 6, 5, 4, 3, 2)}
-    return [{"image": ladder.size_at(rung)} for rung in sorted(rungs, reverse=True) if rung >= (3 if sides == 2 else 2)]
+    grid = Grid("image", image, USUAL_STRIDE)
+    indices = {grid.index_of(grid.base) * eighths // 8 for eighths in (7, 6, 5, 4, 3, 2)}
+    return [
+        {"image": grid.size_at(index)} for index in sorted(indices, reverse=True) if index >= (3 if sides == 2 else 2)
+    ]
 
 
 def frozen_parts(now: Estimate) -> Sequence[Settings]:

@@ -11,12 +11,12 @@ from calc.advice.estimator import Beside, Estimator, Progress, estimate_beside, 
 from calc.advice.remedy.change import NO_COST, Change, Harm, combined_code, filled
 from calc.advice.remedy.changes import changes_for
 from calc.advice.remedy.options import Settings, lower_fractions
-from calc.errors import Error
+from calc.core.errors import Error
+from calc.core.units import format_amount, format_bytes
+from calc.engine.result import Estimate
+from calc.engine.timing import Timing
 from calc.network.model import Model
-from calc.result import Estimate
 from calc.scenario import Scenario
-from calc.timing import Timing
-from calc.units import format_amount, format_bytes
 
 _WORTH_SAYING = 0.02  # of the process: a smaller saving is listed only if it changes the verdict
 _SAME_TIME = 0.04  # of the time: the estimates can't tell smaller differences apart

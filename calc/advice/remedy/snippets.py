@@ -6,8 +6,8 @@ Each is written from the changed scenario, so it does all that the job then does
 import json
 from textwrap import indent
 
+from calc.core.dtypes import BFLOAT16
 from calc.devices import HOST, find_card
-from calc.dtypes import BFLOAT16
 from calc.scenario import ALL_LINEAR, VLLM_FRACTION, Scenario
 
 _OPTIMIZERS = {  # the class, and the arguments after the parameters

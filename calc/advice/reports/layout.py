@@ -17,11 +17,11 @@ from calc.advice.searches.cards import TOLERANCE, CardComparison
 from calc.advice.searches.limits import MARGIN, Limit
 from calc.advice.searches.sizes import format_size
 from calc.advice.searches.sweeps import Sweep
+from calc.core.notes import Note
+from calc.core.units import format_amount, format_bytes, format_flops, format_seconds, format_shape
 from calc.devices import HOST, Card
-from calc.notes import Note
-from calc.result import Estimate
+from calc.engine.result import Estimate
 from calc.tables import OPTIONAL_COLUMNS, Row, Table, label_of
-from calc.units import format_amount, format_bytes, format_operations, format_seconds, format_shape
 
 
 @dataclass(frozen=True)
@@ -241,7 +241,7 @@ def _cell(column: str, row: Row) -> str:
     if column == "shape":
         return mark + format_shape(value)
     if column in ("operations", "seconds"):
-        return (format_seconds if column == "seconds" else format_operations)(value) if value else ""
+        return (format_seconds if column == "seconds" else format_flops)(value) if value else ""
     if column.endswith("bytes"):
         return (mark if column == "output_bytes" else "") + format_bytes(value)
     return f"{value:,}" if isinstance(value, int) else str(value)

@@ -8,9 +8,9 @@ from calc.advice.planning import Plan
 from calc.advice.reports import layout
 from calc.advice.reports.commands import command
 from calc.advice.reports.layout import Block, Bullets, Code, Grid, Heading, Paragraph
-from calc.result import Estimate
+from calc.core.text import printable
+from calc.engine.result import Estimate
 from calc.tables import activation_table, weight_table
-from calc.text import printable
 
 _HEAVIEST = 10
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&#$@!]|:(?=\S)|(?<=www)\.")  # the last two would start a link or an emoji

@@ -1,11 +1,11 @@
 """An estimate in plain words, the same in every front end."""
 
 from calc.advice.searches.sizes import format_size
+from calc.core.text import counted
+from calc.core.units import format_amount, format_apart, format_bytes, format_seconds
 from calc.devices import HOST, Card
-from calc.result import Estimate, Server
+from calc.engine.result import Estimate, Server
 from calc.scenario import SETTINGS, Scenario
-from calc.text import counted
-from calc.units import format_amount, format_apart, format_bytes, format_seconds
 
 PART_NAMES = {
     "weights": "Weights",

@@ -6,13 +6,13 @@ from math import inf
 
 from calc.advice.estimator import Beside, Estimator, Progress, capacity_of, no_progress
 from calc.advice.searches.limits import fitting, search_on
-from calc.advice.searches.sizes import Ladder, adjustable_sizes, ladder_for
+from calc.advice.searches.sizes import Grid, adjustable_sizes, grid_for
+from calc.core.errors import Error
+from calc.core.units import format_bytes
 from calc.devices import Card, cards
-from calc.errors import Error
+from calc.engine.result import Estimate
 from calc.network.model import Model
-from calc.result import Estimate
 from calc.scenario import Scenario
-from calc.units import format_bytes
 
 TOLERANCE = 0.02  # the last few samples of a large batch cost half of the search, and the allocator's luck decides them
 
@@ -63,8 +63,8 @@ def compare_cards(
     """Each card is taken whole, whatever the scenario's budget. `batches=False` leaves out the searches."""
     estimator = Estimator(model, beside)
     own = estimator(scenario)
-    ladder = ladder_for(model, scenario, "batch") if batches and "batch" in adjustable_sizes(model) else None
-    searches = _BatchSearches(ladder, estimator) if ladder else None
+    grid = grid_for(model, scenario, "batch") if batches and "batch" in adjustable_sizes(model) else None
+    searches = _BatchSearches(grid, estimator) if grid else None
     rows: list[CardRow] = []
     every_card = by_size(cards(scenario.calibration))
     for card in every_card:
@@ -86,8 +86,8 @@ def compare_cards(
 class _BatchSearches:
     """Cards come in order of size, and each search starts where the earlier answers point."""
 
-    def __init__(self, ladder: Ladder, estimator: Estimator) -> None:
-        self._ladder, self._estimator = ladder, estimator
+    def __init__(self, grid: Grid, estimator: Estimator) -> None:
+        self._grid, self._estimator = grid, estimator
         self._answers: list[tuple[int, int]] = []  # (bytes left after the context, largest batch)
         self._refused_bytes = 0  # the live tensors of the batch just above the last answer
 
@@ -96,7 +96,7 @@ class _BatchSearches:
             return result.server.requests
         room = max(1, capacity_of(result) - result.parts["context"])
         guess = None if exactly else self._expected(room)
-        search = search_on(self._ladder, self._estimator, scenario, 0 if exactly else TOLERANCE, probing=bool(guess))
+        search = search_on(self._grid, self._estimator, scenario, 0 if exactly else TOLERANCE, probing=bool(guess))
         if guess and self._is_like_the_last(room, guess):
             search.high = guess + 1
             return search.run_from(guess, fitting(result))

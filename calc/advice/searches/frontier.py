@@ -6,10 +6,10 @@ from functools import cache
 from calc.advice.estimator import Beside, Estimator, Progress, capacity_of, no_progress
 from calc.advice.searches.limits import fitting
 from calc.advice.searches.search import Search, Trial
-from calc.advice.searches.sizes import Ladder, Size, amount_of, ladder_for, require_size, with_setting
+from calc.advice.searches.sizes import Grid, Size, amount_of, grid_for, require_size, with_setting
+from calc.engine.result import Estimate
 from calc.network.model import Model, at_sizes
 from calc.network.shapes import CannotRun
-from calc.result import Estimate
 from calc.scenario import LARGEST_EXTENT, Scenario
 
 TOLERANCE = 0.05  # of a batch: a few pixels on the map, and half of a search's time
@@ -36,8 +36,8 @@ def frontier(
     require_size(model, "batch")
     estimator, own = Estimator(model, beside), at_sizes(model, scenario).sizes
     sizes: list[Size | None] = [getattr(own, setting) if setting else None]
-    if setting and (ladder := ladder_for(model, scenario, setting)):
-        sizes = [*_around(ladder, getattr(own, setting))]
+    if setting and (grid := grid_for(model, scenario, setting)):
+        sizes = [*_around(grid, getattr(own, setting))]
     edges: list[Edge] = []
     for done, size in enumerate(sizes):
         progress(done, len(sizes))
@@ -48,12 +48,12 @@ def frontier(
     return tuple(edges)
 
 
-def _around(ladder: Ladder, own: Size) -> list[Size]:
-    """As many on each side, unless the ladder ends."""
-    middle = max(1, ladder.rung_of(ladder.base)) if own else 1024  # a cache may start empty
-    steps = ladder.rounder(middle)
-    rungs = (middle * ladder.stride / steps.stride * 2 ** (n / ladder.power) for n in range(-_SIZES, _SIZES) if n)
-    others = (steps.size_at(max(1, min(round(rung), ladder.top * ladder.stride // steps.stride))) for rung in rungs)
+def _around(grid: Grid, own: Size) -> list[Size]:
+    """As many on each side, unless the grid ends."""
+    middle = max(1, grid.index_of(grid.base)) if own else 1024  # a cache may start empty
+    steps = grid.rounder(middle)
+    indices = (middle * grid.stride / steps.stride * 2 ** (n / grid.power) for n in range(-_SIZES, _SIZES) if n)
+    others = (steps.size_at(max(1, min(round(index), grid.top * grid.stride // steps.stride))) for index in indices)
     sizes = sorted({own, *others}, key=amount_of)
     first = max(0, min(sizes.index(own) - _SIZES // 2, len(sizes) - _SIZES))
     return sizes[first : first + _SIZES]

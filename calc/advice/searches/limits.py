@@ -7,10 +7,10 @@ from math import ceil
 
 from calc.advice.estimator import Beside, Estimator, capacity_of, with_sizes
 from calc.advice.searches.search import Search, Trial
-from calc.advice.searches.sizes import Ladder, Size, amount_of, format_size, ladder_beyond, ladder_for
+from calc.advice.searches.sizes import Grid, Size, amount_of, format_size, grid_beyond, grid_for
+from calc.engine.result import Estimate, Server
 from calc.network.model import Model
 from calc.network.shapes import CannotRun
-from calc.result import Estimate, Server
 from calc.scenario import Scenario
 
 MARGIN = 0.1  # of the card, left free by a recommended size: real data and other programs vary
@@ -45,32 +45,32 @@ class Limit:
 def largest_batch(model: Model, scenario: Scenario) -> int:
     """A batch that fits the scenario's card or budget while the next does not; 0 where nothing fits."""
     estimator = Estimator(model, ())
-    ladder = ladder_for(model, scenario, "batch")
-    assert ladder
-    return search_on(ladder, estimator, scenario).run()
+    grid = grid_for(model, scenario, "batch")
+    assert grid
+    return search_on(grid, estimator, scenario).run()
 
 
 def limit(model: Model, scenario: Scenario, setting: str, beside: Beside = ()) -> Limit:
     """How far one size can grow with the rest of the scenario as it is. An image keeps its aspect ratio."""
     estimator = Estimator(model, beside)
-    ladder = ladder_for(model, scenario, setting)
-    if ladder is None:
+    grid = grid_for(model, scenario, setting)
+    if grid is None:
         return _of_one_size(with_sizes(model, estimator(scenario)), setting)
-    search = search_on(ladder, estimator, scenario)
-    while (rung := search.run()) and not search.ended_by_memory and setting != "batch":
-        if not (coarser := ladder_beyond(model, scenario, ladder, rung)):
+    search = search_on(grid, estimator, scenario)
+    while (index := search.run()) and not search.ended_by_memory and setting != "batch":
+        if not (coarser := grid_beyond(model, scenario, grid, index)):
             break
-        ladder, search = coarser, search_on(coarser, estimator, scenario)
-    if not search.ended_by_memory and amount_of(ladder.size_at(rung)) < amount_of(ladder.base):
-        own = _of_one_size(with_sizes(model, estimator(scenario)), setting)  # its own size lies between two rungs
-        if own.largest or not rung:
+        grid, search = coarser, search_on(coarser, estimator, scenario)
+    if not search.ended_by_memory and amount_of(grid.size_at(index)) < amount_of(grid.base):
+        own = _of_one_size(with_sizes(model, estimator(scenario)), setting)  # its own size lies between two indices
+        if own.largest or not index:
             return own
-    if not rung:
+    if not index:
         return Limit(setting, None, None, "memory")
     # Memory can jump just past the limit, so the size keeps its distance as well as the bytes.
-    most = ceil(rung * (1 - MARGIN) ** (1 / ladder.power)) if search.ended_by_memory else rung
-    recommended = _recommended(ladder, estimator, scenario, most, as_it_is=not search.ended_by_memory)
-    return Limit(setting, ladder.size_at(rung), recommended, "memory" if search.ended_by_memory else "model")
+    most = ceil(index * (1 - MARGIN) ** (1 / grid.power)) if search.ended_by_memory else index
+    recommended = _recommended(grid, estimator, scenario, most, as_it_is=not search.ended_by_memory)
+    return Limit(setting, grid.size_at(index), recommended, "memory" if search.ended_by_memory else "model")
 
 
 def _of_one_size(only: Estimate, setting: str) -> Limit:
@@ -78,16 +78,16 @@ def _of_one_size(only: Estimate, setting: str) -> Limit:
     return Limit(setting, size if fitting(only).fits else None, size if with_margin(only).fits else None, "model")
 
 
-def _recommended(ladder: Ladder, estimator: Estimator, scenario: Scenario, largest: int, as_it_is: bool) -> Size | None:
-    if as_it_is and with_margin(estimator(ladder.scenario_at(scenario, largest))).fits:
-        return ladder.size_at(largest)
-    for steps in dict.fromkeys((ladder.rounder(largest), ladder)):
-        most = steps.rung_of(ladder.size_at(largest))
+def _recommended(grid: Grid, estimator: Estimator, scenario: Scenario, largest: int, as_it_is: bool) -> Size | None:
+    if as_it_is and with_margin(estimator(grid.scenario_at(scenario, largest))).fits:
+        return grid.size_at(largest)
+    for steps in dict.fromkeys((grid.rounder(largest), grid)):
+        most = steps.index_of(grid.size_at(largest))
         search = Search(
             partial(_attempt, steps, scenario, lambda each: with_margin(estimator(each))), most, most, steps.power
         )
-        if rung := search.run():
-            return steps.size_at(rung)
+        if index := search.run():
+            return steps.size_at(index)
     return None
 
 
@@ -110,14 +110,12 @@ def _load(server: Server) -> float:
 
 
 def search_on(
-    ladder: Ladder, estimator: Estimator, scenario: Scenario, tolerance: float = 0.0, probing: bool = False
+    grid: Grid, estimator: Estimator, scenario: Scenario, tolerance: float = 0.0, probing: bool = False
 ) -> Search:
     """A probe is quicker than an estimate, but tells nothing of the slack, which a search from afar needs."""
-    start = max(1, ladder.rung_of(ladder.base))
-    trial: Judge = partial(_probed, estimator) if probing else lambda each: fitting(estimator.without_doubts(each))
-    return Search(
-        partial(_attempt, ladder, scenario, trial), start, ladder.top, ladder.power, tolerance, ladder.periods
-    )
+    start = max(1, grid.index_of(grid.base))
+    trial: Judge = partial(_probed, estimator) if probing else lambda each: fitting(estimator.without_worst_case(each))
+    return Search(partial(_attempt, grid, scenario, trial), start, grid.top, grid.power, tolerance, grid.periods)
 
 
 def _probed(estimator: Estimator, scenario: Scenario) -> Trial:
@@ -126,8 +124,8 @@ def _probed(estimator: Estimator, scenario: Scenario) -> Trial:
     return Trial(fits, load, load)
 
 
-def _attempt(ladder: Ladder, scenario: Scenario, judge: Judge, rung: int) -> Trial | None:
+def _attempt(grid: Grid, scenario: Scenario, judge: Judge, index: int) -> Trial | None:
     try:
-        return judge(ladder.scenario_at(scenario, rung))
+        return judge(grid.scenario_at(scenario, index))
     except CannotRun:
         return None

@@ -6,14 +6,14 @@ from math import prod
 from typing import TypeAlias
 
 from calc.allocators.pytorch import OWN_SEGMENT_GRANULE
-from calc.dtypes import Shape
-from calc.errors import Error, did_you_mean
-from calc.graph.configs.model import LanguageModel
+from calc.core.dtypes import Shape
+from calc.core.errors import Error, did_you_mean
+from calc.core.units import format_shape
 from calc.network.model import Model, at_sizes, sizes
 from calc.network.network import Network
 from calc.network.shapes import Sizes
 from calc.scenario import LARGEST_EXTENT, Scenario
-from calc.units import format_shape
+from calc.sources.transformers.model import LanguageModel
 
 Size: TypeAlias = int | Shape
 
@@ -49,13 +49,13 @@ def amount_of(size: Size) -> int:
 
 
 @dataclass(frozen=True)
-class Ladder:
+class Grid:
     """Rung n is n strides; for an image, on its longer side, with the other following at the same aspect ratio."""
 
     setting: str
     base: Size
     stride: int = 1
-    periods: tuple[Fraction, ...] = ()  # in rungs: how often each tensor outgrows its segment, where that is seldom
+    periods: tuple[Fraction, ...] = ()  # in indices: how often each tensor outgrows its segment, where that is seldom
     most: int = LARGEST_EXTENT  # beyond which the model runs, but is of no use
 
     @property
@@ -66,24 +66,24 @@ class Ladder:
     def top(self) -> int:
         return (_LARGEST_SIDE if isinstance(self.base, tuple) else self.most) // self.stride
 
-    def rung_of(self, size: Size) -> int:
+    def index_of(self, size: Size) -> int:
         return (max(size[-self.power :]) if isinstance(size, tuple) else size) // self.stride
 
-    def size_at(self, rung: int) -> Size:
+    def size_at(self, index: int) -> Size:
         if not isinstance(self.base, tuple):
-            return rung * self.stride
+            return index * self.stride
         kept, sides = self.base[: -self.power], self.base[-self.power :]
-        return *kept, *(max(1, round(rung * side / max(sides))) * self.stride for side in sides)
+        return *kept, *(max(1, round(index * side / max(sides))) * self.stride for side in sides)
 
-    def scenario_at(self, scenario: Scenario, rung: int) -> Scenario:
-        return with_setting(scenario, self.setting, self.size_at(rung))
+    def scenario_at(self, scenario: Scenario, index: int) -> Scenario:
+        return with_setting(scenario, self.setting, self.size_at(index))
 
-    def rounder(self, rung: int) -> "Ladder":
-        """With a stride that gives numbers that people would choose around that rung, and that kernels like."""
-        wanted = 1 << max(0, (rung * self.stride).bit_length() - 5)
-        if rung * self.stride >= 64:
+    def rounder(self, index: int) -> "Grid":
+        """With a stride that gives numbers that people would choose around that index, and that kernels like."""
+        wanted = 1 << max(0, (index * self.stride).bit_length() - 5)
+        if index * self.stride >= 64:
             wanted = max(wanted, 8 if self.power == 1 else 32)
-        return Ladder(self.setting, self.base, self.stride << max(0, wanted.bit_length() - self.stride.bit_length()))
+        return Grid(self.setting, self.base, self.stride << max(0, wanted.bit_length() - self.stride.bit_length()))
 
 
 def _growing(image: Shape) -> int:
@@ -95,34 +95,34 @@ def with_setting(scenario: Scenario, setting: str, value: object) -> Scenario:
     return Scenario(**{**scenario.settings(), setting: value})
 
 
-def ladder_for(model: Model, scenario: Scenario, setting: str) -> Ladder | None:
-    """The finest ladder on which the model runs. None where it runs at no size near its own."""
+def grid_for(model: Model, scenario: Scenario, setting: str) -> Grid | None:
+    """The finest grid on which the model runs. None where it runs at no size near its own."""
     require_size(model, setting)
     graph = at_sizes(model, scenario)
     base = getattr(graph.sizes, setting)
     if isinstance(model, LanguageModel):
-        return Ladder(setting, base) if setting == "batch" else _of_positions(model, scenario, setting, graph.sizes)
+        return Grid(setting, base) if setting == "batch" else _of_positions(model, scenario, setting, graph.sizes)
     if setting == "batch":
-        return Ladder(setting, base, periods=_segment_periods(model.network(scenario), base))
+        return Grid(setting, base, periods=_segment_periods(model.network(scenario), base))
     for stride in _STRIDES:
         if any(_runs(model, with_setting(scenario, setting, size)) for size in _awkward_neighbours(base, stride)):
-            return Ladder(setting, base, stride)
+            return Grid(setting, base, stride)
     return None
 
 
-def _of_positions(model: LanguageModel, scenario: Scenario, setting: str, given: Sizes) -> Ladder:
+def _of_positions(model: LanguageModel, scenario: Scenario, setting: str, given: Sizes) -> Grid:
     """The cache, the prompt and the new tokens share them."""
     at_sizes(model, with_setting(scenario, setting, 1))  # refuses a length that the job has not
     others = (given.context if setting == "sequence" else given.sequence) or 0
-    most = max(model.decoder.positions - others - (scenario.generate or 0), 1)
-    return Ladder(setting, min(getattr(given, setting) or 1, most), most=most)
+    most = max(model.decoder.max_position_embeddings - others - (scenario.generate or 0), 1)
+    return Grid(setting, min(getattr(given, setting) or 1, most), most=most)
 
 
-def ladder_beyond(model: Model, scenario: Scenario, ladder: Ladder, rung: int) -> Ladder | None:
-    """A coarser ladder that goes on past the rung at which this one seemed to end: a fine one may run by luck."""
-    for stride in _STRIDES[_STRIDES.index(ladder.stride) + 1 :]:
-        coarser = Ladder(ladder.setting, ladder.base, stride, most=ladder.most)
-        reached = coarser.rung_of(ladder.size_at(rung))
+def grid_beyond(model: Model, scenario: Scenario, grid: Grid, index: int) -> Grid | None:
+    """A coarser grid that goes on past the index at which this one seemed to end: a fine one may run by luck."""
+    for stride in _STRIDES[_STRIDES.index(grid.stride) + 1 :]:
+        coarser = Grid(grid.setting, grid.base, stride, most=grid.most)
+        reached = coarser.index_of(grid.size_at(index))
         further = [reached + more for more in (1, 2, 3, 5, 8)]
         if further[-1] <= coarser.top and all(_runs(model, coarser.scenario_at(scenario, each)) for each in further):
             return coarser

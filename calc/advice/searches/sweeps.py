@@ -8,21 +8,21 @@ from typing import Any
 from calc.advice.estimator import Beside, Progress, estimate_beside, no_progress
 from calc.advice.searches.sizes import (
     SIZE_NAMES,
-    Ladder,
+    Grid,
     amount_of,
     format_size,
-    ladder_for,
+    grid_for,
     require_size,
     with_setting,
 )
+from calc.core.errors import Error, did_you_mean
+from calc.core.notes import Note
+from calc.core.units import format_bytes
 from calc.devices import cards
-from calc.errors import Error, did_you_mean
+from calc.engine.result import Estimate
 from calc.network.model import Model
-from calc.notes import Note
-from calc.result import Estimate
 from calc.scenario import SETTINGS, Scenario
 from calc.scenario.kinds import Memory
-from calc.units import format_bytes
 
 MOST_POINTS = 500
 
@@ -31,7 +31,7 @@ _MULTIPLES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1, 3 / 2, 2, 3, 4, 6, 8)  # of the sam
 
 
 @dataclass(frozen=True)
-class Point:
+class SweepPoint:
     value: Any
     label: str
     estimate: Estimate | None
@@ -41,7 +41,7 @@ class Point:
 @dataclass(frozen=True)
 class Sweep:
     setting: str
-    points: tuple[Point, ...]
+    points: tuple[SweepPoint, ...]
     notes: tuple[Note, ...]
 
 
@@ -63,7 +63,7 @@ def sweep(
     values = values or _usual_values(model, scenario, setting)
     if len(values) > MOST_POINTS:
         raise Error(f"A sweep takes at most {MOST_POINTS} values, not {len(values):,}. Take larger steps.")
-    points: list[Point] = []
+    points: list[SweepPoint] = []
     for value in values:
         progress(len(points), len(values))
         points.append(_point(model, scenario, setting, value, beside))
@@ -87,29 +87,29 @@ def _usual_values(model: Model, scenario: Scenario, setting: str) -> Sequence[An
         return usual
     if setting not in SIZE_NAMES:
         raise Error(f"{setting} has no usual values. Give the ones to try.")
-    ladder = ladder_for(model, scenario, setting)
-    if ladder is None:
+    grid = grid_for(model, scenario, setting)
+    if grid is None:
         return [getattr(scenario, setting)]
-    return _around(ladder)
+    return _around(grid)
 
 
-def _around(ladder: Ladder) -> list[Any]:
+def _around(grid: Grid) -> list[Any]:
     """A model's default batch or context may be the least that there is, so those start from a usual one."""
-    middle = max(ladder.rung_of(ladder.base), {"batch": 8, "context": 1024}.get(ladder.setting, 1))
-    steps = ladder.rounder(middle)
-    rungs = (round(steps.rung_of(ladder.size_at(middle)) * times ** (1 / steps.power)) for times in _MULTIPLES)
-    return sorted({ladder.base, *(steps.size_at(min(max(1, rung), steps.top)) for rung in rungs)}, key=amount_of)
+    middle = max(grid.index_of(grid.base), {"batch": 8, "context": 1024}.get(grid.setting, 1))
+    steps = grid.rounder(middle)
+    indices = (round(steps.index_of(grid.size_at(middle)) * times ** (1 / steps.power)) for times in _MULTIPLES)
+    return sorted({grid.base, *(steps.size_at(min(max(1, index), steps.top)) for index in indices)}, key=amount_of)
 
 
-def _point(model: Model, scenario: Scenario, setting: str, value: Any, beside: Beside) -> Point:
+def _point(model: Model, scenario: Scenario, setting: str, value: Any, beside: Beside) -> SweepPoint:
     try:
         value = SETTINGS[setting].read(value)
         alone = replace(scenario, strategy=None, gpus=1)
         changed = with_setting(alone if setting == "gpus" and value == 1 else scenario, setting, value)
         value = getattr(changed, setting)
-        return Point(value, _label(setting, value), estimate_beside(model, changed, beside))
+        return SweepPoint(value, _label(setting, value), estimate_beside(model, changed, beside))
     except Error as error:
-        return Point(value, _label(setting, value), None, str(error))
+        return SweepPoint(value, _label(setting, value), None, str(error))
 
 
 def _label(setting: str, value: Any) -> str:
@@ -120,7 +120,7 @@ def _label(setting: str, value: Any) -> str:
     return format_size(value) if isinstance(value, int | tuple) else str(value)
 
 
-def _notes(setting: str, points: Sequence[Point]) -> Iterator[Note]:
+def _notes(setting: str, points: Sequence[SweepPoint]) -> Iterator[Note]:
     """Why the curve is not the straight line that people expect."""
     if setting not in SIZE_NAMES:
         return

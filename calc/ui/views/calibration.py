@@ -5,14 +5,14 @@ from typing import Any
 import altair as alt
 import streamlit as st
 
+from calc.core.text import printable
+from calc.core.units import GIB, format_bytes
 from calc.devices import calibration_command, card_of, local_cards, profile_folder, stored
-from calc.devices.profile import Profile
-from calc.result import Estimate
-from calc.text import printable
+from calc.devices.profiles.profile import Profile
+from calc.engine.result import Estimate
 from calc.ui import answers, charts, display, state, widgets
 from calc.ui.display import Unit, plain
 from calc.ui.query import Query
-from calc.units import GIB, format_bytes
 
 _PREDICTIONS = {"Before: shipped default": charts.QUIET, "After: calibrated": charts.ACCENT}
 

@@ -6,11 +6,11 @@ import streamlit as st
 
 from calc import advice
 from calc.advice.searches.cards import TOLERANCE
-from calc.text import printable
+from calc.core.text import printable
+from calc.core.units import GIB
 from calc.ui import answers, display, widgets
 from calc.ui.display import Unit, plain
 from calc.ui.query import Query
-from calc.units import GIB
 
 USABLE = "Usable memory is what the driver leaves; ~ marks a card where that is a guess from similar ones."
 

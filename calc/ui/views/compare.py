@@ -5,12 +5,12 @@ from urllib.parse import urlencode
 import streamlit as st
 
 from calc import advice
-from calc.errors import Error
-from calc.result import Estimate
-from calc.text import counted
+from calc.core.errors import Error
+from calc.core.text import counted
+from calc.core.units import format_apart, format_bytes
+from calc.engine.result import Estimate
 from calc.ui import answers, charts, display, models, state, widgets
 from calc.ui.query import PINNED, Query, about_the_job, pinned, query_from
-from calc.units import format_apart, format_bytes
 
 _STAYS = "The pinned scenario stays as you change the other."
 _FIGURES = {"allocated_bytes": "Allocated", "reserved_bytes": "Reserved", "process_bytes": "**Process**, which is:"}

@@ -5,15 +5,15 @@ import streamlit as st
 
 from calc import advice
 from calc.advice.searches.cards import by_size
+from calc.core.notes import Note
+from calc.core.units import format_bytes
 from calc.devices import cards
-from calc.notes import Note
 from calc.ui import charts, display, state, widgets
 from calc.ui.display import Unit, plain
 from calc.ui.query import Query, is_the_example
 from calc.ui.sidebar import card_label
 from calc.ui.views import cards as cards_view
 from calc.ui.views import scaling
-from calc.units import format_bytes
 
 _MOST_READINGS = 8
 _EXAMPLE_SIZES = {"image": ("270x480", "2160x3840"), "batch": ("8", "64"), "sequence": ("512", "8192")}

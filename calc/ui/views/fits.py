@@ -4,12 +4,12 @@ import streamlit as st
 
 from calc import advice
 from calc.advice.fits import HOW_IT_IS_RUN
+from calc.core.units import format_bytes, format_count
 from calc.devices import HOST, find_card
 from calc.scenario import Scenario
 from calc.ui import answers, display, state, widgets
 from calc.ui.display import plain
 from calc.ui.query import OF_THE_PLACE, Query, about_the_job, changes_between, place_of
-from calc.units import format_bytes, format_count
 
 _WIDTHS = (6, 5, 5)
 

@@ -8,12 +8,12 @@ from typing import Any
 import altair as alt
 import streamlit as st
 
+from calc.core.text import counted, printable
+from calc.core.units import KIB, MIB, format_bytes, format_shape
 from calc.tables import OPTIONAL_COLUMNS, Table, activation_table, deepest, label_of, weight_table
-from calc.text import counted, printable
 from calc.ui import answers, charts, display, downloads, widgets
 from calc.ui.display import Unit
 from calc.ui.query import Query
-from calc.units import KIB, MIB, format_bytes, format_shape
 
 _SHOWN = 8
 _CHARTED = 8

@@ -3,14 +3,14 @@
 import streamlit as st
 
 from calc import advice
+from calc.core.notes import Note
+from calc.core.units import format_apart, format_bytes, format_count
 from calc.devices import HOST
-from calc.notes import Note
-from calc.result import Estimate
+from calc.engine.result import Estimate
 from calc.tables import activation_table, weight_table
 from calc.ui import answers, charts, controls, display, faults, sidebar, state, timeline, widgets
 from calc.ui.query import Query, own_draft
 from calc.ui.views import layers
-from calc.units import format_apart, format_bytes, format_count
 
 _HEAVIEST = 5
 

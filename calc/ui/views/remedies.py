@@ -4,12 +4,12 @@ import streamlit as st
 
 from calc import advice
 from calc.advice.searches.limits import MARGIN
+from calc.core.units import format_bytes
 from calc.scenario import SETTINGS
 from calc.ui import answers, display, faults, state, widgets
 from calc.ui.display import plain
 from calc.ui.query import Query, about_the_job, changes_between
 from calc.ui.views import compare
-from calc.units import format_bytes
 
 
 def show(query: Query) -> None:

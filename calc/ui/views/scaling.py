@@ -7,15 +7,15 @@ import altair as alt
 import streamlit as st
 
 from calc import advice
+from calc.core.notes import Note
+from calc.core.text import printable
+from calc.core.units import format_bytes, format_seconds
 from calc.devices import cards
+from calc.engine.result import Estimate
 from calc.network.model import at_sizes
-from calc.notes import Note
-from calc.result import Estimate
-from calc.text import printable
 from calc.ui import answers, charts, display, widgets
 from calc.ui.display import Unit
 from calc.ui.query import Query
-from calc.units import format_bytes, format_seconds
 
 AXIS_TITLES = {"batch": "Batch", "image": "Pixels", "sequence": "Sequence, in tokens", "context": "Context, in tokens"}
 

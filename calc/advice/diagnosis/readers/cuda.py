@@ -7,7 +7,7 @@ from calc.advice.diagnosis.failure import Failure
 from calc.advice.diagnosis.log import Log, size
 from calc.advice.diagnosis.readers.common import on_gpu, on_host, warning
 from calc.advice.diagnosis.readers.tensorrt import built_after
-from calc.notes import Note
+from calc.core.notes import Note
 
 _REFUSED = (
     r"(?:cuda|hip|xpu) (?:runtime|driver)? (?:error|failure)? [\d:()',]{0,8} out of memory(?!occurred when warming)",

@@ -6,7 +6,7 @@ from dataclasses import replace
 from calc.advice.diagnosis.failure import ON_GPU, Failure
 from calc.advice.diagnosis.log import Log, size
 from calc.advice.diagnosis.readers.common import on_host
-from calc.notes import Note
+from calc.core.notes import Note
 
 _REFUSED = (
     r"defaultcpuallocator:(?:.{0,40}?you tried to allocate {size})?",

@@ -6,7 +6,7 @@ from dataclasses import replace
 from calc.advice.diagnosis.failure import Failure, known
 from calc.advice.diagnosis.log import Log, Match, size
 from calc.advice.diagnosis.readers.common import on_gpu, on_host, warning
-from calc.notes import Note
+from calc.core.notes import Note
 
 _GPU = r"(?:cuda|rocm|vulkan|metal|mtl|sycl|musa|opencl)\d{0,2}"
 _HOST = r"(?:cpu\w{0,12}?|[a-z]{3,6}_host)"

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from calc.advice.diagnosis.blame import LARGEST_CONTEXT
-from calc.advice.diagnosis.failure import Failure, Program, known, need
+from calc.advice.diagnosis.failure import Failure, ProgramName, known, need
 from calc.advice.diagnosis.log import Log, size
-from calc.notes import Note
-from calc.units import format_bytes
+from calc.core.notes import Note
+from calc.core.units import format_bytes
 
 _FULL = (
     r"mps backend out of memory(?:\(mps allocated:{allocated}, other allocations:{outside}, max allowed:{allowed}\))?"
@@ -33,7 +33,7 @@ def read(log: Log) -> Iterator[Failure]:
         advice = ("Lower the image size, the sequence length or the batch, or compute attention in slices.",)
         yield Failure(match.start(), "too large", headline, "mps", known(requested=requested), advice=advice)
     for match in log.find(r"kiogpucommandbuffercallbackerroroutofmemory"):
-        program: Program = "llama.cpp" if log.first(r"ggml_metal") else "mps"
+        program: ProgramName = "llama.cpp" if log.first(r"ggml_metal") else "mps"
         advice = ("Close other programs, and use a smaller model, a shorter context or a smaller batch.",)
         headline = "Metal ran out of memory on Apple's GPU."
         yield Failure(match.start(), "gpu memory", headline, program, notes=(_UNIFIED,), advice=advice)

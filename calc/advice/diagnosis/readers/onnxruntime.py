@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from calc.advice.diagnosis.failure import Failure, known
 from calc.advice.diagnosis.log import Log, size
 from calc.advice.diagnosis.readers.common import on_gpu, on_host
-from calc.notes import Note
-from calc.units import format_bytes
+from calc.core.notes import Note
+from calc.core.units import format_bytes
 
 _NODE = r"running (?P<kind>\w{1,80}?) node\. name:'(?P<name>[^']{0,300})'"
 _LONGEST_MESSAGE = 3000

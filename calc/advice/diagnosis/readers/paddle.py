@@ -6,7 +6,7 @@ from dataclasses import replace
 from calc.advice.diagnosis.failure import Failure, known
 from calc.advice.diagnosis.log import Log, size
 from calc.advice.diagnosis.readers.common import on_gpu, on_host
-from calc.notes import Note
+from calc.core.notes import Note
 
 _ON_GPU = (
     r"cannot allocate {size} memory on gpu\d{1,3}"

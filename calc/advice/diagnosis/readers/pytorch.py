@@ -6,8 +6,8 @@ from calc.advice.diagnosis.blame import Report, blame
 from calc.advice.diagnosis.failure import Failure
 from calc.advice.diagnosis.log import Log, size
 from calc.advice.diagnosis.readers.common import on_gpu, warning
-from calc.notes import Note
-from calc.units import TIB
+from calc.core.notes import Note
+from calc.core.units import TIB
 
 _LONGEST_MESSAGE = 3000  # characters, with room for dozens of listed processes
 _UNLIMITED = 1024 * TIB  # "no limit" and "not known" are printed as 2**64 bytes

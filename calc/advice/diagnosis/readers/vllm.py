@@ -6,8 +6,8 @@ from calc.advice.diagnosis.blame import LARGEST_CONTEXT
 from calc.advice.diagnosis.failure import ON_GPU, Failure, known
 from calc.advice.diagnosis.fixes import LOOK, Advice
 from calc.advice.diagnosis.log import Log, Match, size
-from calc.notes import Note
-from calc.units import GIB, format_bytes
+from calc.core.notes import Note
+from calc.core.units import GIB, format_bytes
 
 _NUMBER = r"\d{1,9}(?:\.\d{1,20})?"
 _CACHE_BYTES = (

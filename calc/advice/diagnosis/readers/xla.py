@@ -7,8 +7,8 @@ from math import prod
 from calc.advice.diagnosis.failure import Failure, known
 from calc.advice.diagnosis.log import Log, Match, size
 from calc.advice.diagnosis.readers.common import on_gpu, on_host, warning
-from calc.notes import Note
-from calc.units import format_bytes, format_shape
+from calc.core.notes import Note
+from calc.core.units import format_bytes, format_shape
 
 _ELEMENT_BYTES = {
     "double": 8, "int64": 8, "uint64": 8, "complex64": 8, "complex128": 16, "float": 4, "int32": 4, "uint32": 4,

@@ -1,0 +1,1 @@
+"""What `calibrate` measured on a device, as it is stored."""

@@ -1,0 +1,116 @@
+"""The parts of a stored profile: the device, its measured runs and probes, and the fitted terms."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from calc.devices.card import HOST, Card
+from calc.devices.correction import Margin
+from calc.devices.kernels.convolution import Convolution, Direction
+from calc.devices.kernels.recurrence import Recurrence, Space
+
+MOST_BYTES = 2**50
+
+Bytes = Annotated[int, Field(ge=0, le=MOST_BYTES)]
+Positive = Annotated[int, Field(gt=0, le=MOST_BYTES)]
+Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f-\x9f]+$")]
+
+
+class Record(BaseModel):
+    # Fields that a later release added are kept, so that they survive export and import.
+    model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
+
+
+class Device(Record):
+    kind: Literal["gpu", "cpu"]
+    name: Name  # NVML's
+    uuid: Name  # for host memory, the machine's name
+    total_bytes: Positive
+    usable_bytes: Positive
+    compute_capability: tuple[int, int]
+    multiprocessors: Positive
+    threads_per_multiprocessor: Positive
+
+    def card(self) -> Card:
+        return Card(
+            HOST if self.kind == "cpu" else self.name,
+            self.name,
+            self.total_bytes,
+            self.usable_bytes,
+            self.compute_capability,
+            self.multiprocessors,
+            self.threads_per_multiprocessor,
+        )
+
+
+class Run(Record):
+    """Three steps of one reference model in a process of its own."""
+
+    model: Name
+    mode: Name
+    precision: Name
+    batch: Positive
+    allocated_bytes: Bytes | None = None
+    reserved_bytes: Bytes | None = None
+    process_bytes: Positive
+    source: Name  # of `process_bytes`: "process", "device difference" or "resident memory"
+
+
+class JudgedRun(Run):
+    before_bytes: Bytes  # `process_bytes` as the shipped default predicted it
+    after_bytes: Bytes  # as predicted by a fit that had not seen this model
+
+
+class MeasuredConvolution(Record):
+    input: tuple[Positive, ...]
+    weight: tuple[Positive, ...]
+    output: tuple[Positive, ...]
+    groups: Positive
+    strides: tuple[Positive, ...]
+    dilations: tuple[Positive, ...]
+    element_bytes: Positive
+    channels_last: bool = False
+    workspace_bytes: Mapping[Direction, Bytes]
+
+    def calls(self) -> list[tuple[Convolution, int]]:
+        rest = self.input, self.weight, self.output, self.groups, self.strides, self.dilations, self.element_bytes
+        return [
+            (Convolution(direction, *rest, self.channels_last), size)
+            for direction, size in self.workspace_bytes.items()
+        ]
+
+
+class MeasuredRecurrence(Record):
+    """One layer in one direction."""
+
+    cell: Name
+    steps: Positive
+    batch: Positive
+    inputs: Positive
+    hidden: Positive
+    element_bytes: Positive
+    space_bytes: Mapping[Space, Bytes]
+
+    def calls(self) -> list[tuple[Recurrence, int]]:
+        values = self.steps * self.batch * self.hidden
+        return [
+            (Recurrence(each, self.cell, values, self.element_bytes), size) for each, size in self.space_bytes.items()
+        ]
+
+
+class TimedKernel(Record):
+    kind: Name  # of work, or "launch"
+    dtype: Name
+    operations: Bytes
+    bytes: Bytes
+    seconds: Annotated[float, Field(gt=1e-12, lt=1e6)]
+
+
+class Terms(Record):
+    """The fit for one mode."""
+
+    context_bytes: Bytes
+    factor: Annotated[float, Field(gt=0, lt=1000)]
+    below: Margin = Margin()
+    above: Margin = Margin()

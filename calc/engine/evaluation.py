@@ -1,0 +1,163 @@
+"""Add the card to a trace: its workspaces, the allocator against its capacity, the correction, and the verdict."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple
+
+from calc.allocators import tensorflow
+from calc.allocators.replay import Replays
+from calc.core.errors import Error
+from calc.core.memo import Memo
+from calc.core.notes import Note
+from calc.core.units import MIB, format_bytes
+from calc.devices import HOST, Card, Convolution, Correction
+from calc.devices.hardware import Hardware
+from calc.devices.kernels.rates import listed_rates
+from calc.devices.kernels.recurrence import Recurrence
+from calc.devices.kernels.reduction import Reduction
+from calc.engine.result import Estimate
+from calc.scenario import Scenario
+from calc.traces.events import PerMultiprocessor, Workspace
+from calc.traces.requests import DeviceTrace
+from calc.traces.trace import Trace
+
+# Outside PyTorch's statistics. The larger of the figures that users report for two to four A100s (NVIDIA/nccl #964).
+_NCCL_BYTES = 688_000_000 // MIB * MIB
+
+
+class Placement(NamedTuple):
+    """Where a trace runs."""
+
+    correction: Correction
+    allocator: str
+    size_of: Callable[[Workspace], int]
+    capacity_bytes: int | None  # for the process
+    room_bytes: int | None  # and for the allocator
+    notes: tuple[Note, ...]
+
+    @classmethod
+    def of(cls, card: Card | None, correction: Correction, scenario: Scenario) -> "Placement":
+        notes = [*correction.notes]
+        if correction.context_bytes and scenario.strategy not in (None, "split"):
+            correction = replace(correction, context_bytes=correction.context_bytes + _NCCL_BYTES)
+            notes.append(Note(f"The context includes {format_bytes(_NCCL_BYTES)} for NCCL's buffers.", guess=True))
+        capacity = _capacity(scenario, correction)
+        room = None if capacity is None else int((capacity - correction.context_bytes) / correction.factor)
+        if scenario.allocator == "tensorflow":
+            limit = _tensorflow_limit(scenario, card, correction.context_bytes)
+            room = room if limit is None or room is None else min(room, limit)
+            notes += tensorflow.notes(limit)
+        allocator = "host" if correction.on_host else str(scenario.allocator)
+        return cls(correction, allocator, workspace_sizes(card, correction), capacity, room, tuple(notes))
+
+
+class Probe(NamedTuple):
+    fits: bool
+    least_bytes: int  # the context and the live tensors
+    capacity_bytes: int | None
+
+
+def probe(
+    trace: Trace, card: Card | None, correction: Correction, scenario: Scenario, memo: Memo[Replays] | None = None
+) -> Probe:
+    """Only whether it fits. That takes no replay where the tensors alone are too much, and never two."""
+    correction, allocator, size_of, capacity, room, _ = Placement.of(card, correction, scenario)
+    devices = _replays(trace, allocator, size_of, memo)
+    least = correction.context_bytes + max(each.requests.most_required for each in devices)
+    return Probe(all(each.fitting(room) for each in devices), least, capacity)
+
+
+def evaluate(
+    trace: Trace, card: Card | None, correction: Correction, scenario: Scenario, memo: Memo[Replays] | None = None
+) -> Estimate:
+    """Of the scenario it reads where the job runs."""
+    correction, allocator, size_of, capacity, room, notes = Placement.of(card, correction, scenario)
+    context = correction.context_bytes
+    # Short of room an allocator frees its cache and retries, so a job can fit in less than it would take.
+    # Where it doesn't fit, the history is that on a card without limit.
+    devices = _replays(trace, allocator, size_of, memo)
+    fitting = [each.fitting(room) for each in devices]
+    histories = [within or each.under(None) for each, within in zip(devices, fitting, strict=True)]
+    fullest = max(histories, key=lambda history: history.reserved_bytes)
+    process = correction.process_bytes(fullest.reserved_bytes)
+    low, high = correction.range(fullest.reserved_bytes, trace.convolutions)
+    fits = None if capacity is None else all(fitting) and context <= capacity
+    peak = fullest.peak(trace.layer_names)
+    return Estimate(
+        scenario=scenario,
+        allocated_bytes=fullest.allocated_bytes,
+        reserved_bytes=fullest.reserved_bytes,
+        process_bytes=process,
+        low_bytes=low,
+        high_bytes=high,
+        capacity_bytes=capacity,
+        fits=fits,
+        verdict=_verdict(fits, high, capacity),
+        card=card,
+        correction=correction.description,
+        parts={**peak.parts, "slack": process - context - fullest.allocated_bytes, "context": context},
+        peak=peak.moment,
+        gpu_bytes=tuple(correction.process_bytes(history.reserved_bytes) for history in histories),
+        notes=(*trace.notes, *notes),
+        _trace=trace,
+        _rates=correction.rates or (listed_rates(card) if card else None),
+        _histories=sorted(histories, key=lambda history: history.reserved_bytes, reverse=True),
+    )
+
+
+def widened(result: Estimate, correction: Correction, more_bytes: int) -> Estimate:
+    """With an upper end that allows for so many more bytes to be reserved."""
+    before, after = (correction.range(result.reserved_bytes + more, ())[1] for more in (0, more_bytes))
+    high = result.high_bytes + after - before
+    return replace(result, high_bytes=high, verdict=_verdict(result.fits, high, result.capacity_bytes))
+
+
+def _verdict(fits: bool | None, high_bytes: int, capacity_bytes: int | None) -> str | None:
+    if capacity_bytes is None:
+        return None
+    return "does not fit" if not fits else "tight" if high_bytes > capacity_bytes else "fits"
+
+
+def workspace_sizes(card: Card | None, correction: Correction) -> Callable[[Workspace], int]:
+    return cache(partial(_workspace_bytes, Hardware.of(card), correction))
+
+
+def _workspace_bytes(hardware: Hardware, correction: Correction, workspace: Workspace) -> int:
+    if isinstance(workspace, Convolution):
+        return correction.workspace(workspace)
+    if isinstance(workspace, Recurrence):
+        return correction.recurrent_space(workspace)
+    if isinstance(workspace, PerMultiprocessor):
+        return workspace.size * hardware.multiprocessors
+    return workspace.bytes_on(hardware) if isinstance(workspace, Reduction) else hardware.cublas_workspace
+
+
+def _replays(
+    trace: Trace, allocator: str, size_of: Callable[[Workspace], int], memo: Memo[Replays] | None
+) -> list[Replays]:
+    def of(device: DeviceTrace) -> Replays:
+        key = device, allocator, *map(size_of, device.workspaces)
+        return (memo or Memo(1)).get(key, lambda: Replays(device.requests(size_of), allocator))
+
+    return [*map(of, trace.devices)]
+
+
+def _capacity(scenario: Scenario, correction: Correction) -> int | None:
+    """The smaller of the budget and what others leave of the card."""
+    card, budget = correction.capacity_bytes, scenario.budget
+    if card is not None and budget:
+        if scenario.gpu == HOST:  # a budget is the only way to ask about a machine larger than this one
+            card = max(card, budget)
+        return max(min(budget, card - scenario.occupied), 0)
+    whole = budget or card
+    if scenario.occupied and whole is None:
+        raise Error("occupied is the part of a card that others hold. Name the card with gpu, or give a budget.")
+    return None if whole is None else max(whole - scenario.occupied, 0)
+
+
+def _tensorflow_limit(scenario: Scenario, card: Card | None, context: int) -> int | None:
+    """It leaves a reserve on the card, whatever the budget."""
+    if card is None:
+        return None
+    return tensorflow.memory_limit(max(card.usable_bytes - scenario.occupied - context, 0), card.compute_capability[0])

@@ -1,0 +1,164 @@
+"""The answer to one scenario."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+from calc.allocators.history import History, TimelinePoint
+from calc.core.gc_pause import gc_paused
+from calc.core.notes import Note
+from calc.devices import Card
+from calc.devices.kernels.rates import Rates
+from calc.engine.timing import Timing, Untimed, by_layer, time_step
+from calc.scenario import Scenario
+from calc.traces.events import Moment
+from calc.traces.rows import LayerRun, WeightRow
+from calc.traces.trace import Trace
+
+
+@dataclass(frozen=True, slots=True)
+class ActivationRow(LayerRun):
+    live_bytes: int  # the most that is allocated while the layer runs, weights and all
+    operations: int | None = None  # in a whole step, so with its backward pass and any recomputation
+    seconds: float | None = None  # of the card's time, likewise
+
+
+@dataclass(frozen=True)
+class Server:
+    """What vLLM makes of a card."""
+
+    cache_tokens: int  # as it logs them
+    low_cache_tokens: int
+    high_cache_tokens: int
+    starts: bool
+    requests: int  # as long as `context`, at once
+    longest_context: int  # with which it would start
+    needed_bytes: int  # the process, with no more cache than the job needs
+    allowed_bytes: int  # and with all that vLLM takes
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """With several GPUs the figures are the fullest one's, and `gpu_bytes` has each."""
+
+    scenario: Scenario  # as asked, with the sizes, optimizer and allocator that were chosen filled in
+    allocated_bytes: int
+    reserved_bytes: int
+    process_bytes: int
+    low_bytes: int
+    high_bytes: int
+    capacity_bytes: int | None  # what the process may use: the smaller of the budget and the card less `occupied`
+    fits: bool | None
+    verdict: str | None  # "fits", "tight" or "does not fit"
+    card: Card | None
+    correction: str  # which one was used, in a few words
+    parts: Mapping[str, int]  # each Part, then "slack" and "context"; they add up to `process_bytes`
+    peak: Moment
+    gpu_bytes: tuple[int, ...]  # `process_bytes` of each GPU whose figure differs, the first GPU first
+    notes: tuple[Note, ...]
+    _trace: Trace = field(repr=False, compare=False)
+    _histories: Sequence[History] = field(repr=False, compare=False)  # the fullest GPU's first
+    _rates: Rates | None = field(default=None, repr=False, compare=False)
+    server: Server | None = None  # under vLLM, on a card or a budget
+    _paged_bytes: int = field(default=0, repr=False, compare=False)  # vLLM's cache, which is beside the trace
+
+    @property
+    def cache_tokens(self) -> int | None:
+        return self.server.cache_tokens if self.server else None
+
+    @property
+    def needed_bytes(self) -> int:
+        """`process_bytes`, less the cache that vLLM only takes because there is room."""
+        return self.server.needed_bytes if self.server else self.process_bytes
+
+    @property
+    def timing(self) -> Timing | None:
+        """None where nothing backs a time, and then `time_notes` says why."""
+        return self._timed if isinstance(self._timed, Timing) else None
+
+    @property
+    def step_seconds(self) -> float | None:
+        return self.timing.seconds if self.timing else None
+
+    @property
+    def low_seconds(self) -> float | None:
+        return self.timing.low_seconds if self.timing else None
+
+    @property
+    def high_seconds(self) -> float | None:
+        return self.timing.high_seconds if self.timing else None
+
+    @property
+    def time_notes(self) -> tuple[Note, ...]:
+        return self._timed.notes if isinstance(self._timed, Timing) else (self._timed,)
+
+    @cached_property
+    def _timed(self) -> Timing | Note:
+        """Worked out on first use, since most estimates are a search's and only their memory is read."""
+        try:
+            return time_step(self._trace, self.card, self._rates, self.scenario)
+        except Untimed as why:
+            return Note(str(why))
+
+    @cached_property
+    def weights(self) -> Sequence[WeightRow]:
+        return self._trace.weights()
+
+    @cached_property
+    @gc_paused()
+    def activations(self) -> Sequence[ActivationRow]:
+        """One row for each layer, in the order that they run."""
+        levels: dict[str, tuple[int, int]] = {}
+        for history in self._histories[::-1]:
+            levels |= history.during_forward(self._step_shown, self._trace.layer_names)
+        rows, left = [], levels[""][1]
+        costs = by_layer(self._trace, self._rates if self.timing else None)
+        for layer in self._trace.layers():
+            most, left = levels.get(layer.name, (left, left))  # a view has no events of its own
+            operations, seconds = next(costs, (None, None))
+            own = {each.name: getattr(layer, each.name) for each in fields(layer)}
+            rows.append(
+                ActivationRow(**own, live_bytes=most + self._paged_bytes, operations=operations, seconds=seconds)
+            )
+        return rows
+
+    @cached_property
+    @gc_paused()
+    def timeline(self) -> Sequence[TimelinePoint]:
+        """Memory by part over one step: a point for each layer in each phase, at that layer's fullest."""
+        points, paged = self._histories[0].timeline(self._step_shown, self._trace.layer_names), self._paged_bytes
+        if paged:
+            return [
+                TimelinePoint(moment, {**parts, "kv_cache": paged}, reserved + paged)
+                for moment, parts, reserved in points
+            ]
+        return points
+
+    @property
+    def _step_shown(self) -> int:
+        # After its first run ONNX Runtime holds all activations in one block, which says nothing of any layer.
+        return 1 if self.scenario.framework == "onnxruntime" else max(self.peak.step, 1)
+
+    def to_json(self) -> dict[str, Any]:
+        """Everything but the tables, in plain types."""
+        figures = ("allocated", "reserved", "process", "low", "high", "capacity")
+        return {
+            **{f"{figure}_bytes": getattr(self, f"{figure}_bytes") for figure in figures},
+            "fits": self.fits,
+            "verdict": self.verdict,
+            "card": self.card and self.card.name,
+            "correction": self.correction,
+            "parts": dict(self.parts),
+            "peak": {"step": self.peak.step, "phase": str(self.peak.phase), "layer": self.peak.layer},
+            "gpu_bytes": list(self.gpu_bytes),
+            "cache_tokens": self.cache_tokens,
+            "server": self.server and asdict(self.server),
+            "scenario": {"mode": self.scenario.mode, **self.scenario.settings()},
+            "notes": [asdict(note) for note in self.notes],
+            "step_seconds": self.step_seconds,
+            "low_seconds": self.low_seconds,
+            "high_seconds": self.high_seconds,
+            "timing": self.timing and self.timing.to_json(),
+            "time_notes": [asdict(note) for note in self.time_notes],
+        }
