@@ -1,7 +1,7 @@
 """What a shape rule is given, and how it reports that it has no answer.
 
-A file can hold anything, so `NodeCall`'s accessors check what they return, and raise `Mismatch`. Any exception other than
-`Mismatch` and `Unknown` is a bug in the rule, and nothing catches it.
+A file can hold anything, so `NodeCall`'s accessors check what they return, and raise `Mismatch`. Any exception other
+than `Mismatch` and `Unknown` is a bug in the rule, and nothing catches it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
