@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import TypeVar
 
@@ -10,7 +10,7 @@ from calc.devices import Correction
 from calc.devices.kernels.workspace import Workspaces
 from calc.devices.profiles.measured_rates import impossibilities
 from calc.devices.profiles.profile import Profile
-from calc.devices.profiles.records import MeasuredConvolution, MeasuredRecurrence, Run, TimedKernel
+from calc.devices.profiles.records import MeasuredConvolution, MeasuredRecurrence, Run, StoredRule, TimedKernel
 from calc.devices.profiles.store import save, writing
 from calibrate.children import ChildFailed, Children
 from calibrate.fit import FEWEST_MODELS, fit
@@ -114,7 +114,7 @@ class Calibration:
                 allocator=allocator,
                 software=self.target.software(allocator) | instrument.libraries,
                 modes=modes,
-                workspace_rules=rules,
+                workspace_rules=tuple(StoredRule(**asdict(rule)) for rule in rules),
                 runs=tuple(judged),
                 convolutions=tuple(convolutions),
                 recurrences=tuple(recurrences),

@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from calc.core.errors import Error
-from calc.core.text import counted
+from calc.core.text import counted, tolerate_any_locale
 from calc.devices import card_of, profile_folder, stored
 from calc.devices.profiles.store import save_unless_outdated
 from calibrate import exchange, report
@@ -231,6 +231,7 @@ def _stop(number: int, frame: object) -> NoReturn:
 
 
 def main() -> None:
+    tolerate_any_locale()
     for each in _STOP_SIGNALS:
         signal.signal(each, _stop)
     try:

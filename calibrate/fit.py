@@ -6,10 +6,9 @@ from itertools import combinations
 from statistics import median
 
 from calc.devices import Card, Correction
-from calc.devices.correction import Margin
 from calc.devices.defaults import default_correction, simulation_margin
 from calc.devices.lookup import as_listed
-from calc.devices.profiles.records import JudgedRun, Run, Terms
+from calc.devices.profiles.records import JudgedRun, Run, StoredMargin, Terms
 from calibrate.graphs import predict
 from calibrate.messages import Workload
 
@@ -59,9 +58,10 @@ def fit_points(points: Sequence[Observation], least_margin: float) -> tuple[Term
         context_misses.append(0 if context is None else context - line.context_bytes)
         factor_misses.append((point.run.process_bytes - line.at(point) - context_misses[-1]) / point.simulated_bytes)
 
-    def margin(sign: int) -> Margin:
+    def margin(sign: int) -> StoredMargin:
         of_reserved = max(least_margin, *(sign * miss for miss in factor_misses))
-        return Margin(max(0, *(sign * miss for miss in context_misses)), round(of_reserved, 4))
+        context = max(0, *(sign * miss for miss in context_misses))
+        return StoredMargin(context_bytes=context, of_reserved=round(of_reserved, 4))
 
     whole = _line(points)
     terms = Terms(context_bytes=whole.context_bytes, factor=whole.factor, below=margin(-1), above=margin(+1))
@@ -76,9 +76,11 @@ def _with_base_margins(
     """On the host a miss can't be laid on the base or on the tensors, so both widen by the worst share of the whole."""
     misses = [point.run.process_bytes / line.at(point) - 1 for line, point in zip(lines, points, strict=True)]
 
-    def margin(sign: int) -> Margin:
+    def margin(sign: int) -> StoredMargin:
         share = max(least_margin, *(sign * miss for miss in misses))
-        return Margin(round(share * terms.context_bytes), round(share * terms.factor, 4))
+        return StoredMargin(
+            context_bytes=round(share * terms.context_bytes), of_reserved=round(share * terms.factor, 4)
+        )
 
     return terms.model_copy(update={"below": margin(-1), "above": margin(+1)})
 

@@ -9,9 +9,9 @@ from rich.progress import Progress as Bars
 from rich.table import Table
 
 from calc.core.units import format_amount, format_bytes
-from calc.devices.correction import Margin
 from calc.devices.kernels.work import KernelKind
 from calc.devices.profiles.profile import Profile
+from calc.devices.profiles.records import StoredMargin
 from calibrate.calibration import Failure, Progress
 
 
@@ -97,7 +97,7 @@ def progress_display() -> Iterator[Progress]:
         yield show
 
 
-def _margin(margin: Margin) -> str:
+def _margin(margin: StoredMargin) -> str:
     share = f"{margin.of_reserved:.0%}"
     return f"{share} and {format_bytes(margin.context_bytes)}" if margin.context_bytes else share
 

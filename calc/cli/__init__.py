@@ -1,6 +1,5 @@
 """The `vramplan` command. See docs/command-line.md."""
 
-import io
 import os
 import sys
 import traceback
@@ -10,15 +9,13 @@ import typer
 
 from calc.cli.commands import app
 from calc.core.errors import Error
-from calc.core.text import printable
+from calc.core.text import printable, tolerate_any_locale
 
 BAD_INPUT, OUR_FAULT = 2, 70
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # a name that the terminal can't spell is no reason to fail
+    tolerate_any_locale()
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         return int(app(list(arguments) or ["--help"], prog_name="vramplan", standalone_mode=False) or 0)

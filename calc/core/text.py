@@ -1,6 +1,15 @@
 """Words for people. Names from a user's file are shown as text, whatever they hold."""
 
+import io
+import sys
 from collections.abc import Sequence
+
+
+def tolerate_any_locale() -> None:
+    """For a command's start: a name that the terminal can't spell is no reason to fail."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
 
 
 def printable(text: str) -> str:

@@ -78,7 +78,7 @@ def run_on_host(workload: Workload) -> Iterator[tuple[Peaks, int, int | None]]:
     """With the process's id and its peak resident memory, which on Windows is left for the parent to read."""
     seconds, resident = _steps(workload, "cpu"), None
     if sys.platform == "linux":  # getrusage would report the peak of the process that started this one, if higher
-        status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+        status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text("latin-1").splitlines())
         resident = int(status["VmHWM"].split()[0]) * 1024
     elif sys.platform != "win32":
         import resource

@@ -72,7 +72,7 @@ def test_every_card_is_measured_at_its_own_scale_whatever_the_shell_has_set(tmp_
     with Machine(tmp_path, cards=("tiny", "a100"), context_mib=777, conv_workspace=2, pid_shift=1) as machine:
         status, _, errors = machine.calibrate("--gpu", "all", *QUICK, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
 
-    assert (status, "left out" in errors) == (0, False)
+    assert (status, "left out" in errors) == (0, False), errors
     assert contexts_mib(machine.profiles()) == pytest.approx([777] * 4, abs=2)
     for profile in machine.profiles().values():
         assert profile.error_after < 0.01

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from threading import Barrier
@@ -6,9 +9,11 @@ from threading import Barrier
 import pytest
 from typer.testing import CliRunner
 
+import calc
 from calc.core.errors import Error
 from calc.devices import find_card, stored
 from calc.devices.profiles.store import save, save_unless_outdated
+from calc.graph import example
 from calibrate.cli import app
 from calibrate.daemon import staleness
 from tests.devices.profiles import IMPLAUSIBLE, VERSION_1, document, profile
@@ -52,6 +57,39 @@ def test_a_laptop_plans_for_a_servers_cards(tmp_path, monkeypatch):
 
     assert {each.identity: each for each in stored().profiles} == originals
     assert find_card("Invented X2").calibrated
+
+
+def with_later_keys(value):
+    """A new key in every object, but for `modes` and `software`, which are tables."""
+    if isinstance(value, list):
+        return [*map(with_later_keys, value)]
+    if not isinstance(value, dict):
+        return value
+    return {name: with_later_keys(each) for name, each in value.items()} | (
+        {} if "train" in value or "torch" in value else {"later": 7}
+    )
+
+
+def test_unknown_keys_anywhere_are_kept_and_change_no_figure(tmp_path):
+    lstm = {"cell": "LSTM", "steps": 2, "batch": 2, "inputs": 2, "hidden": 2, "element_bytes": 4}
+    plain = document(recurrences=[lstm | {"space_bytes": {"reserve": 192}}])
+    figures = []
+    later = with_later_keys(plain)
+    for each in plain, later:
+        calibrate("import", "-", input=json.dumps(each))
+        result = calc.estimate(example("resnet18"), calc.Scenario(mode="train", gpu="Invented X1"))
+        figures.append((result.process_bytes, result.low_bytes, result.high_bytes))
+
+    assert figures[0] == figures[1]
+    assert calibrate("export").count('"later": 7') == json.dumps(later).count('"later": 7') > 20
+
+
+def test_accented_names_travel_whole_in_an_ascii_locale(tmp_path):
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    (file := tmp_path / "é.json").write_bytes(json.dumps(document({"name": "Café X1"}), ensure_ascii=False).encode())
+    for arguments in ["import", file], ["show", "--runs"], ["export", file]:
+        subprocess.run([sys.executable, "-m", "calibrate", *arguments], env=ascii_only, check=True)
+    assert json.loads(file.read_bytes())[0]["device"]["name"] == "Café X1"
 
 
 def test_an_import_never_replaces_a_later_measurement():

@@ -39,7 +39,7 @@ def test_on_the_host_the_base_comes_from_the_line_and_the_range_covers_every_mis
     terms, _ = fit_points([*points, point("odd", 300, 1260)], least_margin=0)
 
     assert (terms.context_bytes, terms.factor) == (600 * MIB, 1.5)
-    assert 1050 * MIB + terms.above.bytes_for(300 * MIB, 0) == pytest.approx(1260 * MIB, rel=0.001)
+    assert 1050 * MIB + terms.above.margin().bytes_for(300 * MIB, 0) == pytest.approx(1260 * MIB, rel=0.001)
 
 
 LAWS = {

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 
 from calc.core.units import GIB, MIB, TIB, format_bytes
-from calc.devices.kernels.workspace import Rule
-from calc.devices.profiles.records import Device, Terms
+from calc.devices.profiles.records import Device, StoredRule, Terms
 
 _EARLIEST = datetime(2023, 1, 1, tzinfo=UTC)  # calibrate needs PyTorch 2.0, of that year
 _CLOCK_SKEW = timedelta(days=1)
@@ -17,7 +16,7 @@ _MOST_WORKSPACE = 1000  # times a convolution's largest tensor
 
 
 def implausibilities(
-    measured: datetime, device: Device, fits: Iterable[Terms], workspace_rules: Iterable[Rule]
+    measured: datetime, device: Device, fits: Iterable[Terms], workspace_rules: Iterable[StoredRule]
 ) -> Iterator[str]:
     """Each as a clause."""
     if measured > datetime.now(UTC) + _CLOCK_SKEW:

@@ -7,32 +7,30 @@ import json
 from collections.abc import Mapping
 from functools import cached_property
 from statistics import median
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
-from pydantic import AwareDatetime, Field, ValidationError, model_validator
+from pydantic import AwareDatetime, Field, ValidationError
 
 from calc.core.errors import Error
 from calc.devices.kernels.rates import Rates
 from calc.devices.kernels.recurrence import RecurrentSpaces
-from calc.devices.kernels.workspace import Rule, Workspaces
+from calc.devices.kernels.workspace import Workspaces
 from calc.devices.profiles.measured_rates import impossibilities, measured_rates
 from calc.devices.profiles.plausibility import implausibilities
 from calc.devices.profiles.records import (
-    MOST_BYTES,
     Device,
     JudgedRun,
     MeasuredConvolution,
     MeasuredRecurrence,
     Name,
     Record,
+    StoredRule,
     Terms,
     TimedKernel,
 )
 
 FORMAT = "vramplan-profile"
 VERSION = 1
-
-_MOST_MULTIPLE = 1e9
 
 
 class DamagedProfile(Error):
@@ -51,24 +49,11 @@ class Profile(Record):
     allocator: Name
     software: Mapping[Name, Name | None]  # versions: driver, cuda, cudnn, torch, ...
     modes: Mapping[str, Terms]
-    workspace_rules: tuple[Rule, ...] = ()
+    workspace_rules: tuple[StoredRule, ...] = ()
     runs: Annotated[tuple[JudgedRun, ...], Field(min_length=1)]
     convolutions: tuple[MeasuredConvolution, ...] = ()
     recurrences: tuple[MeasuredRecurrence, ...] = ()
     timings: tuple[TimedKernel, ...] = ()
-
-    @model_validator(mode="after")
-    def _has_no_absurd_terms(self) -> Self:
-        margins = [margin for terms in self.modes.values() for margin in (terms.below, terms.above)]
-        multiples = [
-            each for rule in self.workspace_rules for each in (rule.largest, rule.input, rule.weight, rule.output)
-        ]
-        multiples += [each for margin in margins for each in (margin.of_reserved, margin.of_scratch)]
-        if not all(0 <= each <= _MOST_MULTIPLE for each in multiples):
-            raise ValueError("a fitted multiple is negative or absurd")
-        if not all(0 <= margin.context_bytes <= MOST_BYTES for margin in margins):
-            raise ValueError("a margin is negative or absurd")
-        return self
 
     @property
     def identity(self) -> tuple[str, str, str]:
@@ -108,7 +93,7 @@ class Profile(Record):
 
     @cached_property
     def workspaces(self) -> Workspaces:
-        return Workspaces(self.workspace_rules)
+        return Workspaces([each.rule() for each in self.workspace_rules])
 
     @cached_property
     def recurrent_spaces(self) -> RecurrentSpaces:
@@ -151,4 +136,4 @@ def _parse(document: Any) -> Profile:
         return Profile.model_validate(document)
     except ValidationError as error:
         first = error.errors()[0]
-        raise DamagedProfile(f"{'.'.join(map(str, first['loc'])) or 'its fit'} is wrong ({first['msg']})") from None
+        raise DamagedProfile(f"{'.'.join(map(str, first['loc']))} is wrong ({first['msg']})") from None

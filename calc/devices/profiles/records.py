@@ -1,7 +1,7 @@
 """The parts of a stored profile: the device, its measured runs and probes, and the fitted terms."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -9,16 +9,19 @@ from calc.devices.card import HOST, Card
 from calc.devices.correction import Margin
 from calc.devices.kernels.convolution import Convolution, Direction
 from calc.devices.kernels.recurrence import Recurrence, Space
+from calc.devices.kernels.workspace import ConvolutionClass, Grouping, Rule
 
 MOST_BYTES = 2**50
 
 Bytes = Annotated[int, Field(ge=0, le=MOST_BYTES)]
 Positive = Annotated[int, Field(gt=0, le=MOST_BYTES)]
+Multiple = Annotated[float, Field(ge=0, le=1e9)]
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f-\x9f]+$")]
 
 
 class Record(BaseModel):
-    # Fields that a later release added are kept, so that they survive export and import.
+    """Keeps the fields that a later release added. A plain dataclass can't, so every part of a profile is a record."""
+
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
 
 
@@ -71,13 +74,14 @@ class MeasuredConvolution(Record):
     dilations: tuple[Positive, ...]
     element_bytes: Positive
     channels_last: bool = False
-    workspace_bytes: Mapping[Direction, Bytes]
+    workspace_bytes: Mapping[str, Bytes]  # by `Direction`
 
     def calls(self) -> list[tuple[Convolution, int]]:
         rest = self.input, self.weight, self.output, self.groups, self.strides, self.dilations, self.element_bytes
         return [
-            (Convolution(direction, *rest, self.channels_last), size)
-            for direction, size in self.workspace_bytes.items()
+            (Convolution(direction, *rest, self.channels_last), self.workspace_bytes[direction])
+            for direction in get_args(Direction)
+            if direction in self.workspace_bytes
         ]
 
 
@@ -90,13 +94,12 @@ class MeasuredRecurrence(Record):
     inputs: Positive
     hidden: Positive
     element_bytes: Positive
-    space_bytes: Mapping[Space, Bytes]
+    space_bytes: Mapping[str, Bytes]  # by `Space`
 
     def calls(self) -> list[tuple[Recurrence, int]]:
-        values = self.steps * self.batch * self.hidden
-        return [
-            (Recurrence(each, self.cell, values, self.element_bytes), size) for each, size in self.space_bytes.items()
-        ]
+        values, sizes = self.steps * self.batch * self.hidden, self.space_bytes
+        spaces = [each for each in get_args(Space) if each in sizes]
+        return [(Recurrence(each, self.cell, values, self.element_bytes), sizes[each]) for each in spaces]
 
 
 class TimedKernel(Record):
@@ -107,10 +110,45 @@ class TimedKernel(Record):
     seconds: Annotated[float, Field(gt=1e-12, lt=1e6)]
 
 
+class StoredClass(Record):
+    """A `ConvolutionClass`."""
+
+    direction: Direction
+    element_bytes: int
+    grouping: Grouping
+    kernel_area: int
+    strided: bool
+    dilated: bool
+    channels: int
+    dimensions: int = 2
+    channels_last: bool = False
+
+
+class StoredRule(Record):
+    kind: StoredClass
+    largest: Multiple = 0.0
+    input: Multiple = 0.0
+    weight: Multiple = 0.0
+    output: Multiple = 0.0
+
+    def rule(self) -> Rule:
+        kind = ConvolutionClass(**{name: getattr(self.kind, name) for name in StoredClass.model_fields})
+        return Rule(kind, self.largest, self.input, self.weight, self.output)
+
+
+class StoredMargin(Record):
+    context_bytes: Bytes = 0
+    of_reserved: Multiple = 0.0
+    of_scratch: Multiple = 0.0
+
+    def margin(self) -> Margin:
+        return Margin(self.context_bytes, self.of_reserved, self.of_scratch)
+
+
 class Terms(Record):
     """The fit for one mode."""
 
     context_bytes: Bytes
     factor: Annotated[float, Field(gt=0, lt=1000)]
-    below: Margin = Margin()
-    above: Margin = Margin()
+    below: StoredMargin = StoredMargin()
+    above: StoredMargin = StoredMargin()
