@@ -23,6 +23,12 @@ def recurrences(probes: Sequence[RecurrentProbe]) -> Iterator[list[dict[str, int
     yield [_recurrence(probe) for probe in probes]
 
 
+def gradients_of(output: torch.Tensor, inputs: Sequence[torch.Tensor], gradient: torch.Tensor) -> object:
+    """On this thread. Autograd's own holds the results until it is next scheduled, which on a busy host is late."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.grad(output, inputs, gradient)
+
+
 def _recurrence(probe: RecurrentProbe) -> dict[str, int]:
     options = {"dtype": _DTYPES[probe.element_bytes], "device": "cuda"}
     torch.cuda.empty_cache()
@@ -36,7 +42,7 @@ def _recurrence(probe: RecurrentProbe) -> dict[str, int]:
     except RuntimeError:
         return {}
     # Backward gives the reserve back too. Retaining the graph would not help, since PyTorch then copies the reserve.
-    returned = _scratch(partial(torch.autograd.grad, output, wanted, gradient))
+    returned = _scratch(partial(gradients_of, output, wanted, gradient))
     found = {"reserve": reserve, "backward": returned and max(returned - reserve, 0)}
     del output
     found["forward"] = _scratch(partial(layer, x))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from calibrate.frameworks.cudnn import gradients_of
 from calibrate.messages import Timed
 
 _ROUNDS, _ROUND_SECONDS, _MOST_CALLS = 3, 0.1, 40  # long enough for a card with little power to lower its clock
@@ -81,7 +82,7 @@ def _both_ways(function: Callable[..., Tensor], *operands: Tensor) -> Callable[[
     """Forward and backward, which for a product is three times the operations."""
     gradient = torch.randn_like(function(*operands))
     leaves = [each.requires_grad_() for each in operands]
-    return lambda: torch.autograd.grad(function(*leaves), leaves, gradient)
+    return lambda: gradients_of(function(*leaves), leaves, gradient)
 
 
 def _seconds(call: Callable[[], object], device: str) -> float:

@@ -1,14 +1,19 @@
 """What the probes measure carries over to other layers of their kinds, in real PyTorch on the test double."""
 
+import os
+
 import pytest
 import torch
 from torch import nn
 
 import calc
+from calibrate.frameworks.timing import timings
 from tests import drycuda
 from tests.calibration.machine import QUICK, Machine
 from tests.pytorch_sim.export import export
 from tests.pytorch_sim.real import carry_out, in_fresh_process
+
+pytestmark = pytest.mark.frameworks
 
 PLANTS = {"varied_workspace": 1, "rnn_space": 14}
 
@@ -64,3 +69,19 @@ def test_planted_spaces_are_recovered_for_every_kind_of_layer(tmp_path, monkeypa
     assert {(name, job.mode): size / measured[name, job] for (name, job), size in predicted.items()} == pytest.approx(
         {(name, job.mode): 1 for name, job in measured}, abs=0.05
     )
+
+
+def peak_while_timing(starved):
+    """Starved, autograd's thread runs only while this one waits, as can happen on a busy host."""
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    x = torch.ones(1, device="cuda", requires_grad=True)
+    (x * 2).backward()
+    for thread in {*map(int, os.listdir("/proc/self/task"))} - {os.getpid()} if starved else ():  # noqa: PTH208
+        os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+    next(timings("cuda", 124 << 20))
+    return torch.cuda.max_memory_allocated()
+
+
+def test_a_busy_host_does_not_change_the_memory_that_timing_takes():
+    calm, starved = (drycuda.call(peak_while_timing, each, cards=["tiny"], context_mib=777) for each in (False, True))
+    assert calm == starved
