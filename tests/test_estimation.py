@@ -5,10 +5,8 @@ from functools import cache
 from math import prod
 
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as some
-from torch import nn
 
 import calc
 from calc.core.units import GIB, MIB
@@ -17,7 +15,6 @@ from calc.network.draft import Draft
 from calc.scenario import CHOICES
 from calc.traces.events import Part
 from tests.graph import graphs
-from tests.pytorch_sim.export import export
 from tests.traces import traced
 
 example = cache(example)
@@ -169,7 +166,13 @@ def test_a_kept_cache_is_its_own_part():
     assert result.parts["kv_cache"] == pytest.approx(2 * layers * prod((4, key_heads, 512, width)) * 2, rel=0.02)
 
 
+@pytest.mark.frameworks
 def test_recurrent_layers_keep_their_gates_and_are_marked_as_approximate():
+    import torch
+    from torch import nn
+
+    from tests.pytorch_sim.export import export
+
     class Tagger(nn.Module):
         def __init__(self):
             super().__init__()

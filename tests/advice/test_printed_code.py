@@ -12,6 +12,8 @@ from calc.scenario import CHOICES
 from tests import drycuda
 from tests.advice.graphs import with_layer_named
 
+pytestmark = pytest.mark.frameworks
+
 JOB = {"mode": "train", "batch": 2, "accumulate": 2, "image": (32, 48), "sequence": 2, "context": 64, "lora": 4}
 PRECISIONS = (None, "fp16", "bf16")
 JOBS_BY_SNIPPET = {

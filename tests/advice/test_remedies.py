@@ -115,6 +115,7 @@ def runs_before_and_after(jobs):
     return [[in_fresh_process(runs, name, Scenario(**job)) for job in both] for name, *both in jobs]
 
 
+@pytest.mark.frameworks
 def test_the_top_remedy_runs_in_real_pytorch_on_a_pretend_t4():
     jobs, titles = [], set()
     for name, settings in JOBS:

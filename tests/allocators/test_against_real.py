@@ -13,6 +13,8 @@ from tests import drycuda
 from tests.allocators import real
 from tests.traces import replay
 
+pytestmark = pytest.mark.frameworks
+
 BOUNDARIES = (512, MIB, 2 * MIB, 10 * MIB, 19 * MIB, 20 * MIB, 128 * MIB)
 
 

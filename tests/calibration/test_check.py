@@ -15,6 +15,8 @@ from calibrate.cli import app
 from calibrate.references import HELD_OUT, REFERENCES
 from tests.calibration.machine import QUICK, Machine
 
+pytestmark = pytest.mark.frameworks
+
 
 def findings_in(file):
     text = file.read_text()

@@ -18,6 +18,8 @@ from tests import drycuda
 from tests.calibration import unseen
 from tests.calibration.machine import QUICK, Machine
 
+pytestmark = pytest.mark.frameworks
+
 
 def contexts_mib(profiles):
     return [terms.context_bytes / MIB for profile in profiles.values() for terms in profile.modes.values()]

@@ -1,5 +1,7 @@
 """Real measurements of this machine's memory, cut down to the models that are quickest on a CPU."""
 
+import pytest
+
 import calc
 from calc.core.units import GIB, MIB
 from calc.devices import stored
@@ -8,6 +10,8 @@ from calibrate.cli import app
 from calibrate.frameworks import FRAMEWORKS, Framework
 from calibrate.graphs import graph_path
 from calibrate.references import REFERENCES
+
+pytestmark = pytest.mark.frameworks
 
 
 def test_host_memory_is_calibrated_and_then_used(tmp_path, monkeypatch):

@@ -15,6 +15,8 @@ from calibrate.interpreter import find_interpreter
 from calibrate.targets import find_targets
 from tests.calibration.machine import Machine
 
+pytestmark = pytest.mark.frameworks
+
 OF_PYTORCH = ("filelock", "fsspec", "jinja2", "markupsafe", "mpmath", "networkx", "sympy", "typing_extensions")
 
 

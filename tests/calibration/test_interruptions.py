@@ -11,6 +11,8 @@ from calibrate.daemon import staleness
 from tests.calibration.machine import QUICK, Machine, family, read_until, survivors
 from tests.devices.profiles import profile
 
+pytestmark = pytest.mark.frameworks
+
 DAEMON = ("--daemon", "--interval", "0.2", *QUICK)
 
 

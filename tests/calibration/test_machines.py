@@ -12,6 +12,8 @@ from calibrate.messages import Task
 from tests import drycuda
 from tests.calibration.machine import QUICK, Machine
 
+pytestmark = pytest.mark.frameworks
+
 WINDOWS = {"desktop": 1, "others_mib": 2970, "busy_percent": 7, "hide_process_memory": 1}
 # The card, what is planted, and the MiB that it has.
 MACHINES = {

@@ -13,6 +13,8 @@ from calibrate.references import JOBS, REFERENCES
 from calibrate.targets import find_targets
 from tests import drycuda
 
+pytestmark = pytest.mark.frameworks
+
 
 def structure(content):
     model = onnx.load_from_string(content)

@@ -10,6 +10,8 @@ from tests import drycuda
 from tests.capturing.modules import CASES, floats
 from tests.pytorch_sim.real import DTYPES, in_fresh_process, loss_of
 
+pytestmark = pytest.mark.frameworks
+
 JOBS = [("train", "fp32"), ("train", "amp-bf16"), ("infer", "fp32"), ("infer", "fp16")]
 LONGER = ["gru-cell", "lstm-cell", "own-cell"]
 

@@ -19,6 +19,8 @@ from calc.graph import example
 from calc.graph import mlp as perceptron
 from tests.capturing.modules import CASES, Features, FrozenTable, Selecting, Swish, Tied, UnusedHeads, mlp
 
+pytestmark = pytest.mark.frameworks
+
 TRAIN = calc.Scenario(mode="train", batch=64, gpu="a100-80gb", calibration="none")
 VERSION_1 = Path(__file__).with_name("capture-v1.onnx")
 

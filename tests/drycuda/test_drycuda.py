@@ -3,6 +3,8 @@ import pytest
 from tests import drycuda
 from tests.drycuda import launcher
 
+pytestmark = pytest.mark.frameworks
+
 
 def cards_and_used_mib():
     import pynvml

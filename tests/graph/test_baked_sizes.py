@@ -10,6 +10,8 @@ from calc.graph import load
 from calc.network.shapes import CannotRun
 from tests.graph.graphs import model, shape, sized
 
+pytestmark = pytest.mark.frameworks
+
 torch = pytest.importorskip("torch")
 nn = torch.nn
 

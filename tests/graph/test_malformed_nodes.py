@@ -16,7 +16,7 @@ from calc.sources.onnx.program import Operation
 from calc.sources.onnx.resizing.static_batch import Rebatch
 from calc.sources.onnx.shapes import constant_folding, loops
 from calc.sources.onnx.shapes.inference import infer
-from calc.sources.onnx.shapes.rules import RULES, Call, Mismatch, Unknown
+from calc.sources.onnx.shapes.rules import RULES, Mismatch, NodeCall, Unknown
 from tests.graph.graphs import model, sized
 from tests.graph.test_control_flow import LOOPING
 
@@ -62,7 +62,7 @@ def any_call(op, chance):
     attributes = {each: any_attribute(chance) for each in chance.choices(attribute_names(op), k=chance.randrange(4))}
     names = tuple(f"i{position}" if tensor else "" for position, tensor in enumerate(inputs))
     node = Node("n", name, domain, names, ("y", "z")[: chance.choice([1, 1, 1, 2])], attributes, {})
-    return Call(node, Operation(onnx.NodeProto(), attributes, 18), inputs)
+    return NodeCall(node, Operation(onnx.NodeProto(), attributes, 18), inputs)
 
 
 def test_every_rule_answers_or_refuses_any_node():

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 import onnx
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper
@@ -18,6 +19,8 @@ from calc.sources.onnx.reading.wire_format import parse_without_weights
 from tests.graph.graphs import proto
 from tests.graph.test_control_flow import BRANCHING, FUNCTIONS, LOOPING, SCANNING
 from tests.graph.test_runtime_operators import GRAPHS
+
+pytestmark = pytest.mark.frameworks
 
 PAYLOADS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data", "string_data")
 CLASSIFIER = """g (float[1, 3, 8, 8] x) => (y) <int64[3] target = {1, 4, -1}, int64[1] one = {1}, float[4] by = {1, 1, 2, 2}> {

@@ -16,6 +16,8 @@ from tests.graph.graphs import proto
 from tests.pytorch_sim.export import export, without_weights
 from tests.pytorch_sim.models import ConvNet, Decoder
 
+pytestmark = pytest.mark.frameworks
+
 EXPORTERS = ["script", "dynamo"]
 Untied, Eager = partial(Decoder, tied=False), partial(Decoder, fused=False)
 

@@ -7,6 +7,8 @@ import pytest
 from calc.graph import load
 from tests.graph.graphs import measured_shapes, proto, sized
 
+pytestmark = pytest.mark.frameworks
+
 onnxruntime = pytest.importorskip("onnxruntime")
 
 CACHE = "float[batch, 2, past, 16] past_key, float[batch, 2, past, 16] past_value"

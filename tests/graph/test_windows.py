@@ -9,6 +9,8 @@ from calc.graph import load
 from calc.network.shapes import CannotRun
 from tests.graph.graphs import measured_shapes, proto, sized
 
+pytestmark = pytest.mark.frameworks
+
 runtime = pytest.importorskip("onnxruntime.capi.onnxruntime_pybind11_state")
 
 

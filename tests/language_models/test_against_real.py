@@ -15,6 +15,8 @@ from tests import drycuda
 from tests.language_models import real
 from tests.language_models.configs import CONFIGS, model_of
 
+pytestmark = pytest.mark.frameworks
+
 TUNE = {"mode": "train", "loop": "trainer", "batch": 4, "sequence": 1024, "precision": "bf16"}
 GENERATE = {"batch": 16, "sequence": 1024, "generate": 3}
 QLORA = TUNE | {"lora": 16, "quantize": "int4-double", "checkpointing": "blocks"}

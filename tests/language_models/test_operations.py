@@ -12,6 +12,8 @@ from tests import drycuda
 from tests.language_models import real
 from tests.language_models.configs import CONFIGS, model_of
 
+pytestmark = pytest.mark.frameworks
+
 TUNE = {"mode": "train", "batch": 2, "sequence": 512, "padding": False}
 CASES = {
     "llama": ("llama", TUNE),

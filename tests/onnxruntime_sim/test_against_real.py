@@ -7,6 +7,8 @@ from tests.onnxruntime_sim import graphs
 from tests.onnxruntime_sim.compare import measured, simulated
 from tests.onnxruntime_sim.real import STRATEGIES
 
+pytestmark = pytest.mark.frameworks
+
 SEEDS = range(18)
 SHAPES = {graphs.TOKENS: (8, 128, 64), graphs.IMAGE: (16, 8, 64, 64), graphs.FIXED_IMAGE: (16, 8, 64, 64)}
 WORKSPACE = 2  # times a convolution's largest tensor

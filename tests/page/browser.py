@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from pathlib import Path
 from urllib.parse import urlencode
 from weakref import WeakKeyDictionary
 
@@ -16,7 +15,8 @@ from playwright.sync_api import expect, sync_playwright
 from streamlit.proto.BackMsg_pb2 import BackMsg
 from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 
-APP = Path(__file__).resolve().parents[2] / "calc" / "app.py"
+from tests.page.driving import APP
+
 PATIENCE_SECONDS = int(os.environ.get("VRAMPLAN_PATIENCE", 120))
 expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 

@@ -1,6 +1,7 @@
 """The page without a browser."""
 
 import re
+from pathlib import Path
 
 from streamlit.testing.v1 import AppTest
 
@@ -8,8 +9,8 @@ import calc
 from calc import advice, graph
 from calc.core.bundled import DATA
 from calc.ui.faults import FAULT
-from tests.page.browser import APP
 
+APP = Path(__file__).resolve().parents[2] / "calc" / "app.py"
 TINY = {"model": "widths", "widths": "512, 2048, 2048, 10"}  # for tests in which any model will do
 _WITH_TEXT = ("markdown", "caption", "subheader", "text", "code", "success", "warning", "error", "info")
 

@@ -13,6 +13,8 @@ from tests.page import browser
 from tests.page.browser import download, upload, verdict
 from tests.page.driving import TINY, expected, reference
 
+pytestmark = pytest.mark.browser
+
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):

@@ -19,6 +19,8 @@ from tests.page import browser
 from tests.page.browser import column, download, enter, settle, upload, verdict
 from tests.page.driving import TINY, expected, reference
 
+pytestmark = pytest.mark.browser
+
 LAPTOP = {"width": 1366, "height": 768}
 
 

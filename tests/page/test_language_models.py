@@ -12,6 +12,8 @@ from tests.language_models.configs import LLAMA, model_of
 from tests.language_models.hub import stand_in
 from tests.page import browser
 
+pytestmark = pytest.mark.browser
+
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):

@@ -12,6 +12,8 @@ import calc
 from calc.ui.page import VIEWS
 from tests.page.driving import Page, reference
 
+pytestmark = pytest.mark.frameworks
+
 MOVES = 3  # in each view
 
 _SLIPS = ["", "0", "-1", "many", "1e99"]

@@ -9,8 +9,7 @@ import calc
 from calc import advice, graph
 from calc.core.units import GIB, parse_bytes
 from tests.advice import messages
-from tests.page.browser import APP
-from tests.page.driving import Page, expected
+from tests.page.driving import APP, Page, expected
 
 RECIPES = (APP.parents[1] / "docs" / "recipes.md").read_text(encoding="utf-8").split("\n## ")[1:]
 

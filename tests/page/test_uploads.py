@@ -8,8 +8,7 @@ from calc.ui import models
 from calc.ui.display import plain
 from tests.advice.graphs import with_layer_named
 from tests.graph.graphs import proto
-from tests.page.browser import APP
-from tests.page.driving import TINY, Page, as_read, expected, reference
+from tests.page.driving import APP, TINY, Page, as_read, expected, reference
 
 
 def test_an_upload_is_answered_under_the_settings_that_were_there():

@@ -13,6 +13,8 @@ from tests.pytorch_sim.export import export
 from tests.pytorch_sim.real import carry_out
 from tests.tools.compare import comparable, simulated
 
+pytestmark = pytest.mark.frameworks
+
 TOKENS, HEADS, NEGLIGIBLE = 197, 4, 200_000
 JOBS = {
     "infer": {"precision": "fp16"},

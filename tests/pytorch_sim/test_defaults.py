@@ -21,6 +21,8 @@ from tests.pytorch_sim.export import export
 from tests.pytorch_sim.models import Decoder, edited
 from tests.pytorch_sim.real import carry_out, in_fresh_process
 
+pytestmark = pytest.mark.frameworks
+
 IMAGE, TOKENS = (3, 256, 256), (1024, 64)
 TRAIN = {"mode": "train", "optimizer": "sgd"}
 CARDS = {"a100-80gb": "a100", "t4": "t4", "rtx-4090": "4090"}

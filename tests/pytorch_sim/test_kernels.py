@@ -25,6 +25,8 @@ from tests.pytorch_sim.rule_cases import CASES, IMAGE, TOKENS, Case, on
 from tests.pytorch_sim.test_rules import NEGLIGIBLE, examples, peak
 from tests.tools.compare import comparable, differences, simulated
 
+pytestmark = pytest.mark.frameworks
+
 STEPS = 3  # that `carry_out` takes
 BLOCKS = on(TOKENS, *(nn.Sequential(nn.Linear(256, 512), nn.Linear(512, 256), nn.Tanh()) for _ in range(9)))
 COUNTED = CASES | {"blocks": BLOCKS}

@@ -10,6 +10,8 @@ from tests import drycuda
 from tests.pytorch_sim.export import export, without_stack_traces
 from tests.pytorch_sim.real import carry_out, in_fresh_process
 
+pytestmark = pytest.mark.frameworks
+
 EXAMPLES = (torch.zeros(2, 16, 64, 64),)
 JOB = calc.Scenario(batch=64, gpu="a100-80gb", calibration="none", precision="fp16")
 

@@ -13,6 +13,8 @@ from tests.pytorch_sim.real import carry_out
 from tests.pytorch_sim.rule_cases import CASES, Lookup
 from tests.tools.compare import comparable, differences, simulated
 
+pytestmark = pytest.mark.frameworks
+
 BATCH = 32
 JOBS = {
     "infer": {},

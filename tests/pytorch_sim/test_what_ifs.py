@@ -10,6 +10,8 @@ from tests.pytorch_sim.export import export
 from tests.pytorch_sim.models import ConvNet, Decoder, edited
 from tests.pytorch_sim.real import carry_out, in_fresh_process
 
+pytestmark = pytest.mark.frameworks
+
 TRAIN = {"mode": "train"}
 # name: (the model that is exported, the scenario, and the model that runs where that is another)
 JOBS = {
