@@ -182,7 +182,7 @@ def test_typed_layer_widths(typed):
     graph = sized(mlp(typed), batch=3)
     architecture = mlp(typed).network(Scenario()).architecture
     assert [layer.kind for layer in architecture.layers] == ["Linear", "Relu", "Linear"]
-    assert [weight.shape for weight in architecture.stored.values()] == [(100, 6400), (100,), (1500, 100), (1500,)]
+    assert [weight.shape for weight in architecture.state_dict.values()] == [(100, 6400), (100,), (1500, 100), (1500,)]
     assert graph.tensors[graph.outputs[0]].shape == (3, 1500)
 
 
