@@ -250,6 +250,35 @@ def image_list(batch, device):
 
 
 # name: the module, what makes each input, and the batch that is estimated
+class EveryKind(nn.Module):
+    """Makes each kind of step that a capture can hold, from images of 2×4×8×8 and tokens of 2×6."""
+
+    def __init__(self):
+        super().__init__()
+        self.images = nn.Sequential(
+            *(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), nn.MaxPool2d(2)),
+            *(nn.ConvTranspose2d(4, 8, 2, 2), nn.AvgPool2d(2), nn.Upsample(scale_factor=2), nn.PixelShuffle(2)),
+            *(nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(), nn.ELU(), nn.GELU(), nn.SiLU(), nn.Mish(), nn.Softplus()),
+            *(nn.Sigmoid(), nn.Tanh(), nn.Hardswish(), nn.Hardsigmoid(), nn.ZeroPad2d(1), nn.AdaptiveAvgPool2d(1)),
+        )
+        self.tokens = nn.Sequential(
+            *(nn.Embedding(9, 16), nn.LayerNorm(16), nn.RMSNorm(16), nn.Dropout(), nn.GLU(), nn.Linear(8, 8)),
+            *(nn.Softmax(-1), nn.LogSoftmax(-1)),
+        )
+        self.bag, self.gru, self.cell = nn.EmbeddingBag(9, 8), nn.GRU(8, 8, batch_first=True), nn.LSTMCell(8, 8)
+        self.attention, self.matrix = nn.MultiheadAttention(8, 2, batch_first=True), nn.Parameter(torch.ones(8, 8))
+
+    def forward(self, images, tokens):
+        x = self.gru(self.tokens(tokens))[0]
+        x = self.attention(x, x, x, key_padding_mask=tokens < 0, need_weights=False)[0]
+        x = functional.linear(torch.baddbmm(x, x @ x.mT, x), self.matrix * 2).roll(1, 1).clone()
+        x[:, 0] = self.cell(self.bag(tokens))[0]
+        x = torch.cat(x.split(4, -1), -1) - torch.stack(x.unbind(-1), -1).detach()
+        with torch.autocast("cuda"):
+            x = (x @ self.matrix).cumsum(-1) + torch.mv(self.matrix, self.matrix[0])
+        return (-x[:, 1:].double()).exp().mean() / self.images(images).expand(-1, -1, 2, 2).sum()
+
+
 CASES = {
     "features": (Features, [floats(3, 64, 64)], 48),
     "gru-cell": (TimeSteps, [floats(20, 64)], 512),

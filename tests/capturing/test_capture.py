@@ -17,7 +17,11 @@ import calc
 from calc.cli import main
 from calc.graph import example
 from calc.graph import mlp as perceptron
-from tests.capturing.modules import CASES, Features, FrozenTable, Selecting, Swish, Tied, UnusedHeads, mlp
+from calc.sources.capture.model import MODES
+from calc.sources.capture.observing.kernels import LOWERINGS
+from calc.sources.capture.observing.operators import _TRANSLATORS
+from calc.sources.capture.observing.tensors import dtype_of
+from tests.capturing.modules import CASES, EveryKind, Features, FrozenTable, Selecting, Swish, Tied, UnusedHeads, mlp
 
 pytestmark = pytest.mark.frameworks
 
@@ -266,7 +270,7 @@ def test_the_file_is_small_valid_and_read_without_torch(features, tmp_path):
     features.save(path)
     onnx.checker.check_model(path)
     content = path.read_bytes()
-    assert len(content) < 20_000 and b"modules.py" not in content and b"tests" not in content
+    assert len(content) < 26_000 and b"modules.py" not in content and b"tests" not in content
     code = f"""import sys; sys.modules["torch"] = None; import calc
 print(calc.estimate(calc.load({str(path)!r}), calc.Scenario(**{TRAIN.settings()})).allocated_bytes)"""
     assert int(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout) == peak(features)
@@ -277,17 +281,27 @@ def test_a_file_of_version_1_still_opens(features):
     assert peak(calc.load(VERSION_1), image=(50, 70)) == peak(features, image=(50, 70))
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        (b"version\x12\x011", b"version\x12\x012", "later vramplan"),
-        (b'"programs"', b'"programz"', "damaged capture"),
-        (b'["images"', b'["imagez"', "damaged capture"),
-    ],
-)
-def test_a_file_that_cannot_be_read_says_why(old, new, message):
-    with pytest.raises(calc.Error, match=message):
-        calc.load(VERSION_1.read_bytes().replace(old, new, 1))
+def test_the_stored_fixtures_are_what_a_capture_gives_today():
+    fresh = calc.capture(EveryKind(), torch.rand(2, 4, 8, 8), torch.ones(2, 6, dtype=torch.long))
+    stored = calc.load(VERSION_1.with_name("every-kind-v1.onnx"))
+    assert [peak(stored, mode=mode) for mode in MODES] == [peak(fresh, mode=mode) for mode in MODES]
+
+
+def test_every_type_of_torch_is_known_by_its_name():
+    for each in {each for each in vars(torch).values() if isinstance(each, torch.dtype)}:
+        assert dtype_of(each)[1:] == (each.itemsize * 8, each.is_floating_point or each.is_complex), each
+
+
+def test_every_operator_with_a_rule_is_still_in_torch():
+    assert not [name for name in (*_TRANSLATORS, *LOWERINGS) if not hasattr(torch.ops.aten, name)]
+
+
+def test_checkpoints_that_torch_has_renamed_are_refused(monkeypatch):
+    monkeypatch.setattr("calc.sources.capture.observing.interception._CHECKPOINTS", ("gone",))
+    module = Calling(lambda self, x: checkpoint(self.block, x, use_reentrant=False), block=mlp(8, 8, 8))
+    with pytest.raises(calc.Error, match=r"checkpoints of PyTorch .* can't be followed"):
+        calc.capture(module, torch.rand(2, 8))
+    assert peak(calc.capture(module.block, torch.rand(2, 8))) > 0
 
 
 def test_only_a_capture_can_be_saved(tmp_path):

@@ -1,9 +1,11 @@
-"""What a capture holds. This is stored data: a change to it needs a new version, and a migration in `file.py`."""
+"""What a capture holds. Its fields and kinds are stored by name: a change needs a new version and a migration."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from math import prod
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from calc.core.dtypes import DType, Shape
 
@@ -12,6 +14,34 @@ Attribute = bool | int | str | tuple[int, ...]
 
 # The precisions in which a module is observed, since its code may cast, or branch on types.
 FULL, HALF, AUTOCAST = "fp32", "half", "autocast"
+
+KINDS = frozenset({
+    "ActiveDropout", "Add", "Affine", "Assign", "Attention", "AveragePool", "BatchNormalization", "BatchedGemm", "Cast",
+    "Clip", "Clone", "Concat", "Conv", "ConvTranspose", "DepthToSpace", "Detach", "Div", "Elu", "Embedding",
+    "EmbeddingBag", "Exp", "Expand", "FusedCell", "FusedRMSNorm", "Gelu", "GlobalAveragePool", "Glu",
+    "GroupNormalization", "HardSigmoid", "HardSwish", "Identity", "InstanceNormalization", "LayerNormalization",
+    "LeakyRelu", "Linear", "LogSoftmax", "MaskedSoftmax", "MatMul", "MaxPool", "Mish", "Mul", "Neg", "Observed",
+    "Overwrite", "Pad", "Recurrent", "ReduceMean", "ReduceSum", "Relu", "Reshape", "Resize", "Roll", "Select",
+    "Sigmoid", "Silu", "Slice", "Softmax", "Softplus", "Split", "Stack", "Sub", "Tanh", "ToHalf", "Transpose", "Unbind",
+})  # fmt: skip
+
+
+@cache
+def dtype_named(name: str) -> DType:
+    """From PyTorch's name, whose first number is the width. No element takes less than a byte."""
+    if not (found := re.fullmatch(r"bool|[a-z]+([1-8]|16|32|64|128)(?!\d)\w*", name)):
+        raise ValueError(f"{name} is no type")
+    return DType(name, max(8, int(found[1] or 8)), "float" in name or "complex" in name)
+
+
+class _ByName:
+    """Has pydantic read a type from its name, without the cost of importing pydantic here."""
+
+    def __get_pydantic_core_schema__(self, *_: object) -> Any:
+        return {"type": "function-plain", "function": {"type": "no-info", "function": dtype_named}}
+
+
+StoredType = Annotated[DType, _ByName()]
 
 
 class Formula(NamedTuple):
@@ -27,7 +57,7 @@ class Formula(NamedTuple):
 
 class Weight(NamedTuple):
     shape: Shape
-    dtype: DType
+    dtype: StoredType
     parameter: bool
     frozen: bool
 
@@ -37,7 +67,7 @@ class Result(NamedTuple):
 
     name: str
     shape: tuple[Extent, ...]
-    dtype: DType
+    dtype: StoredType
     dropped_after: int | None = None  # the step after which Python lets go of it
 
 
@@ -81,7 +111,7 @@ class ForwardPass:
 @dataclass(frozen=True)
 class Recording:
     torch_version: str
-    float_type: DType  # of most weights
+    float_type: StoredType  # of most weights
     weights: Mapping[str, Weight]
     example: Mapping[str, int]  # the extent of each axis that may be free
     programs: tuple[ForwardPass, ...]

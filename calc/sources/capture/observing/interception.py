@@ -11,6 +11,7 @@ from unittest.mock import patch
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from calc.core.errors import Error
@@ -51,9 +52,16 @@ def intercepted(observer: Observer, paths: Mapping[int, str]) -> Iterator[None]:
         with observer.tape.checkpointing():
             yield
 
+    def hook_saved_tensors(hooks: Any, *arguments: Any, **keywords: Any) -> None:
+        if type(hooks).__module__ == torch.utils.checkpoint.__name__:  # so none of `_CHECKPOINTS` was called
+            raise Error(f"the checkpoints of PyTorch {torch.__version__} can't be followed. Upgrade vramplan")
+        make_hooks(hooks, *arguments, **keywords)
+
+    make_hooks = saved_tensors_hooks.__init__
     call_module: Callable[..., Any] = nn.Module._call_impl
     replacements: list[tuple[Any, str, Callable[..., Any]]] = [
         (nn.Module, "_call_impl", call),
+        (saved_tensors_hooks, "__init__", hook_saved_tensors),
         (torch.autocast, "__init__", describe),
         (torch.autocast, "__enter__", enter),
         (torch.autocast, "__exit__", lambda *_: regions.pop().__exit__(None, None, None)),

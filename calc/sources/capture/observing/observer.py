@@ -261,6 +261,8 @@ class Observer(derivatives.QuietMode):
         if _REDUCTION in op.func.tags:
             axes = dict(zip(op.parameters, values, strict=True)).get("dim")
             call.attributes["axes"] = (axes,) if isinstance(axes, int) else tuple(axes or range(values[0].ndim))
+        elif _REDUCTION is None and "keepdim" in op.parameters:
+            self.guesses[f"This PyTorch does not tag reductions, so any scratch of {op.name} is left out."] = None
         if self.differentiates and not (view or call.in_place):
             call.attributes |= self._scratch(call, op, values, key)
         if not any(each.requires_grad for each in call.outputs):

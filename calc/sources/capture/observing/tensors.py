@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from calc.core.dtypes import DType, Shape
+from calc.sources.capture.recording import dtype_named
 
 CARD = torch.device("meta")  # stands for the GPU; what the module's code puts on the CPU stays there
 Path = tuple[str | int, ...]
@@ -17,7 +18,7 @@ Path = tuple[str | int, ...]
 
 @cache
 def dtype_of(dtype: torch.dtype) -> DType:
-    return DType(str(dtype).removeprefix("torch."), dtype.itemsize * 8, dtype.is_floating_point or dtype.is_complex)
+    return dtype_named(str(dtype).removeprefix("torch."))
 
 
 def stand_in(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
