@@ -5,6 +5,8 @@ import pytest
 from calc.ui.page import VIEWS
 from tests.page.driving import TINY, Page
 
+pytestmark = pytest.mark.slow
+
 KINDS = {
     "images": {"model": "resnet50"},
     "dense map": {"model": "fcn_resnet50", "batch": 4},
