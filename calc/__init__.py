@@ -13,23 +13,28 @@ from calc.core.errors import Error
 from calc.scenario import Scenario
 
 if TYPE_CHECKING:
+    from calc import advice as advice
+    from calc import graph as graph
+    from calc import tables as tables
     from calc.advice.searches.limits import largest_batch
-    from calc.engine.estimation import estimate, estimate_together
-    from calc.engine.result import Estimate
+    from calc.engine.result import Estimate, Verdict
+    from calc.estimation import estimate, estimate_together
     from calc.graph import load
-    from calc.network.model import Model, sizes, tensors
+    from calc.network.model import Model, sizes
+    from calc.runtimes.registry import tensors
     from calc.sources.capture.observing import capture
 
 _HOMES = {
     "Estimate": "calc.engine.result",
     "Model": "calc.network.model",
+    "Verdict": "calc.engine.result",
     "capture": "calc.sources.capture.observing",
-    "estimate": "calc.engine.estimation",
-    "estimate_together": "calc.engine.estimation",
+    "estimate": "calc.estimation",
+    "estimate_together": "calc.estimation",
     "largest_batch": "calc.advice.searches.limits",
     "load": "calc.graph",
     "sizes": "calc.network.model",
-    "tensors": "calc.network.model",
+    "tensors": "calc.runtimes.registry",
 }
 
 __all__ = [
@@ -37,6 +42,7 @@ __all__ = [
     "Estimate",
     "Model",
     "Scenario",
+    "Verdict",
     "capture",
     "estimate",
     "estimate_together",
@@ -49,6 +55,8 @@ __all__ = [
 if not TYPE_CHECKING:  # or a misspelt name would pass the type checker
 
     def __getattr__(name):
+        if name in ("advice", "graph", "tables"):
+            return import_module(f"calc.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'calc' has no attribute {name!r}")
         return getattr(import_module(_HOMES[name]), name)

@@ -8,8 +8,8 @@ import onnx
 
 from calc.core.bundled import DATA
 from calc.devices import Card, Correction
-from calc.engine.estimation import estimate_on
 from calc.engine.result import Estimate
+from calc.estimation import estimate_on
 from calc.graph import load
 from calc.network.model import Model
 from calc.scenario import Scenario

@@ -19,8 +19,9 @@ LEVELS = [
     ("calc.network",),
     ("calc.sources",),
     ("calc.graph",),
-    ("calc.runtimes",),
     ("calc.engine",),
+    ("calc.runtimes",),
+    ("calc.estimation",),
     ("calc.tables",),
     ("calc.advice",),
     ("calc",),  # the public names

@@ -14,8 +14,8 @@ from calc.devices.hardware import Hardware
 from calc.engine.evaluation import workspace_sizes
 from calc.graph import example
 from calc.runtimes import pytorch
-from calc.runtimes.tracing import trace_of
 from calc.traces.recorder import recorded
+from tests.traces import trace_of
 
 TRAIN = {"mode": "train"}
 JOBS = [

@@ -5,8 +5,12 @@ from calc.devices import Correction
 from calc.devices.correction import no_workspace
 from calc.devices.hardware import Hardware
 from calc.engine.evaluation import workspace_sizes
-from calc.runtimes.tracing import trace_of
+from calc.runtimes.registry import RUNTIMES
 from calc.traces.recorder import recorded
+
+
+def trace_of(model, scenario, hardware, worst_case=False):
+    return RUNTIMES[scenario.runtime].trace(model, scenario, hardware, worst_case)
 
 
 def traced(model, scenario, card=None, workspace=no_workspace):

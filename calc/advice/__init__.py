@@ -8,7 +8,7 @@ from calc.advice.epochs import Epoch, epoch
 from calc.advice.estimator import Beside, Progress, estimate_beside
 from calc.advice.fits import Fits, ModelRow, Way, fits
 from calc.advice.planning import Plan, plan
-from calc.advice.remedy.ranking import Remedies, Remedy, remedies
+from calc.advice.ranking import Remedies, Remedy, remedies
 from calc.advice.reports.commands import command
 from calc.advice.reports.markdown import report
 from calc.advice.reports.wording import (
@@ -23,8 +23,9 @@ from calc.advice.reports.wording import (
 from calc.advice.searches.cards import CardComparison, CardRow, compare_cards
 from calc.advice.searches.frontier import Edge, frontier
 from calc.advice.searches.limits import Limit, largest_batch, limit
-from calc.advice.searches.sizes import Size, adjustable_sizes, amount_of, format_size
+from calc.advice.searches.sizes import adjustable_sizes, amount_of, format_size
 from calc.advice.searches.sweeps import Sweep, SweepPoint, difference, sweep
+from calc.network.grid import Size
 
 __all__ = [
     "FIGURE_NAMES",

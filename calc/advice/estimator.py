@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass, replace
 
 from calc.core.errors import Error
 from calc.core.units import parse_bytes
-from calc.engine.estimation import WhenWorstCase, estimate_together, probe_together
 from calc.engine.evaluation import Probe
 from calc.engine.result import Estimate
-from calc.network.model import Model, at_sizes
+from calc.estimation import WorstCase, estimate_together, probe_together
+from calc.network.model import Model
+from calc.runtimes.registry import at_sizes
 from calc.scenario import MOST_BYTES, Scenario
 
 Beside = Sequence[tuple[Model, Scenario]]  # other models in the same process; advice leaves their settings alone
@@ -21,8 +22,10 @@ def no_progress(done: int, total: int) -> None:
     pass
 
 
-def estimate_beside(model: Model, scenario: Scenario, beside: Beside, doubts: WhenWorstCase = "always") -> Estimate:
-    return estimate_together(_in_one_process(model, scenario, beside), doubts=doubts)
+def estimate_beside(
+    model: Model, scenario: Scenario, beside: Beside, worst_case: WorstCase = WorstCase.ALWAYS
+) -> Estimate:
+    return estimate_together(_in_one_process(model, scenario, beside), worst_case=worst_case)
 
 
 def _in_one_process(model: Model, scenario: Scenario, beside: Beside) -> Beside:
@@ -42,11 +45,11 @@ class Estimator:
 
     def without_worst_case(self, scenario: Scenario) -> Estimate:
         """Right about everything but the upper end of the range, and so `tight`."""
-        return estimate_beside(self.model, scenario, self.beside, doubts="never")
+        return estimate_beside(self.model, scenario, self.beside, WorstCase.NEVER)
 
     def for_verdict(self, scenario: Scenario) -> Estimate:
-        """Doubts are weighed only where they can change the verdict."""
-        return estimate_beside(self.model, scenario, self.beside, doubts="if it fits")
+        """The worst case is traced only where it can change the verdict."""
+        return estimate_beside(self.model, scenario, self.beside, WorstCase.IF_IT_FITS)
 
     def probe(self, scenario: Scenario) -> Probe:
         return probe_together(_in_one_process(self.model, scenario, self.beside))

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from calc.advice.estimator import Estimator, Progress, no_progress
-from calc.advice.searches.cards import has_bf16
 from calc.core.errors import Error
 from calc.core.text import counted
-from calc.devices import HOST, Card, find_card
-from calc.engine.serving import runs_vllm
+from calc.devices import HOST, Card, find_card, has_bf16
+from calc.engine.result import Verdict
 from calc.graph import example, gallery, gallery_names
+from calc.runtimes.registry import RUNTIMES
 from calc.scenario import Scenario
 from calc.sources.transformers.model import LanguageModel
 
@@ -29,7 +29,7 @@ _PLACE = ("gpu", "budget", "occupied", "calibration")
 class Way:
     label: str
     longest: int  # tokens, at batch 1: a round number, or the model's own limit
-    verdict: str  # at that length. It is tight only where no way fits
+    verdict: Verdict  # at that length. It is tight only where no way fits
     scenario: Scenario
 
 
@@ -77,8 +77,9 @@ def fits(scenario: Scenario, progress: Progress = no_progress) -> Fits:
 
 
 def _ways_to_serve(place: Scenario, card: Card | None, quantised: bool) -> dict[str, Scenario]:
-    if runs_vllm(card):
-        job, narrower = replace(place, loop="vllm"), ("fp8" if not card or has_bf16(card) else "int8", "gptq-int4")
+    job = replace(place, loop="vllm")
+    if not (card and RUNTIMES[job.runtime].refusal(card)):
+        narrower = "fp8" if not card or has_bf16(card) else "int8", "gptq-int4"
     else:
         job, narrower = replace(place, generate=1, precision="fp16"), ("int8", "int4")
     formats = {"as stored": None} | ({} if quantised else dict(zip(("8-bit", "4-bit"), narrower, strict=True)))
@@ -98,15 +99,15 @@ def _mildest(model: LanguageModel, ways: dict[str, Scenario], shortest: int) -> 
     lengths = [*(length for length in _LENGTHS if shortest <= length < most), most]
 
     @cache
-    def verdict(job: Scenario) -> str | None:
+    def verdict(job: Scenario) -> Verdict | None:
         return None if _weights_alone_overflow(model, job) else Estimator(model, ()).for_verdict(job).verdict
 
-    for enough in (("fits",), ("fits", "tight")):
+    for enough in ((Verdict.FITS,), (Verdict.FITS, Verdict.TIGHT)):
         for label, job in ways.items():
             jobs = [_of_length(job, length) for length in lengths]
             if verdict(jobs[0]) in enough:
                 last = bisect_left(jobs, True, lo=1, key=lambda each: verdict(each) not in enough) - 1
-                return Way(label, lengths[last], str(verdict(jobs[last])), jobs[last])
+                return Way(label, lengths[last], Verdict(str(verdict(jobs[last]))), jobs[last])
     return None
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from calc.advice.estimator import Beside, Progress, estimate_beside, no_progress
-from calc.advice.remedy.ranking import Remedies, remedies
+from calc.advice.ranking import Remedies, remedies
 from calc.advice.searches.cards import CardComparison, compare_cards
 from calc.advice.searches.limits import Limit, limit
 from calc.advice.searches.sizes import adjustable_sizes

@@ -13,7 +13,7 @@ from calc.cli.flags import Settings
 from calc.cli.terminal import draw, progress_bar, write, write_json
 from calc.core.errors import Error, did_you_mean
 from calc.devices import cards
-from calc.engine.result import Estimate
+from calc.engine.result import Estimate, Verdict
 from calc.network.model import Model
 from calc.scenario import Scenario
 
@@ -166,4 +166,4 @@ def _show(form: str, fields: object, blocks: Iterable[Block]) -> None:
 
 
 def _exit_code(result: Estimate, strict: bool) -> int:
-    return int(result.fits is False or (strict and result.verdict == "tight"))
+    return int(result.fits is False or (strict and result.verdict == Verdict.TIGHT))

@@ -18,7 +18,6 @@ from calc.core.thousands import ungroup_values
 from calc.network.model import Model
 from calc.scenario import SETTINGS, Scenario
 from calc.scenario.kinds import CardName, Count, ImageSize, LayerName, Memory, Text
-from calc.sources.transformers.hub import is_hub_id
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Request:
 def request_from(names: Sequence[str], settings: Settings) -> Request:
     shared = {name: value for name, value in settings.items() if name != "each"}
     shared["shapes"] = dict(map(_shape, settings.get("shapes", ())))
-    models = [model_from(name) for name in names]
+    models = [graph.load(name) for name in names]
     controls = [adjustable_sizes(model) for model in models]
     owned = {size for sizes in controls for size in sizes}
     # A size goes to the models that have it. One that none has is left in, to be refused.
@@ -42,22 +41,6 @@ def request_from(names: Sequence[str], settings: Settings) -> Request:
         _apply(text, each)
     first, *others = ((model, Scenario(**its)) for model, its in zip(models, each, strict=True))
     return Request(*first, others)
-
-
-def model_from(typed: str) -> Model:
-    """A file or a folder, or else a Hub id, layer widths or a name from the gallery."""
-    if os.path.lexists(typed) or Path(typed).suffix.lower() in (".onnx", ".json"):
-        return graph.load(typed)
-    if is_hub_id(typed) and typed not in graph.gallery():  # a title can hold a slash
-        return graph.from_hub(typed)
-    if re.fullmatch(r"[\d\s,x×>-]+", typed):
-        return graph.mlp(typed)
-    try:
-        return graph.example(typed)
-    except Error as error:
-        if Path(typed).name != typed:
-            return graph.load(typed)
-        raise Error(f"There is no file {typed!r}. {error}") from None
 
 
 def field_from(typed: str) -> str:

@@ -17,12 +17,13 @@ from rich.text import Text
 from calc import advice
 from calc.advice.reports.layout import Block, Bullets, Code, Grid, Heading, Paragraph
 from calc.core.text import printable
+from calc.engine.result import Verdict
 from calc.scenario import SETTINGS
 
 _GAP = "  "
 _WIDEST_PROSE = 100
 _QUIET_SECONDS = 0.5
-_COLOURS = {"fits": "green", "tight": "yellow", "does not fit": "red"}
+_COLOURS: dict[str, str] = {Verdict.FITS: "green", Verdict.TIGHT: "yellow", Verdict.DOES_NOT_FIT: "red"}
 _TONES = {"strong": "bold", "aside": "dim"} | {verdict: f"bold {colour}" for verdict, colour in _COLOURS.items()}
 
 

@@ -19,3 +19,8 @@ class Card:
     threads_per_multiprocessor: int
     calibrated: date | None = None
     guessed: tuple[str, ...] = ()  # the fields above that are estimated, not observed
+
+
+def has_bf16(card: Card | None) -> bool:
+    """It came with Ampere. Older cards emulate it, slowly and without fused attention."""
+    return card is not None and card.compute_capability >= (8, 0)

@@ -1,1 +1,1 @@
-"""Add the card to a runtime's trace: the allocator, the correction, the time and the verdict."""
+"""Add the card to a trace: the allocator, the correction, the time and the verdict. It knows no runtime."""

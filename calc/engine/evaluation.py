@@ -16,7 +16,7 @@ from calc.devices.hardware import Hardware
 from calc.devices.kernels.rates import listed_rates
 from calc.devices.kernels.recurrence import Recurrence
 from calc.devices.kernels.reduction import Reduction
-from calc.engine.result import Estimate
+from calc.engine.result import Estimate, Verdict
 from calc.scenario import Scenario
 from calc.traces.events import PerMultiprocessor, Workspace
 from calc.traces.requests import DeviceTrace
@@ -29,6 +29,7 @@ _NCCL_BYTES = 688_000_000 // MIB * MIB
 class Placement(NamedTuple):
     """Where a trace runs."""
 
+    card: Card | None
     correction: Correction
     allocator: str
     size_of: Callable[[Workspace], int]
@@ -49,7 +50,7 @@ class Placement(NamedTuple):
             room = room if limit is None or room is None else min(room, limit)
             notes += tensorflow.notes(limit)
         allocator = "host" if correction.on_host else str(scenario.allocator)
-        return cls(correction, allocator, workspace_sizes(card, correction), capacity, room, tuple(notes))
+        return cls(card, correction, allocator, workspace_sizes(card, correction), capacity, room, tuple(notes))
 
 
 class Probe(NamedTuple):
@@ -58,21 +59,16 @@ class Probe(NamedTuple):
     capacity_bytes: int | None
 
 
-def probe(
-    trace: Trace, card: Card | None, correction: Correction, scenario: Scenario, memo: Memo[Replays] | None = None
-) -> Probe:
+def probe(trace: Trace, placement: Placement, memo: Memo[Replays] | None = None) -> Probe:
     """Only whether it fits. That takes no replay where the tensors alone are too much, and never two."""
-    correction, allocator, size_of, capacity, room, _ = Placement.of(card, correction, scenario)
+    _, correction, allocator, size_of, capacity, room, _ = placement
     devices = _replays(trace, allocator, size_of, memo)
     least = correction.context_bytes + max(each.requests.most_required for each in devices)
     return Probe(all(each.fitting(room) for each in devices), least, capacity)
 
 
-def evaluate(
-    trace: Trace, card: Card | None, correction: Correction, scenario: Scenario, memo: Memo[Replays] | None = None
-) -> Estimate:
-    """Of the scenario it reads where the job runs."""
-    correction, allocator, size_of, capacity, room, notes = Placement.of(card, correction, scenario)
+def evaluate(trace: Trace, placement: Placement, scenario: Scenario, memo: Memo[Replays] | None = None) -> Estimate:
+    card, correction, allocator, size_of, capacity, room, notes = placement
     context = correction.context_bytes
     # Short of room an allocator frees its cache and retries, so a job can fit in less than it would take.
     # Where it doesn't fit, the history is that on a card without limit.
@@ -92,7 +88,6 @@ def evaluate(
         low_bytes=low,
         high_bytes=high,
         capacity_bytes=capacity,
-        fits=fits,
         verdict=_verdict(fits, high, capacity),
         card=card,
         correction=correction.description,
@@ -113,10 +108,10 @@ def widened(result: Estimate, correction: Correction, more_bytes: int) -> Estima
     return replace(result, high_bytes=high, verdict=_verdict(result.fits, high, result.capacity_bytes))
 
 
-def _verdict(fits: bool | None, high_bytes: int, capacity_bytes: int | None) -> str | None:
+def _verdict(fits: bool | None, high_bytes: int, capacity_bytes: int | None) -> Verdict | None:
     if capacity_bytes is None:
         return None
-    return "does not fit" if not fits else "tight" if high_bytes > capacity_bytes else "fits"
+    return Verdict.of(bool(fits), high_bytes <= capacity_bytes)
 
 
 def workspace_sizes(card: Card | None, correction: Correction) -> Callable[[Workspace], int]:

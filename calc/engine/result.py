@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
+from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +18,18 @@ from calc.traces.rows import LayerRun, WeightRow
 from calc.traces.trace import Trace
 
 
+class Verdict(StrEnum):
+    """The best first. Each equals its text."""
+
+    FITS = "fits"
+    TIGHT = "tight"  # the estimate fits, and the upper end of its range does not
+    DOES_NOT_FIT = "does not fit"
+
+    @classmethod
+    def of(cls, fits: bool, roomy: bool) -> "Verdict":
+        return cls.DOES_NOT_FIT if not fits else cls.FITS if roomy else cls.TIGHT
+
+
 @dataclass(frozen=True, slots=True)
 class ActivationRow(LayerRun):
     live_bytes: int  # the most that is allocated while the layer runs, weights and all
@@ -26,7 +39,7 @@ class ActivationRow(LayerRun):
 
 @dataclass(frozen=True)
 class Server:
-    """What vLLM makes of a card."""
+    """What a server makes of a card."""
 
     cache_tokens: int  # as it logs them
     low_cache_tokens: int
@@ -35,12 +48,16 @@ class Server:
     requests: int  # as long as `context`, at once
     longest_context: int  # with which it would start
     needed_bytes: int  # the process, with no more cache than the job needs
-    allowed_bytes: int  # and with all that vLLM takes
+    allowed_bytes: int  # and with all that the server takes
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """With several GPUs the figures are the fullest one's, and `gpu_bytes` has each."""
+    """What `calc.estimate` found. Sizes are in bytes; docs/what-ifs.md describes each field.
+
+    `allocated_bytes` and `reserved_bytes` are PyTorch's two peaks, and `process_bytes` is what nvidia-smi would show,
+    likely between `low_bytes` and `high_bytes`. With several GPUs the figures are the fullest one's.
+    """
 
     scenario: Scenario  # as asked, with the sizes, optimizer and allocator that were chosen filled in
     allocated_bytes: int
@@ -49,8 +66,7 @@ class Estimate:
     low_bytes: int
     high_bytes: int
     capacity_bytes: int | None  # what the process may use: the smaller of the budget and the card less `occupied`
-    fits: bool | None
-    verdict: str | None  # "fits", "tight" or "does not fit"
+    verdict: Verdict | None  # None without a card or a budget
     card: Card | None
     correction: str  # which one was used, in a few words
     parts: Mapping[str, int]  # each Part, then "slack" and "context"; they add up to `process_bytes`
@@ -60,8 +76,13 @@ class Estimate:
     _trace: Trace = field(repr=False, compare=False)
     _histories: Sequence[History] = field(repr=False, compare=False)  # the fullest GPU's first
     _rates: Rates | None = field(default=None, repr=False, compare=False)
-    server: Server | None = None  # under vLLM, on a card or a budget
-    _paged_bytes: int = field(default=0, repr=False, compare=False)  # vLLM's cache, which is beside the trace
+    server: Server | None = None  # of a server, on a card or a budget
+    _pool_bytes: int = field(default=0, repr=False, compare=False)  # a server's cache, which is beside the trace
+    _account: tuple[str, str] = field(default=("", ""), repr=False, compare=False)  # see Deployment
+
+    @property
+    def fits(self) -> bool | None:
+        return None if self.verdict is None else self.verdict != Verdict.DOES_NOT_FIT
 
     @property
     def cache_tokens(self) -> int | None:
@@ -69,7 +90,7 @@ class Estimate:
 
     @property
     def needed_bytes(self) -> int:
-        """`process_bytes`, less the cache that vLLM only takes because there is room."""
+        """`process_bytes`, less the cache that a server only takes because there is room."""
         return self.server.needed_bytes if self.server else self.process_bytes
 
     @property
@@ -106,6 +127,11 @@ class Estimate:
         return self._trace.weights()
 
     @cached_property
+    def layers(self) -> Sequence[LayerRun]:
+        """`activations` without the columns that take a replay."""
+        return self._trace.layers()
+
+    @cached_property
     @gc_paused()
     def activations(self) -> Sequence[ActivationRow]:
         """One row for each layer, in the order that they run."""
@@ -114,12 +140,12 @@ class Estimate:
             levels |= history.during_forward(self._step_shown, self._trace.layer_names)
         rows, left = [], levels[""][1]
         costs = by_layer(self._trace, self._rates if self.timing else None)
-        for layer in self._trace.layers():
+        for layer in self.layers:
             most, left = levels.get(layer.name, (left, left))  # a view has no events of its own
             operations, seconds = next(costs, (None, None))
             own = {each.name: getattr(layer, each.name) for each in fields(layer)}
             rows.append(
-                ActivationRow(**own, live_bytes=most + self._paged_bytes, operations=operations, seconds=seconds)
+                ActivationRow(**own, live_bytes=most + self._pool_bytes, operations=operations, seconds=seconds)
             )
         return rows
 
@@ -127,18 +153,17 @@ class Estimate:
     @gc_paused()
     def timeline(self) -> Sequence[TimelinePoint]:
         """Memory by part over one step: a point for each layer in each phase, at that layer's fullest."""
-        points, paged = self._histories[0].timeline(self._step_shown, self._trace.layer_names), self._paged_bytes
-        if paged:
+        points, pool = self._histories[0].timeline(self._step_shown, self._trace.layer_names), self._pool_bytes
+        if pool:
             return [
-                TimelinePoint(moment, {**parts, "kv_cache": paged}, reserved + paged)
+                TimelinePoint(moment, {**parts, "kv_cache": pool}, reserved + pool)
                 for moment, parts, reserved in points
             ]
         return points
 
     @property
     def _step_shown(self) -> int:
-        # After its first run ONNX Runtime holds all activations in one block, which says nothing of any layer.
-        return 1 if self.scenario.framework == "onnxruntime" else max(self.peak.step, 1)
+        return self._trace.step_shown or max(self.peak.step, 1)
 
     def to_json(self) -> dict[str, Any]:
         """Everything but the tables, in plain types."""

@@ -1,198 +1,59 @@
-"""A vLLM server on a card: it takes a share of the memory, and gives its cache what the model leaves of that."""
+"""The estimate of a server, which sizes itself to the card and so brings its own verdict."""
 
-from bisect import bisect_right
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 
-from calc.allocators import replay
-from calc.core.dtypes import FLOAT32
-from calc.core.errors import Error
+from calc.allocators.history import History
 from calc.core.notes import Note
-from calc.core.text import counted
-from calc.core.units import GIB, MIB, format_bytes
-from calc.devices import Card, Correction
-from calc.devices.hardware import Hardware
-from calc.engine.evaluation import Placement, Probe, evaluate, workspace_sizes
-from calc.engine.result import Estimate, Server
-from calc.runtimes.vllm.cache import PagedCache
-from calc.runtimes.vllm.profiling import LARGE, Scheduler, profile, scheduler_for, served_type
-from calc.scenario import VLLM_FRACTION, Scenario
-from calc.sources.transformers.model import LanguageModel
+from calc.engine.evaluation import Placement
+from calc.engine.result import Estimate, Server, Verdict
+from calc.scenario import Scenario
 from calc.traces.events import Part
 from calc.traces.trace import Trace
-
-# What profiling finds outside PyTorch: kernels, and with several GPUs NCCL's buffers. By the number of GPUs, from the
-# logs of H100 servers that llm-d published; see docs/language-models.md.
-_OUTSIDE_TORCH = {1: 256 * MIB, 2: 2120 * MIB, 4: 2200 * MIB}
-# What vLLM leaves out of its share: NCCL as it starts, and the CUDA graphs that it captures once the cache is there.
-_NCCL_AT_START = GIB
-_GRAPHS, _MOST_GRAPHS = 600 * MIB, 1950 * MIB  # half as much under the smaller scheduler
-_PROFILE_MARGIN = 0.1  # torch.compile plans the pass's buffers in its own way
-
-
-def runs_vllm(card: Card | None) -> bool:
-    return card is None or card.compute_capability >= (7, 0)
 
 
 @dataclass(frozen=True)
 class Deployment:
-    """`scenario` has its sizes filled in."""
+    """What a server takes of one GPU. Where it does not start, what it would need to."""
 
-    model: LanguageModel
-    scenario: Scenario
-    card: Card | None
-    correction: Correction
+    trace: Trace
+    history: History
+    pool_bytes: int  # the cache that it takes beside the trace
+    outside_bytes: int  # the context, and all else that no allocator sees
+    below_bytes: int  # how far the range reaches, each way
+    above_bytes: int
+    server: Server
+    verdict: Verdict  # as far as the server's own figures go
+    account: tuple[str, str]  # why, in a clause; and a sentence to add
+    notes: tuple[Note, ...]
 
-    def __post_init__(self) -> None:
-        if self.card and not runs_vllm(self.card):
-            raise Error(f"vLLM needs compute capability 7.0, which the {self.card.name} lacks. Use generate instead.")
 
-    def probe(self) -> Probe:
-        return Probe(bool(self._fits), self._server.needed_bytes, self._server.allowed_bytes)
-
-    def estimate(self) -> Estimate:
-        """Where the cache is too small, the figures are those with the cache that the job needs."""
-        cache = max(self._cache_bytes, self._needed) // self._paged.block_bytes * self._paged.block_bytes
-        outside = self._beside_share + self._outside_torch
-        unlimited = replace(self.correction, capacity_bytes=None)
-        profiled = evaluate(self._trace, self.card, unlimited, replace(self.scenario, budget=None, occupied=0))
-        allocated = profiled.allocated_bytes + cache
-        # The sampler is tried again beside the cache and the graphs, and may not find its last buffers free.
-        resampling = FLOAT32.bytes_for(self._scheduler.requests * self.model.decoder.vocabulary)
-        high = allocated + outside + self._graphs(_MOST_GRAPHS - _GRAPHS) + resampling * self.correction.has_range
-        return replace(
-            profiled,
-            scenario=self.scenario,
-            allocated_bytes=allocated,
-            reserved_bytes=allocated,
-            process_bytes=allocated + outside,
-            low_bytes=allocated + outside - self._graphs(_GRAPHS),
-            high_bytes=high,
-            capacity_bytes=self._capacity,
-            fits=self._fits,
-            verdict=self._verdict(high),
-            parts={**profiled.parts, Part.KV_CACHE.value: cache, "slack": 0, "context": outside},
-            gpu_bytes=(allocated + outside,),
-            notes=tuple(self._notes()),
-            _paged_bytes=cache,
-            server=self._server if self._capacity is not None else None,
-        )
-
-    @cached_property
-    def _capacity(self) -> int | None:
-        return Placement.of(self.card, self.correction, self.scenario).capacity_bytes
-
-    @cached_property
-    def _scheduler(self) -> Scheduler:
-        return scheduler_for(self.card, self.scenario.budget)
-
-    @cached_property
-    def _trace(self) -> Trace:
-        return profile(self.model, self.scenario, self._scheduler)
-
-    @cached_property
-    def _paged(self) -> PagedCache:
-        decoder, job = self.model.decoder, self.scenario
-        return PagedCache.of(
-            decoder, job.gpus, served_type(decoder, job), bool(job.kv_precision), self._scheduler.tokens
-        )
-
-    @cached_property
-    def _profiled(self) -> tuple[int, int]:
-        """The weights, and the most that the profiling pass adds to them."""
-
-        def replayed() -> tuple[int, int]:
-            history = replay(self._trace.devices[0].requests(workspace_sizes(self.card, self.correction)), "pytorch")
-            weights = history.peak(self._trace.layer_names).parts[Part.WEIGHTS]
-            return weights, history.allocated_bytes - weights
-
-        found: tuple[int, int] = self.model.simulated.get((self._trace, Hardware.of(self.card)), replayed)
-        return found
-
-    def _graphs(self, size: int) -> int:
-        return (size if self._scheduler == LARGE else size // 2) if self.correction.context_bytes else 0
-
-    @property
-    def _outside_torch(self) -> int:
-        known = max(gpus for gpus in _OUTSIDE_TORCH if gpus <= self.scenario.gpus)
-        return _OUTSIDE_TORCH[known] if self.correction.context_bytes else 0
-
-    @property
-    def _beside_share(self) -> int:
-        context = self.correction.context_bytes
-        return context + self._graphs(_GRAPHS) + (_NCCL_AT_START if context and self.scenario.gpus > 1 else 0)
-
-    @property
-    def _beside_cache(self) -> int:
-        return sum(self._profiled) + self._outside_torch
-
-    @property
-    def _share(self) -> int:
-        """Of the card, or of a budget that is less."""
-        whole = min(filter(None, (self.correction.capacity_bytes, self.scenario.budget)), default=0)
-        return int(whole * (self.scenario.memory_fraction or VLLM_FRACTION))
-
-    @property
-    def _cache_bytes(self) -> int:
-        return max(self._share - self._beside_cache, 0)
-
-    @property
-    def _needed(self) -> int:
-        return (self.scenario.batch or 1) * self._paged.bytes_for(self.scenario.context or 1)
-
-    @property
-    def _overflows(self) -> bool:
-        return self._capacity is not None and self._share + self._beside_share > self._capacity
-
-    @property
-    def _fits(self) -> bool | None:
-        return None if self._capacity is None else not self._overflows and self._cache_bytes >= self._needed
-
-    @cached_property
-    def _server(self) -> Server:
-        paged, size = self._paged, self._cache_bytes
-        margin = _OUTSIDE_TORCH[1] + int(_PROFILE_MARGIN * self._profiled[1]) if self.correction.has_range else 0
-        requests = 0 if self._overflows else size // paged.bytes_for(self.scenario.context or 1)
-        longest = bisect_right(range(1, self.model.decoder.max_position_embeddings + 1), size, key=paged.bytes_for)
-        return Server(
-            cache_tokens=paged.tokens_in(size),
-            low_cache_tokens=paged.tokens_in(size - margin),
-            high_cache_tokens=paged.tokens_in(size + margin),
-            starts=requests > 0,
-            requests=requests,
-            longest_context=0 if self._overflows else longest,
-            needed_bytes=self._beside_share + self._beside_cache + self._needed,
-            allowed_bytes=min(self._share + self._beside_share, self._capacity or 0),
-        )
-
-    def _verdict(self, high_bytes: int) -> str | None:
-        if self._capacity is None:
-            return None
-        asked = (self.scenario.batch or 1) * (self.scenario.context or 1)
-        is_tight = self._server.low_cache_tokens < asked or high_bytes > self._capacity
-        return "does not fit" if not self._fits else "tight" if is_tight else "fits"
-
-    def _notes(self) -> Iterator[Note]:
-        job, (tokens, requests), decoder = self.scenario, self._scheduler, self.model.decoder
-        yield Note(f"This is vLLM 0.19, by default with up to {tokens:,} tokens and {requests:,} requests in a step.")
-        if self._capacity is None:
-            yield Note("With no card, the cache is just large enough. vLLM fills a share of the card.", setting="gpu")
-        elif self._overflows:
-            taken = format_bytes(self._share + self._beside_share)
-            yield Note(f"vLLM would take {taken}, more than is free. Lower its fraction.", setting="memory_fraction")
-        elif self.card and job.budget and job.budget < self.card.usable_bytes:
-            fraction = int(100 * self._share / self.card.usable_bytes) / 100
-            yield Note(f"To keep to the budget, start it with --gpu-memory-utilization {fraction}.", setting="budget")
-        if self._fits and self._server.cache_tokens < (job.batch or 1) * (job.context or 1):
-            text = "vLLM counts its cache's tokens as if every layer kept all of them. This model's layers keep fewer"
-            yield Note(f"{text}, so {counted(self._server.requests, 'request')} can still run.")
-        if decoder.quantisation:
-            ending = ", so quantize changes nothing." if job.quantize else "."
-            yield Note(f"The checkpoint is stored as {decoder.quantisation.format}{ending}", setting="quantize")
-        if decoder.tower:
-            yield Note("The vision tower's weights are counted. What profiling it takes is a guess.", guess=True)
-        if self.correction.context_bytes:
-            likely, most = (format_bytes(self._graphs(each)) for each in (_GRAPHS, _MOST_GRAPHS))
-            text = f"CUDA graphs are taken to need {likely}, and at most {most}."
-            yield Note(f"{text} Memory outside PyTorch is taken to be as on the H100.", guess=True)
+def evaluate_server(deployment: Deployment, placement: Placement, scenario: Scenario) -> Estimate:
+    capacity, history, pool = placement.capacity_bytes, deployment.history, deployment.pool_bytes
+    allocated, peak = history.allocated_bytes + pool, history.peak(deployment.trace.layer_names)
+    process = allocated + deployment.outside_bytes
+    high = process + deployment.above_bytes
+    verdict = deployment.verdict
+    if verdict == Verdict.FITS and capacity is not None and high > capacity:
+        verdict = Verdict.TIGHT
+    cache = {Part.KV_CACHE.value: peak.parts[Part.KV_CACHE] + pool}
+    return Estimate(
+        scenario=scenario,
+        allocated_bytes=allocated,
+        reserved_bytes=allocated,
+        process_bytes=process,
+        low_bytes=process - deployment.below_bytes,
+        high_bytes=high,
+        capacity_bytes=capacity,
+        verdict=None if capacity is None else verdict,
+        card=placement.card,
+        correction=placement.correction.description,
+        parts={**peak.parts, **cache, "slack": 0, "context": deployment.outside_bytes},
+        peak=peak.moment,
+        gpu_bytes=(process,),
+        notes=deployment.notes,
+        server=None if capacity is None else deployment.server,
+        _trace=deployment.trace,
+        _histories=[history],
+        _pool_bytes=pool,
+        _account=deployment.account,
+    )

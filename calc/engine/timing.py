@@ -61,7 +61,7 @@ class KernelSeconds(NamedTuple):
 
 def time_step(trace: Trace, card: Card | None, rates: Rates | None, scenario: Scenario) -> Timing:
     """Raises Untimed."""
-    rates = _required(trace, card, rates, scenario)
+    rates = _required(trace, card, rates)
     columns = [kernels.columns for kernels in trace.kernels]
     timed = [kernel_seconds(each, rates) for each in columns]
 
@@ -88,7 +88,7 @@ def time_step(trace: Trace, card: Card | None, rates: Rates | None, scenario: Sc
 
 
 def kernel_seconds(kernels: Columns, rates: Rates) -> KernelSeconds:
-    """A kernel takes the longer of computing and moving its bytes. Raises Untimed."""
+    """The roofline: a kernel takes the longer of computing and moving its bytes. Raises Untimed."""
     costs = []
     for work in kernels.works:
         if not (cost := rates.of(work)):
@@ -133,8 +133,8 @@ def by_layer(trace: Trace, rates: Rates | None) -> Iterator[tuple[int | None, fl
         yield from zip(map(round, operations), seconds, strict=True)
 
 
-def _required(trace: Trace, card: Card | None, rates: Rates | None, scenario: Scenario) -> Rates:
-    if scenario.framework != "pytorch" or not trace.kernels:
+def _required(trace: Trace, card: Card | None, rates: Rates | None) -> Rates:
+    if not (trace.kernels and trace.timed):
         raise Untimed("No time is given, since only PyTorch's own eager kernels are timed.")
     if card is None:
         raise Untimed("No time is given without a card.")

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from calc.core.bundled import DATA
 from calc.core.errors import Error, did_you_mean
-from calc.graph.loading import load
+from calc.graph.files import read_path
 from calc.network.model import Model
-from calc.sources.transformers.hub import NotFetched, fetch_config, looks_like_id
 
 
 @cache
@@ -41,23 +40,14 @@ def example(name: str) -> Model:
     if not matches:
         raise Error(f"The gallery has no {name!r}.{did_you_mean(name, spellings)} Choose from {', '.join(spellings)}.")
     title = _titles()[matches[0]]
-    return load(gallery()[title], title)
+    return read_path(gallery()[title], title)
 
 
-def from_hub(model_id: str) -> Model:
-    """Never from a local path. Where the Hub refuses and the gallery has the model, the error says so."""
-    if not looks_like_id(model_id):
-        raise Error(f"{model_id!r} is not a Hub id. Write it as owner/name, like Qwen/Qwen3-8B.")
-    try:
-        return load(fetch_config(model_id), model_id)
-    except NotFetched as error:
-        typed = _plain(model_id.partition("/")[2])
-        known = (
-            f" The gallery's {title} needs no Hub: choose {name}."
-            for name, title in _titles().items()
-            if typed.startswith(_plain(title))
-        )
-        raise NotFetched(f"{error}{next(known, '')}") from None
+def stand_in_for(model_id: str) -> str:
+    """A sentence to end the Hub's refusal with, where the gallery has that model."""
+    typed = _plain(model_id.partition("/")[2])
+    known = ((name, title) for name, title in _titles().items() if typed.startswith(_plain(title)))
+    return next((f" The gallery's {title} needs no Hub: choose {name}." for name, title in known), "")
 
 
 def _plain(name: str) -> str:

@@ -1,126 +1,68 @@
-"""Open an ONNX file, or a language model's config."""
+"""The one place where a name becomes a model, for the API, the commands and the page."""
 
 import os
 import re
-import stat
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
-
-from calc.core.errors import Error, did_you_mean
-from calc.core.gc_pause import gc_paused
+from calc.core.errors import Error
+from calc.graph.examples import example, gallery, stand_in_for
+from calc.graph.files import read_bytes, read_path
 from calc.network.model import Model
-from calc.sources.capture.file import from_onnx
-from calc.sources.capture.model import CapturedModel
-from calc.sources.onnx.model import OnnxModel
-from calc.sources.onnx.reading import file_types
-from calc.sources.onnx.reading.builder import build, opset_versions
-from calc.sources.onnx.reading.stored_tensors import Store
-from calc.sources.onnx.reading.validation import damaged
-from calc.sources.onnx.reading.wire_format import Buffer, FileBuffer, Truncated, parse_without_weights
-from calc.sources.transformers.config import LARGEST_FILE, Config
-from calc.sources.transformers.hub import fetch_config, is_hub_id
-from calc.sources.transformers.model import LanguageModel
+from calc.sources.perceptron import mlp
+from calc.sources.transformers.hub import NotFetched, fetch_config, is_hub_id, looks_like_id
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
-_IR_VERSION_TAG = b"\x08"  # every exporter writes this field first
-_JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,64}\{[\s\0]*[\"}]")  # in any Unicode encoding
-_CONFIG = "config.json"
+_WIDTHS = re.compile(r"[\d\s,x×>-]+")
 
 
 def load(source: Source, name: str | None = None) -> Model:
-    """Read a model without its weights. Any bad input raises `calc.Error`.
+    """Read a model without its weights, from whatever the command line takes.
 
-    It takes an ONNX file or a config.json, by path or as bytes; a folder with a config.json; or a Hub id.
+        calc.load("model.onnx")  # an ONNX file, a capture, a config.json or its folder; or their bytes
+        calc.load("Qwen/Qwen3-8B")  # a Hub id
+        calc.load("resnet50")  # the gallery's
+        calc.load("784,100,10")  # a fully connected network
+
+    A path that exists wins. `name` is what results call the model. Any bad input raises `calc.Error`.
     """
-    if isinstance(source, str) and is_hub_id(source):
-        return load(fetch_config(source), name or source)
     if isinstance(source, bytes | bytearray | memoryview):
-        with memoryview(source) as view, view.cast("B") as content:
-            return _read(content, name or "model.onnx", name or "The file", folder=None)
+        return read_bytes(source, name)
     if not isinstance(source, str | os.PathLike):
         raise Error(f"A model is loaded from a path or from bytes, not from {type(source).__name__}.")
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path's own raises where the user is unknown
+    if not isinstance(source, str) or _is_path(source):
+        return read_path(source, name)
     try:
-        return _read_file(path, name or _title(path))
-    except FileNotFoundError:
-        raise Error(f"There is no file {path}.{_suggestion(path) or ' Check the path.'}") from None
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise Error(f"{path} can't be read: {reason}. Check the path and its permissions.") from None
-
-
-def _title(path: Path) -> str:
-    """Every config has the same name, so it goes by its folder's."""
-    place = Path(os.path.abspath(path))  # noqa: PTH100 - resolve would follow the Hub cache's links
-    return place.parent.name or place.name if place.name == _CONFIG else place.name
-
-
-def _read_file(path: Path, name: str) -> Model:
-    status = path.stat()
-    if stat.S_ISDIR(status.st_mode):
-        models = _models_in(path) or [f"onnx/{each}" for each in _models_in(path / "onnx")]
-        if config := next((path / each for each in (_CONFIG, "adapter_config.json") if (path / each).is_file()), None):
-            return _read_config_beside(config, name, models)
-        remedy = f"Give one of the files in it: {', '.join(models[:5])}." if models else "Give an .onnx file."
-        raise Error(f"{path} is a folder without a config.json. {remedy}")
-    if not stat.S_ISREG(status.st_mode):
-        raise Error(f"{path} is a device or a pipe, not an ordinary file. Save the model to a file, and give that.")
-    with path.open("rb") as file:
-        subject = f"{name}'s {path.name}" if path.suffix == ".json" and name != path.name else name
-        return _read(FileBuffer(file, status.st_size), name, subject, folder=path.parent.resolve())
-
-
-def _read_config_beside(config: Path, name: str, exports: list[str]) -> Model:
-    """An export's folder has a config too, often of a family that is not built here."""
-    try:
-        return _read_file(config, name)
+        model = named(source)
     except Error as error:
-        if not exports:
+        if "/" in source or _WIDTHS.fullmatch(source):
             raise
-        raise Error(f"{config.parent} is a folder. Give one of the files in it: {', '.join(exports[:5])}.") from error
+        raise Error(f"There is no file {source!r}. {error}") from None
+    model.name = name or model.name
+    return model
 
 
-def _read(content: Buffer, name: str, subject: str, folder: Path | None) -> Model:
-    if not len(content):
-        raise Error(f"{subject} is empty. Export or download the model again.")
-    head = bytes(content[: file_types.HEAD_BYTES])
-    if _JSON.match(head) or (subject.lower().endswith(".json") and not file_types.by_content(subject, head)):
-        if len(content) > LARGEST_FILE:
-            raise Error(f"{subject} is too large to be a model's config. Give the config.json beside it.")
-        return LanguageModel(name, Config.parse(bytes(content[: len(content)]), subject))
-    starts_like_onnx = head.startswith(_IR_VERSION_TAG)
+def named(name: str) -> Model:
+    """As `load`, but never from a local path, so that a page's visitor can't read the server's files."""
+    if is_remote(name):
+        return _from_hub(name)
+    return mlp(name) if _WIDTHS.fullmatch(name) else example(name)
+
+
+def is_remote(name: str) -> bool:
+    return "/" in name and name not in gallery()  # a title can hold a slash
+
+
+def _is_path(typed: str) -> bool:
+    if os.path.lexists(typed) or Path(typed).suffix.lower() in (".onnx", ".json"):
+        return True
+    return Path(typed).name != typed and typed not in gallery() and not is_hub_id(typed)
+
+
+def _from_hub(model_id: str) -> Model:
+    if not looks_like_id(model_id):
+        raise Error(f"{model_id!r} is not a Hub id. Write it as owner/name, like Qwen/Qwen3-8B.")
     try:
-        if not starts_like_onnx and (mistake := file_types.by_content(subject, head)):
-            raise Error(mistake)
-        proto, fault = parse_without_weights(content), None
-    except DecodeError as error:
-        proto, fault = None, error
-    if proto is None or not (proto.graph.node or proto.graph.output):
-        if mistake := file_types.by_content(subject, head) or file_types.by_name(subject):
-            raise Error(mistake)
-        if starts_like_onnx and (isinstance(fault, Truncated) or (proto is not None and not proto.HasField("graph"))):
-            raise Error(f"{subject} is truncated: it ends in the middle of the model. Download or copy it again.")
-        raise Error(f"{subject} is not an ONNX model, or is damaged. Give an .onnx file, or export it again.")
-    if recording := from_onnx(proto, subject):
-        return CapturedModel(name, recording)
-    opsets = opset_versions(proto.opset_import)
-    if not opsets and proto.ir_version >= 3:  # they are written after the graph
-        raise Error(f"{subject} names no operator set, so it is probably truncated. Download or copy it again.")
-    if not proto.graph.output:
-        raise damaged("The graph has no outputs.")
-    with gc_paused():
-        program = build(proto, Store(content, folder))
-    return OnnxModel(name, proto, program, opsets.get("", 1))
-
-
-def _models_in(folder: Path) -> list[str]:
-    try:
-        return sorted(each.name for each in folder.iterdir() if each.suffix.lower() == ".onnx")
-    except OSError:
-        return []
-
-
-def _suggestion(missing: Path) -> str:
-    return did_you_mean(missing.name, _models_in(missing.parent))
+        return read_path(fetch_config(model_id), model_id)
+    except NotFetched as error:
+        raise NotFetched(f"{error}{stand_in_for(model_id)}") from None

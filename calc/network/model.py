@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from calc.core.errors import Error
@@ -14,7 +14,7 @@ from calc.network.draft import Draft
 from calc.network.lora import add_lora
 from calc.network.network import Network, finish
 from calc.network.repeats import RepeatedBlocks
-from calc.network.shapes import Input, Shapes, Sizes, TensorInfo
+from calc.network.shapes import Input, Shapes, Sizes
 from calc.scenario import NOTHING_FROZEN, Scenario
 
 _OVERRULED = ("batchnorm", "attention", "tied_embeddings", "dropout", "padding")  # what a source may hide
@@ -51,6 +51,10 @@ class Model(ABC):
         """Write a captured model to an .onnx file without weights, which `calc.load` reads."""
         raise Error(f"Only a model from calc.capture can be saved. Load {self.name} again from where it came.")
 
+    def require_config(self, user: str) -> None:
+        if not self.from_config:
+            raise Error(f"{user} needs a language model by its config.json or its Hub id, and {self.name} is a graph.")
+
     def remedies_for(self, notes: Sequence[Note]) -> Iterable[Note]:
         """How to give this model so that less of it has to be guessed."""
         return ()
@@ -67,7 +71,7 @@ class Model(ABC):
             key = shapes.branches, worst, shapes_given, scenario.key("network")
             return self._architectures.get(key, lambda: finish(self._adapted(shapes, scenario, worst, shapes_given)))
 
-        # Where only the simulation has doubts, the likeliest network is the worst too.
+        # Where only the simulation makes assumptions, the likeliest network is the worst too.
         return Network(*finished(worst_case and bool(finished(False)[0].assumptions)), shapes, self.shapes, worst_case)
 
     def _adapted(self, shapes: Shapes, scenario: Scenario, worst_case: bool, shapes_given: bool) -> Draft:
@@ -99,27 +103,15 @@ def _note_idle_overrides(draft: Draft, scenario: Scenario) -> None:
             draft.notes.append(Note(f"Setting {setting} changes nothing in this model and mode.", setting=setting))
 
 
-def at_sizes(model: Model, scenario: Scenario) -> Shapes:
-    """`Model.shapes`, for arguments that come from a user."""
-    if not isinstance(scenario, Scenario):
-        raise Error(f"Expected a calc.Scenario, not {type(scenario).__name__}. Build one: calc.Scenario(batch=8).")
-    if (scenario.generate or scenario.serving) and not _checked(model).from_config:
-        what = "generate" if scenario.generate else "vLLM"
-        raise Error(f"{what} needs a language model by its config.json or its Hub id, and {model.name} is a graph.")
-    return _checked(model).shapes(scenario)
-
-
-def tensors(model: Model, scenario: Scenario | None = None) -> Mapping[str, TensorInfo]:
-    """Every tensor by its name in the file, with its `shape` and `dtype`, and whether the shape is `exact`."""
-    return dict(at_sizes(model, scenario or Scenario()).tensors)
-
-
 def sizes(model: Model) -> Sizes:
-    """The size controls that the model has, at their defaults."""
-    return _checked(model).default_sizes
+    """The sizes that a scenario can set for this model, at their defaults; None for one that it lacks.
+
+    calc.sizes(calc.load("bert")).sequence
+    """
+    return checked(model).default_sizes
 
 
-def _checked(model: Model) -> Model:
+def checked(model: Model) -> Model:
     if not isinstance(model, Model):
         raise Error(f"Expected a model from calc.load, not {type(model).__name__}. Load the file first.")
     return model

@@ -19,7 +19,7 @@ from calc.scenario import Scenario
 @dataclass(frozen=True)
 class Network:
     architecture: Architecture
-    repeated_blocks: RepeatedBlocks | None  # the same without most of its like blocks, where it has many
+    repeated_blocks: RepeatedBlocks | None  # the same without most of its repeated blocks, where it has many
     shapes: Shapes
     at_sizes: Callable[[Scenario], Shapes]  # for a loop that changes sizes between passes
     worst_case: bool  # whether each guess is taken the way that needs more memory

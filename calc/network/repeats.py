@@ -1,4 +1,4 @@
-"""Leave out most of a row of like blocks. The first and the last are simulated, and the trace repeats their events."""
+"""Leave out most of the repeated blocks. The first and the last are simulated, and the trace repeats their events."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -78,7 +78,7 @@ def find_repeated_blocks(whole: Architecture, shapes: Shapes) -> RepeatedBlocks 
 
 
 def _repeats(whole: Architecture, shapes: Shapes, made_at: Mapping[str, int]) -> Iterator[Repeat]:
-    """The longest rows of like units, where a unit is one block or a few."""
+    """The longest runs of equal units, where a unit is one block or a few."""
     blocks = whole.named_blocks
     starts = [*(block.start for block in blocks), *(block.stop for block in blocks[-1:])]
     numbers: dict[Hashable, int] = {}

@@ -51,6 +51,10 @@ class Sizes:
     sequence: int | None = None
     context: int | None = None
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for name in ("batch", "image", "sequence", "context") if getattr(self, name) is not None)
+
 
 def on_axes(axes: Sequence[str], size: int | Shape, inputs: str) -> dict[str, int]:
     """A size control's extents by axis. A height and a width alone leave a volume's depth as it is."""

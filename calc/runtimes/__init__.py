@@ -1,1 +1,1 @@
-"""Layers and a scenario become allocation events: a package for each framework."""
+"""What a program does with a model. Each has a package here, a class from `interface`, and a line in `registry`."""

@@ -260,6 +260,11 @@ class Scenario:
         return (self.allocator or "pytorch").partition("-")[0]
 
     @property
+    def runtime(self) -> str:
+        """The program that runs it: a server, or else the framework."""
+        return str(self.loop) if self.serving else self.framework
+
+    @property
     def needs_pytorch(self) -> bool:
         """Whether it asks for something that ONNX Runtime has no counterpart to."""
         return self.training or self.autocast or self.gpu == "cpu" or any(getattr(self, name) for name in _PYTORCH_ONLY)

@@ -74,11 +74,14 @@ class Event(NamedTuple):
 # A moment as one integer: the layer's index from 1 (or 0 for none), then the step, then the phase.
 PHASES = tuple(Phase)
 STEP = 8
-LAYER = STEP * 64
+MOST_STEPS = 1 << 24
+LAYER = STEP * MOST_STEPS
 _BETWEEN_PASSES = (Phase.LOAD, Phase.OPTIMIZER)  # their layer only says whose parameter it is
 
 
 def encode(step: int, phase: Phase, layer: int = -1) -> int:
+    if not 0 <= step < MOST_STEPS:
+        raise OverflowError(f"A moment has no room for step {step}.")
     return (layer + 1) * LAYER + step * STEP + PHASES.index(phase)
 
 

@@ -59,7 +59,7 @@ class Kernels:
         self._layer_runs[layers] = times
 
     def finish(self, layers: int, repeats: Sequence[Repeat]) -> "Kernels":
-        """Of a row of like units, the last stands for all but the first."""
+        """Of repeated blocks, the last stands for all but the first."""
         self._layers, self._repeats = layers, repeats
         return self
 

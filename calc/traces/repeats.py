@@ -1,7 +1,19 @@
-"""From the events of the first and the last of a row of like units, those of the whole row.
+"""From the events of the first and the last of some repeated blocks, those of them all.
 
-In every phase the two units' events stand side by side, as in forward, backward, or the optimizer's loop over the
-parameters. Where they are equal event for event, the units between them would have had the same.
+A unit is the block, or the few blocks, that repeat. In every phase the two simulated units' events stand side by side.
+Where they are equal event for event, the units between them would have had the same.
+
+Say four units each make an output and free the one before. `+` allocates, `-` frees, and 0 is the input:
+
+    simulated    +1 -0 | +2 -1
+
+Buffers 1 and 2 are twins: the same request at the same place in their units. With 10 buffers recorded, the k-th copy
+of buffer 1 is 1 + 10k, so the last unit's buffer 2 is renumbered 31. Each event then moves on by 10 with each unit:
+
+    whole        +1 -0 | +11 -1 | +21 -11 | +31 -21
+
+The middle is stored once, as the `Stretch` of `+11 -1`, 2 times, with a stride of 10. Its `-1` is an "earlier" free: of
+the unit before. The backward pass has "later" ones, and its strides are negative.
 """
 
 from collections.abc import Iterator, Sequence

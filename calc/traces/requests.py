@@ -16,7 +16,7 @@ class Requests:
     sizes: Sequence[int]  # of each of those
     copies: int  # of a buffer, at most
     warm_up: Events  # loading, and the steps that were simulated
-    steady_state: Events  # the step after those: the last one, less what it allocated for good or only freed
+    steady_state: Events  # the step after those: the last one, with its transient buffers alone
     repetitions: int  # of that step
     emptied_at: int = 0  # the event before which the allocator's cache is emptied, if any
 

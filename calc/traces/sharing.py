@@ -23,7 +23,9 @@ def in_one_process(named: Named, size_of: Callable[[Workspace], int]) -> Trace:
     ]
     notes = tuple(replace(note, text=f"{name}: {note.text}") for name, trace in named for note in trace.notes)
     kernels = [each for _, trace in named for each in trace.kernels] if all(each.kernels for _, each in named) else []
-    return Trace(devices, layer_names, partial(_weights, named), partial(_layers, named), notes, kernels=kernels)
+    tables = partial(_weights, named), partial(_layers, named)
+    first = named[0][1]
+    return Trace(devices, layer_names, *tables, notes, kernels=kernels, timed=first.timed, step_shown=first.step_shown)
 
 
 def _events(named: Named, gpu: int, size_of: Callable[[Workspace], int]) -> Iterator[Event]:

@@ -25,6 +25,8 @@ class Trace:
     assumptions: tuple[str, ...] = ()  # the costlier readings that the model's source can't rule out
     unseen_bytes: int = 0  # what the model's code may hold on to without its source showing it
     kernels: Sequence[Kernels] = ()  # for each model that takes a turn in the step; none where they aren't simulated
+    timed: bool = True  # whether those are the program's own, and not stand-ins
+    step_shown: int | None = None  # in tables and charts, where it is not that of the peak
 
     def suits(self, hardware: Hardware) -> bool:
         return all(hardware.has(feature) == answer for feature, answer in self.decisions.items())

@@ -10,8 +10,13 @@ import streamlit as st
 from calc.core.notes import Note
 from calc.core.text import printable
 from calc.core.units import GIB, KIB, MIB
+from calc.engine.result import Verdict
 
-VERDICT_COLOURS = {"fits": "#22a35a", "tight": "#d98207", "does not fit": "#e5484d"}  # legible on light and on dark
+VERDICT_COLOURS = {
+    Verdict.FITS: "#22a35a",
+    Verdict.TIGHT: "#d98207",
+    Verdict.DOES_NOT_FIT: "#e5484d",
+}  # legible on light and on dark
 
 _LONGEST_SENTENCE = 2000
 _ROW_PIXELS = 30
@@ -25,9 +30,9 @@ class Tone(NamedTuple):
 
 
 TONES: Mapping[str | None, Tone] = {
-    "fits": Tone("success", "green", ":material/check_circle:"),
-    "tight": Tone("warning", "orange", ":material/warning:"),
-    "does not fit": Tone("error", "red", ":material/cancel:"),
+    Verdict.FITS: Tone("success", "green", ":material/check_circle:"),
+    Verdict.TIGHT: Tone("warning", "orange", ":material/warning:"),
+    Verdict.DOES_NOT_FIT: Tone("error", "red", ":material/cancel:"),
     None: Tone("info", "gray", ":material/info:"),
 }
 
@@ -59,7 +64,7 @@ def _code(word: str) -> str:
     return f"{fence} {word} {fence}"
 
 
-def alert(sentence: str, verdict: str | None = None) -> None:
+def alert(sentence: str, verdict: Verdict | None = None) -> None:
     tone = TONES[verdict]
     getattr(st, tone.alert)(plain(sentence), icon=tone.icon)
 
@@ -68,7 +73,7 @@ def subject(described: Iterable[tuple[str, str]]) -> str:
     return "  \n".join(f"**{plain(name) or '?'}** · {plain(settings)}" for name, settings in described)
 
 
-def badge(verdict: str | None) -> str:
+def badge(verdict: Verdict | None) -> str:
     return f":{TONES[verdict].colour}-badge[{TONES[verdict].icon} {verdict}]" if verdict else ""
 
 
@@ -125,5 +130,5 @@ def counts(help: str | None = None) -> Any:
     return st.column_config.NumberColumn(format="%,d", help=help, alignment="right")
 
 
-def _verdict_colour(verdict: str) -> str:
+def _verdict_colour(verdict: Verdict) -> str:
     return f"color: {VERDICT_COLOURS[verdict]}" if verdict in VERDICT_COLOURS else ""

@@ -65,20 +65,15 @@ def titles() -> dict[str, str]:
 def find(key: str, settings: state.Settings) -> Model:
     if key == WIDTHS:
         return _mlp(settings.get(WIDTHS, USUAL_WIDTHS))
-    if is_hub_id(key):
+    if graph.is_remote(key):
         return _from_hub(key)
     if not is_upload(key):
-        return _example(key)
+        return _named(key)
     model = _own().get(key) or _recent.get(key)
     if model is None:
         name = _Traits.of(key).name or "The uploaded file"
         raise Error(f"{name} is no longer on the server. Upload it again: the settings are kept.")
     return _own().get(key) or _keep(_own(), key, model)
-
-
-def is_hub_id(key: str) -> bool:
-    """The page never reads a path, whatever is typed."""
-    return "/" in key and key not in graph.gallery()
 
 
 def is_upload(key: str) -> bool:
@@ -127,7 +122,7 @@ def _from_hub(key: str) -> Model:
     if key in refusals and time.monotonic() < refusals[key][0]:
         raise Error(refusals[key][1])
     try:
-        model = _fetched(key)
+        model = _named(key)
     except Error as error:
         refusals[key] = time.monotonic() + _SECONDS_TO_RETRY, str(error)
         raise
@@ -159,6 +154,5 @@ def _keep(uploads: dict[str, Model], key: str, model: Model) -> Model:
     return model
 
 
-_example = lru_cache(32)(graph.example)
-_fetched = lru_cache(16)(graph.from_hub)
+_named = lru_cache(48)(graph.named)
 _mlp = lru_cache(4)(graph.mlp)

@@ -12,10 +12,10 @@ from calc import advice
 from calc.core.errors import Error
 from calc.devices import stored
 from calc.devices.profiles.store import StoredProfiles
-from calc.engine.estimation import with_sizes_used
 from calc.engine.result import Estimate
-from calc.network.model import Model, at_sizes, sizes
-from calc.runtimes.onnxruntime import only_runs_here
+from calc.estimation import with_sizes_used
+from calc.network.model import Model, sizes
+from calc.runtimes.registry import RUNTIMES, at_sizes, runtime_for
 from calc.scenario import SETTINGS, Scenario, Setting
 from calc.scenario.kinds import Condition
 from calc.scenario.setting import unmet
@@ -59,11 +59,17 @@ class Query:
         ]
 
 
-def traits_of(model: Model, serving: bool = False) -> set[str]:
+def traits_of(model: Model, loop: str | None = None) -> set[str]:
     """What a field's `models` can ask for: each size that it has, "no cache" if it takes none, "graph" or "config"."""
     sizes = advice.adjustable_sizes(model)
     if model.from_config:
-        return {"batch", "sequence", "config", "no cache", *(("context",) if serving else ())}
+        return {
+            "batch",
+            "sequence",
+            "config",
+            "no cache",
+            *(RUNTIMES[loop].sizes(model, Scenario()) if loop and loop in RUNTIMES else ()),
+        }
     return {"graph", *sizes, *(() if "context" in sizes else ("no cache",))}
 
 
@@ -88,7 +94,7 @@ class Draft:
                 break
             self.values = values
             if self.model:
-                self.traits = traits_of(self.model, values.get("loop") == "vllm")
+                self.traits = traits_of(self.model, values.get("loop"))
         self.problems |= unreadable
 
     def scenario(self) -> Scenario:
@@ -153,7 +159,8 @@ def _suiting(model: Model, with_batch: bool) -> dict[str, Any]:
     with suppress(Error):
         own = at_sizes(model, Scenario())
         batches: list[dict[str, Any]] = [{"batch": USUAL_BATCH}] * (with_batch and own.sizes.batch == 1)
-        for start in () if own.cache_inputs or only_runs_here(own) else (*batches, {}):
+        is_adopted = runtime_for(model, Scenario()) is not RUNTIMES[Scenario().runtime]
+        for start in () if own.cache_inputs or is_adopted else (*batches, {}):
             with suppress(Error):
                 estimate_of(Query(model, Scenario(**_START | start)))
                 return start

@@ -10,7 +10,7 @@ from calc.advice.searches.cards import by_size
 from calc.core.text import printable
 from calc.core.units import GIB, format_shape
 from calc.devices import HOST, Card, cards
-from calc.network.model import at_sizes
+from calc.runtimes.registry import at_sizes
 from calc.scenario import LARGEST_EXTENT, Setting
 from calc.scenario.kinds import CardName, Choice, Count, ImageSize, LayerName, Memory, Shapes, Switch
 from calc.ui import answers, controls, faults, models, state, switching, tasks, typed, widgets

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import streamlit as st
 
-from calc.network.model import at_sizes
+from calc.runtimes.registry import at_sizes
 from calc.ui import models, state
 from calc.ui.controls import OF_A_MODEL_BESIDE, OF_ONE_MODEL
 from calc.ui.faults import attempt

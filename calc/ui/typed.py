@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from calc.core.errors import Error
-from calc.network.model import at_sizes
+from calc.runtimes.registry import at_sizes
 from calc.scenario import Setting
 from calc.scenario.kinds import Shapes
 from calc.ui import controls, faults, models, state

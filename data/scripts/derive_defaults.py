@@ -20,7 +20,7 @@ from calc.core.units import MIB
 from calc.devices import Correction
 from calc.devices.catalogue import catalogue
 from calc.devices.defaults import SHIPPED, Defaults
-from calc.engine.estimation import estimate_on
+from calc.estimation import estimate_on
 from calc.graph import load
 from calc.scenario import Scenario
 

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from calc import Scenario, advice
-from calc.advice.remedy.change import combined_code, filled
-from calc.advice.remedy.changes import CHANGES
-from calc.graph import mlp
+from calc import Scenario, advice, estimate
+from calc.graph import example, mlp
+from calc.runtimes.change import combined_code
+from calc.runtimes.registry import RUNTIMES
 from calc.scenario import CHOICES
 from tests import drycuda
 from tests.advice.graphs import with_layer_named
@@ -17,29 +17,27 @@ pytestmark = pytest.mark.frameworks
 JOB = {"mode": "train", "batch": 2, "accumulate": 2, "image": (32, 48), "sequence": 2, "context": 64, "lora": 4}
 PRECISIONS = (None, "fp16", "bf16")
 JOBS_BY_SNIPPET = {
-    "{training_pass}": [
-        JOB | {"accumulate": n, "precision": p} for n in (1, 2) for p in (None, "amp-fp16", "amp-bf16")
-    ],
-    "{inference_pass}": [
+    "training_pass": [JOB | {"accumulate": n, "precision": p} for n in (1, 2) for p in (None, "amp-fp16", "amp-bf16")],
+    "inference_pass": [
         *({"kv_cache": cache, "forget_no_grad": no} for cache in (None, False) for no in (False, True)),
         {"last_logits": True},
     ],
-    "{causal_lm}": [
+    "causal_lm": [
         {"gpus": 2, "precision": "fp16"},
         JOB | {"lora_targets": "q_proj, v_proj"},
         JOB | {"quantize": "int4-double", "precision": "amp-bf16"},
     ],
-    "{training_arguments}": [
+    "training_arguments": [
         JOB | {"loop": "trainer", "optimizer": optimizer, "precision": precision, "checkpointing": "blocks"}
         for optimizer, precision in (("adamw", "bf16"), ("adam-8bit", "amp-fp16"), ("adafactor", "fp32"))
     ]
     + [{"mode": "train", "gpus": 2, "strategy": "fsdp", "validation_batch": 2}],
-    "{new_optimizer}": [
+    "new_optimizer": [
         JOB | {"optimizer": optimizer, "gpus": 2, "strategy": strategy}
         for optimizer in CHOICES["optimizer"]
         for strategy in ("ddp", "zero1")
     ],
-    "{from_pretrained}": [
+    "from_pretrained": [
         *({"quantize": bits, "precision": each} for bits in ("int8", "int4") for each in PRECISIONS),
         *({"gpus": 2, "precision": each} for each in PRECISIONS),
         {"gpus": 2, "quantize": "int8"},
@@ -47,21 +45,28 @@ JOBS_BY_SNIPPET = {
 }
 
 
+GRAPH, LANGUAGE_MODEL = mlp("8,8"), example("qwen3_0_6b")
+
+
 def jobs_for(code):
-    precisions = PRECISIONS[1:] if "{dtype}" in code else PRECISIONS
-    return JOBS_BY_SNIPPET.get(code) or [JOB | {"validation_batch": 2, "precision": each} for each in precisions]
+    if callable(code.source):
+        return JOBS_BY_SNIPPET.get(code.source.__name__, [JOB])
+    precisions = PRECISIONS[1:] if "{dtype}" in code.source else PRECISIONS
+    return [JOB | {"validation_batch": 2, "precision": each} for each in precisions]
 
 
-PRINTED = {
-    framework: {
-        filled(code, Scenario(**job))
-        for change in CHANGES
-        if (code := change.code.get(framework))
-        for job in jobs_for(code)
-    }
-    for framework in ("pytorch", "transformers", "trainer", "onnxruntime", "tensorflow")
-}
-PRINTED["pytorch"] |= PRINTED.pop("transformers") | PRINTED.pop("trainer")
+def changes_of(model, **settings):
+    """Those that don't apply to the job too."""
+    now = estimate(model, Scenario(**settings))
+    return list(RUNTIMES[now.scenario.runtime].changes(model, now))
+
+
+def printed(changes):
+    return {change.code.written_for(Scenario(**job)) for change in changes for job in jobs_for(change.code)}
+
+
+PRINTED = {name: printed(changes_of(GRAPH, allocator=name)) for name in ("pytorch", "onnxruntime", "tensorflow")}
+PRINTED["pytorch"] |= printed(changes_of(LANGUAGE_MODEL) + changes_of(LANGUAGE_MODEL, mode="train", loop="trainer"))
 
 
 def failures_of(pieces):
@@ -154,7 +159,7 @@ def test_4_bit_layers_are_told_to_compute_in_the_jobs_half_type(precision, half)
 
 def test_autocast_and_accumulation_print_one_loop_that_does_both():
     both = Scenario(mode="train", precision="amp-bf16", batch=8, accumulate=8)
-    codes = [change.code["pytorch"] for change in CHANGES if change.title.startswith(("Use mixed", "Accumulate"))]
+    codes = [change.code for change in changes_of(GRAPH) if change.title.startswith(("Use mixed", "Accumulate"))]
     assert combined_code(codes, both) == (
         "for x, y in zip(inputs.split(8), targets.split(8)):\n"
         '    with torch.autocast("cuda", torch.bfloat16):\n'
@@ -166,6 +171,6 @@ def test_autocast_and_accumulation_print_one_loop_that_does_both():
 def test_combined_code_loads_the_model_then_changes_it_then_runs_it():
     job = Scenario(mode="train", batch=1, accumulate=4, lora=16, optimizer="adafactor")
     titles = ("Use expandable", "Accumulate", "Checkpoint", "Use Adafactor", "Shard the model (", "Train LoRA")
-    code = combined_code([each.code["transformers"] for each in CHANGES if each.title.startswith(titles)], job)
+    code = combined_code([each.code for each in changes_of(LANGUAGE_MODEL) if each.title.startswith(titles)], job)
     in_order = ["os.environ", "from_pretrained", "checkpointing_enable", "fully_shard(", "Adafactor(", "backward()"]
     assert sorted(in_order, key=code.index) == in_order

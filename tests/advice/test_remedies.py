@@ -4,8 +4,8 @@ import pytest
 
 import calc
 from calc import Scenario, advice
-from calc.advice.remedy.options import frozen_parts
 from calc.graph import example, mlp
+from calc.runtimes.pytorch.remedies import frozen_parts
 from tests import drycuda
 from tests.advice.graphs import with_layers_in_one_module
 

@@ -6,10 +6,9 @@ from calc.allocators.replay import ALLOCATORS, Replays
 from calc.core.units import GIB, MIB
 from calc.devices.hardware import Hardware
 from calc.graph import example
-from calc.runtimes.tracing import trace_of
 from calc.scenario import CHOICES
 from calc.traces.events import Buffer, Event, Moment, Part, Phase
-from tests.traces import replay
+from tests.traces import replay, trace_of
 
 NOW = Moment(1, Phase.FORWARD)
 

@@ -5,7 +5,7 @@ import onnx
 import onnx.parser
 
 from calc.graph import load
-from calc.network.model import at_sizes
+from calc.runtimes.registry import at_sizes
 from calc.scenario import Scenario
 
 

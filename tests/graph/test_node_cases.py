@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from calc.graph import load
-from calc.network.model import tensors
+from calc.runtimes.registry import tensors
 from calc.scenario import Scenario
 
 

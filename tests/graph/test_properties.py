@@ -12,7 +12,7 @@ from onnx import helper
 
 from calc.core.errors import Error
 from calc.graph import load
-from calc.network.model import at_sizes
+from calc.runtimes.registry import at_sizes
 from calc.scenario import Scenario
 from calc.sources.onnx.limits import LARGEST_READ_TENSOR
 from calc.sources.onnx.reading.wire_format import parse_without_weights

@@ -10,7 +10,7 @@ from torch import nn
 
 import calc
 from calc.graph import example
-from calc.network.model import at_sizes
+from calc.runtimes.registry import at_sizes
 from calc.sources.onnx.recovery.scopes import scope_of
 from tests.graph.graphs import proto
 from tests.pytorch_sim.export import export, without_weights

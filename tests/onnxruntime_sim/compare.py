@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from calc.graph import load
-from calc.network.model import at_sizes
+from calc.runtimes.registry import at_sizes
 from tests import drycuda
 from tests.onnxruntime_sim import real
 from tests.traces import replay, traced

@@ -4,8 +4,8 @@ import pytest
 
 import calc
 from calc.graph import example
-from calc.network.model import at_sizes
-from calc.runtimes.onnxruntime import only_runs_here
+from calc.runtimes.onnxruntime.tracing import only_runs_here
+from calc.runtimes.registry import at_sizes
 from tests.onnxruntime_sim import graphs
 from tests.traces import traced
 

@@ -23,9 +23,9 @@ import calc
 from calc import advice
 from calc.devices.hardware import Hardware
 from calc.graph import example, gallery
-from calc.runtimes.tracing import trace_of
 from tests.tools.benchmark_graph import seconds, stacked, traced_peak
 from tests.tools.zoo import ZOO
+from tests.traces import trace_of
 
 JOBS = {
     "resnet50": {"batch": 32},

@@ -22,7 +22,7 @@ from onnx import TensorProto, helper
 
 from calc.core.units import format_bytes
 from calc.graph import example, gallery, load
-from calc.network.model import at_sizes
+from calc.runtimes.registry import at_sizes
 from calc.scenario import Scenario
 
 LLAMA = "SmolLM2 135M (Llama)"

@@ -11,7 +11,7 @@ from statistics import median
 
 import calc
 from calc.core.units import MIB
-from calc.network.model import at_sizes
+from calc.runtimes.registry import at_sizes
 from tests.onnxruntime_sim.compare import measured, simulated
 from tests.onnxruntime_sim.real import STRATEGIES
 

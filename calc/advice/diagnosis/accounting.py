@@ -11,6 +11,8 @@ from calc.core.errors import Error
 from calc.core.notes import Note
 from calc.core.units import format_bytes
 from calc.network.model import Model
+from calc.runtimes.interface import ServerRuntime
+from calc.runtimes.registry import RUNTIMES
 from calc.scenario import MOST_BYTES, Scenario
 
 _UNEXPLAINED = 1.3  # times the estimate: beyond its error on real cards
@@ -27,7 +29,7 @@ def checked_against(
     diagnosis: Diagnosis, model: Model, scenario: Scenario, beside: Beside, context: int | None = None
 ) -> Diagnosis:
     """`context` is the longest request that the message names."""
-    is_served = diagnosis.program == "vllm" and model.from_config
+    is_served = isinstance(RUNTIMES.get(diagnosis.program or ""), ServerRuntime) and model.from_config
     if diagnosis.cause not in ON_GPU or not (is_served or need(diagnosis.figures)):
         return diagnosis
     if diagnosis.program in _NOT_COMPARABLE and not is_served:

@@ -10,8 +10,9 @@ from calc.core.dtypes import FLOAT64, INT64
 from calc.core.errors import Error
 from calc.core.notes import Note
 from calc.core.units import format_bytes
-from calc.network.model import Model, at_sizes
+from calc.network.model import Model
 from calc.network.shapes import TensorInfo
+from calc.runtimes.registry import at_sizes
 from calc.scenario import Scenario
 
 _ON_INDICES = ("cross-entropy", "dice-cross-entropy")

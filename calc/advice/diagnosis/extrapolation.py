@@ -8,20 +8,12 @@ from typing import NamedTuple
 
 from calc.advice.estimator import Beside, bytes_from, estimate_beside
 from calc.advice.searches.cards import by_size
-from calc.advice.searches.sizes import (
-    SIZE_NAMES,
-    USUAL_STRIDE,
-    Grid,
-    Size,
-    amount_of,
-    format_size,
-    require_size,
-    with_setting,
-)
+from calc.advice.searches.sizes import SIZE_NAMES, amount_of, format_size, require_size
 from calc.core.errors import Error
 from calc.core.notes import Note
 from calc.core.units import format_bytes
 from calc.devices import cards
+from calc.network.grid import USUAL_STRIDE, Grid, Size, with_setting
 from calc.network.model import Model
 from calc.scenario import Scenario
 

@@ -9,9 +9,11 @@ from calc.core.errors import Error
 from calc.core.notes import Note
 from calc.core.units import GIB, format_apart, format_bytes
 from calc.devices import HOST, Card, cards, correction_for, find_card
+from calc.engine.result import Verdict
 from calc.scenario import Scenario
 
 _LEAST_SHOWN = 0.92  # of the size on its box: a "16 GB" T4 shows 15 GiB, since error correction takes the rest
+_ENOUGH = {Verdict.FITS: "is enough", Verdict.TIGHT: "is tight", Verdict.DOES_NOT_FIT: "is not enough"}
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class CarriedReading(CardComparison):
         budget = next((row for row in self.rows if row.card is None), None)
         if budget is None or budget.process_bytes is None:
             return super().sentence
-        answer = {"fits": "is enough", "tight": "is tight"}.get(budget.verdict or "", "is not enough")
+        answer = _ENOUGH[budget.verdict or Verdict.DOES_NOT_FIT]
         least, process, capacity = format_apart(budget.least_bytes or 0, budget.process_bytes, budget.capacity_bytes)
         need = f"the whole process takes about {process}"
         if budget.process_bytes > budget.capacity_bytes and least != process:
@@ -90,13 +92,13 @@ def _worst(rows: Sequence[CardRow]) -> CardRow:
     """One row for all the cards of a size. Where they disagree, it is tight."""
     verdicts = {row.verdict for row in rows}
     worst = min(rows, key=lambda row: row.capacity_bytes - (row.process_bytes or 0))
-    return replace(worst, card=None, verdict=verdicts.pop() if len(verdicts) == 1 else "tight")
+    return replace(worst, card=None, verdict=verdicts.pop() if len(verdicts) == 1 else Verdict.TIGHT)
 
 
 def _on_the_size(size: int, sold: Sequence[CardRow]) -> list[Note]:
     if not sold:
         return [Note(f"No known card has {format_bytes(size)}, so its driver's share is the nearest cards'.", True)]
-    too_small = [row.card.name for row in sold if row.card and row.verdict == "does not fit"]
+    too_small = [row.card.name for row in sold if row.card and row.verdict == Verdict.DOES_NOT_FIT]
     if 0 < len(too_small) < len(sold):
         return [Note(f"It depends on the card: it does not fit the {' or the '.join(too_small)}.")]
     return []
@@ -108,5 +110,5 @@ def _row(card: Card | None, capacity: int, allocated: int, reserved: int, like: 
     process = correction.context_bytes + reserved  # it was measured, so it takes no factor
     high = process + correction.above.bytes_for(reserved, 0)
     needed = correction.context_bytes + allocated
-    verdict = "fits" if high <= capacity else "tight" if needed <= capacity else "does not fit"
+    verdict = Verdict.of(needed <= capacity, high <= capacity)
     return CardRow(card, capacity, process, verdict, least_bytes=needed)

@@ -11,7 +11,7 @@ from calc.advice.diagnosis import FIGURE_NAMES, Diagnosis
 from calc.advice.diagnosis.extrapolation import Extrapolation
 from calc.advice.fits import HOW_IT_IS_RUN, Fits, Way
 from calc.advice.planning import Plan
-from calc.advice.remedy.ranking import Remedies
+from calc.advice.ranking import Remedies
 from calc.advice.reports.wording import PART_NAMES, describe, peak_sentence, time_sentence, verdict_sentence
 from calc.advice.searches.cards import TOLERANCE, CardComparison
 from calc.advice.searches.limits import MARGIN, Limit
@@ -20,7 +20,7 @@ from calc.advice.searches.sweeps import Sweep
 from calc.core.notes import Note
 from calc.core.units import format_amount, format_bytes, format_flops, format_seconds, format_shape
 from calc.devices import HOST, Card
-from calc.engine.result import Estimate
+from calc.engine.result import Estimate, Verdict
 from calc.tables import OPTIONAL_COLUMNS, Row, Table, label_of
 
 
@@ -165,7 +165,7 @@ def of_comparison(comparison: CardComparison) -> Iterator[Block]:
 
 def of_fits(found: Fits) -> Iterator[Block]:
     def cells(way: Way | None) -> tuple[str, str]:
-        return (way.label + " (tight)" * (way.verdict == "tight"), f"{way.longest:,}") if way else ("no", "")
+        return (way.label + " (tight)" * (way.verdict == Verdict.TIGHT), f"{way.longest:,}") if way else ("no", "")
 
     rows = [
         (row.name, f"{row.parameters / 1e9:.1f}B", *cells(row.serving), *cells(row.fine_tuning)) for row in found.rows

@@ -1,10 +1,10 @@
 """An estimate in plain words, the same in every front end."""
 
 from calc.advice.searches.sizes import format_size
-from calc.core.text import counted
 from calc.core.units import format_amount, format_apart, format_bytes, format_seconds
 from calc.devices import HOST, Card
-from calc.engine.result import Estimate, Server
+from calc.engine.result import Estimate, Verdict
+from calc.runtimes.registry import RUNTIMES
 from calc.scenario import SETTINGS, Scenario
 
 PART_NAMES = {
@@ -18,7 +18,7 @@ PART_NAMES = {
     "context": "CUDA context",
 }
 _LARGE_SHARE = 0.2  # of the live tensors
-_LOOPS = {"trainer": "training with Trainer", "vllm": "serving with vLLM"}
+_OPENINGS = {Verdict.FITS: "It fits", Verdict.TIGHT: "It is tight", Verdict.DOES_NOT_FIT: "It does not fit"}
 _MOMENTS = {
     "load": "while the model loads",
     "forward": "in the forward pass",
@@ -30,43 +30,23 @@ _MOMENTS = {
 
 
 def verdict_sentence(estimate: Estimate) -> str:
-    if estimate.server:
-        return _server_sentence(estimate, estimate.server)
+    if estimate.server and estimate.verdict:
+        return _server_sentence(estimate, estimate.verdict)
     sizes = estimate.process_bytes, max(0, estimate.capacity_bytes or 0)
-    need, capacity, *high = format_apart(*sizes, *[estimate.high_bytes] * (estimate.verdict == "tight"))
+    need, capacity, *high = format_apart(*sizes, *[estimate.high_bytes] * (estimate.verdict == Verdict.TIGHT))
     need += " on the fullest GPU" if estimate.scenario.gpus > 1 else ""
-    if estimate.capacity_bytes is None:
+    if estimate.verdict is None:
         return f"It needs about {need}." if estimate.scenario.gpus > 1 else f"It needs about {need} of GPU memory."
-    room = _room(estimate, capacity)
-    if estimate.verdict == "does not fit":
-        return f"It does not fit: it needs about {need}, and {room}."
-    if estimate.verdict == "tight":
-        return f"It is tight: it needs about {need}, perhaps up to {high[0]}, and {room}."
-    return f"It fits: it needs about {need}, and {room}."
+    need += f", perhaps up to {high[0]}" if high else ""
+    return f"{_OPENINGS[estimate.verdict]}: it needs about {need}, and {_room(estimate, capacity)}."
 
 
-def _server_sentence(estimate: Estimate, server: Server) -> str:
-    job = estimate.scenario
-    opening = {"fits": "It fits", "tight": "It is tight"}.get(estimate.verdict or "", "It does not fit")
-    longest = f"The longest context is {server.longest_context:,} tokens." if server.longest_context else ""
-    if server.starts:
-        running = f"{counted(server.requests, 'request')} of {job.context:,} tokens at once"
-        running += "" if estimate.fits else f", not {job.batch:,}"
-        starts = f"vLLM starts with a cache of {server.cache_tokens:,} tokens, and runs {running}."
-        return f"{opening}: {starts} {_why_tight(estimate, server) if estimate.verdict == 'tight' else longest}"
-    if server.needed_bytes <= server.allowed_bytes:
-        free = format_bytes(server.allowed_bytes)
-        return f"{opening}: vLLM does not start, since its share of the card is more than the {free} that is free."
-    need, allowed = format_apart(server.needed_bytes, server.allowed_bytes)
-    reason = f"it needs about {need}{' on each GPU' * (job.gpus > 1)}, and may take only {allowed}"
-    return f"{opening}: vLLM does not start, since {reason}. {longest}".strip()
-
-
-def _why_tight(estimate: Estimate, server: Server) -> str:
-    if estimate.high_bytes <= (capacity := estimate.capacity_bytes or 0):
-        return f"But the cache may hold only {server.low_cache_tokens:,}."
-    high, room = format_apart(estimate.high_bytes, capacity)
-    return f"But it may take up to {high} in all, and {_room(estimate, room)}."
+def _server_sentence(estimate: Estimate, verdict: Verdict) -> str:
+    reason, more = estimate._account
+    if verdict == Verdict.TIGHT and estimate.high_bytes > (capacity := estimate.capacity_bytes or 0):
+        high, room = format_apart(estimate.high_bytes, capacity)
+        more = f"But it may take up to {high} in all, and {_room(estimate, room)}."
+    return f"{_OPENINGS[verdict]}: {reason}. {more}".strip()
 
 
 def time_sentence(estimate: Estimate) -> str:
@@ -103,7 +83,7 @@ def largest_tensor_sentence(estimate: Estimate) -> str:
 
 def describe(scenario: Scenario) -> str:
     """Such as `training, batch 32, image 224×224, optimizer adamw`. The card is left to the verdict."""
-    words = [_LOOPS.get(scenario.loop or "") or ("training" if scenario.training else "inference")]
+    words = [RUNTIMES[scenario.runtime].activity(scenario)]
     for name, value in scenario.settings().items():
         label = name.replace("_", " ")
         is_of_the_card = SETTINGS[name].stage == "card" and name != "memory_fraction"

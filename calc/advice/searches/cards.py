@@ -6,11 +6,12 @@ from math import inf
 
 from calc.advice.estimator import Beside, Estimator, Progress, capacity_of, no_progress
 from calc.advice.searches.limits import fitting, search_on
-from calc.advice.searches.sizes import Grid, adjustable_sizes, grid_for
+from calc.advice.searches.sizes import adjustable_sizes, grid_for
 from calc.core.errors import Error
 from calc.core.units import format_bytes
-from calc.devices import Card, cards
-from calc.engine.result import Estimate
+from calc.devices import Card, cards, has_bf16
+from calc.engine.result import Estimate, Verdict
+from calc.network.grid import Grid
 from calc.network.model import Model
 from calc.scenario import Scenario
 
@@ -26,7 +27,7 @@ class CardRow:
     card: Card | None  # None stands for a budget
     capacity_bytes: int
     process_bytes: int | None = None
-    verdict: str | None = None
+    verdict: Verdict | None = None
     largest_batch: int | None = None  # it fits, and is within about TOLERANCE of where the job stops fitting
     problem: str | None = None  # why the job can't run there at all
     step_seconds: float | None = None  # where it fits
@@ -43,11 +44,11 @@ class CardComparison:
     @property
     def smallest(self) -> Card | None:
         """The smallest on which the job fits, or failing that the smallest on which it is tight."""
-        return _smallest(self.rows, "fits") or _smallest(self.rows, "tight")
+        return _smallest(self.rows, Verdict.FITS) or _smallest(self.rows, Verdict.TIGHT)
 
     @property
     def sentence(self) -> str:
-        fits, tight = _smallest(self.rows, "fits"), _smallest(self.rows, "tight")
+        fits, tight = _smallest(self.rows, Verdict.FITS), _smallest(self.rows, Verdict.TIGHT)
         if fits and tight and tight.total_bytes < _SMALLER * fits.total_bytes:
             return f"The smallest card that fits is the {_named(fits)}; the {_named(tight)} is tight."
         if fits:
@@ -132,17 +133,12 @@ def by_size(every_card: Iterable[Card]) -> list[Card]:
     return sorted(every_card, key=lambda card: (card.usable_bytes, card.name))
 
 
-def has_bf16(card: Card | None) -> bool:
-    """It came with Ampere. Older cards emulate it, slowly and without fused attention."""
-    return card is not None and card.compute_capability >= (8, 0)
-
-
 def _require_precision(card: Card, scenario: Scenario) -> None:
     if (scenario.precision or "").endswith("bf16") and not has_bf16(card):
         raise Error("no bf16")
 
 
-def _smallest(rows: Sequence[CardRow], verdict: str) -> Card | None:
+def _smallest(rows: Sequence[CardRow], verdict: Verdict) -> Card | None:
     return next(iter(by_size(row.card for row in rows if row.card and row.verdict == verdict)), None)
 
 

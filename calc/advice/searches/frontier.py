@@ -6,10 +6,12 @@ from functools import cache
 from calc.advice.estimator import Beside, Estimator, Progress, capacity_of, no_progress
 from calc.advice.searches.limits import fitting
 from calc.advice.searches.search import Search, Trial
-from calc.advice.searches.sizes import Grid, Size, amount_of, grid_for, require_size, with_setting
-from calc.engine.result import Estimate
-from calc.network.model import Model, at_sizes
+from calc.advice.searches.sizes import amount_of, grid_for, require_size
+from calc.engine.result import Estimate, Verdict
+from calc.network.grid import Grid, Size, with_setting
+from calc.network.model import Model
 from calc.network.shapes import CannotRun
+from calc.runtimes.registry import at_sizes
 from calc.scenario import LARGEST_EXTENT, Scenario
 
 TOLERANCE = 0.05  # of a batch: a few pixels on the map, and half of a search's time
@@ -25,8 +27,14 @@ class Edge:
     roomy_batch: int  # it fits at the top of its range too
     largest_batch: int  # it fits, though it may be tight
 
-    def verdict_at(self, batch: int) -> str:
-        return "fits" if batch <= self.roomy_batch else "tight" if batch <= self.largest_batch else "does not fit"
+    def verdict_at(self, batch: int) -> Verdict:
+        return (
+            Verdict.FITS
+            if batch <= self.roomy_batch
+            else Verdict.TIGHT
+            if batch <= self.largest_batch
+            else Verdict.DOES_NOT_FIT
+        )
 
 
 def frontier(
@@ -90,4 +98,4 @@ def _roomy(result: Estimate) -> Trial:
         load = (result.scenario.batch or 1) * (result.scenario.context or 1) / max(1, server.low_cache_tokens)
     else:
         load = result.high_bytes / max(1, capacity_of(result))
-    return Trial(result.verdict == "fits", load, load)
+    return Trial(result.verdict == Verdict.FITS, load, load)

@@ -7,8 +7,9 @@ from math import ceil
 
 from calc.advice.estimator import Beside, Estimator, capacity_of, with_sizes
 from calc.advice.searches.search import Search, Trial
-from calc.advice.searches.sizes import Grid, Size, amount_of, format_size, grid_beyond, grid_for
-from calc.engine.result import Estimate, Server
+from calc.advice.searches.sizes import amount_of, format_size, grid_beyond, grid_for
+from calc.engine.result import Estimate, Server, Verdict
+from calc.network.grid import Grid, Size
 from calc.network.model import Model
 from calc.network.shapes import CannotRun
 from calc.scenario import Scenario
@@ -100,7 +101,7 @@ def fitting(result: Estimate) -> Trial:
 
 def with_margin(result: Estimate) -> Trial:
     if result.server:  # it leaves a margin of its own
-        return Trial(result.verdict == "fits", _load(result.server), _load(result.server))
+        return Trial(result.verdict == Verdict.FITS, _load(result.server), _load(result.server))
     load = max(result.high_bytes, result.process_bytes / (1 - MARGIN)) / max(1, capacity_of(result))
     return Trial(bool(result.fits) and load <= 1, load, load)
 

@@ -1,35 +1,28 @@
-"""The sizes that advice can change, each as a row of whole steps that a search can walk."""
+"""The sizes that advice can change, and the grid that a search walks for each."""
 
-from dataclasses import dataclass
 from fractions import Fraction
 from math import prod
-from typing import TypeAlias
 
 from calc.allocators.pytorch import OWN_SEGMENT_GRANULE
 from calc.core.dtypes import Shape
 from calc.core.errors import Error, did_you_mean
 from calc.core.units import format_shape
-from calc.network.model import Model, at_sizes, sizes
+from calc.network.grid import Grid, Size, growing_sides, with_setting
+from calc.network.model import Model, sizes
 from calc.network.network import Network
 from calc.network.shapes import Sizes
-from calc.scenario import LARGEST_EXTENT, Scenario
+from calc.runtimes.registry import at_sizes, runtime_for
+from calc.scenario import Scenario
 from calc.sources.transformers.model import LanguageModel
 
-Size: TypeAlias = int | Shape
-
 SIZE_NAMES = ("batch", "image", "sequence", "context")
-USUAL_STRIDE = 32  # of an image's sides: it suits nearly every network that takes more than one size
 
 _STRIDES = (1, 2, 4, 8, 16, 32, 64, 128, 14, 28, 256, 512)  # pooling halves; vision transformers also cut at 14
-_LARGEST_SIDE = 1 << 20
 
 
 def adjustable_sizes(model: Model, scenario: Scenario | None = None) -> tuple[str, ...]:
-    """With a scenario, those that this job has: a language model's length is its context under vLLM alone."""
-    if scenario and model.from_config:
-        lengths = ("context",) if scenario.serving else ("sequence", "context") if scenario.context else ("sequence",)
-        return "batch", *lengths
-    return tuple(name for name in SIZE_NAMES if getattr(sizes(model), name) is not None)
+    """Those that the model has; with a scenario, those that this job has."""
+    return runtime_for(model, scenario).sizes(model, scenario) if scenario else sizes(model).names
 
 
 def require_size(model: Model, setting: str) -> None:
@@ -46,53 +39,6 @@ def format_size(size: int | Shape) -> str:
 def amount_of(size: Size) -> int:
     """Samples, tokens or pixels."""
     return prod(size) if isinstance(size, tuple) else size
-
-
-@dataclass(frozen=True)
-class Grid:
-    """Rung n is n strides; for an image, on its longer side, with the other following at the same aspect ratio."""
-
-    setting: str
-    base: Size
-    stride: int = 1
-    periods: tuple[Fraction, ...] = ()  # in indices: how often each tensor outgrows its segment, where that is seldom
-    most: int = LARGEST_EXTENT  # beyond which the model runs, but is of no use
-
-    @property
-    def power(self) -> int:
-        return _growing(self.base) if isinstance(self.base, tuple) else 1
-
-    @property
-    def top(self) -> int:
-        return (_LARGEST_SIDE if isinstance(self.base, tuple) else self.most) // self.stride
-
-    def index_of(self, size: Size) -> int:
-        return (max(size[-self.power :]) if isinstance(size, tuple) else size) // self.stride
-
-    def size_at(self, index: int) -> Size:
-        if not isinstance(self.base, tuple):
-            return index * self.stride
-        kept, sides = self.base[: -self.power], self.base[-self.power :]
-        return *kept, *(max(1, round(index * side / max(sides))) * self.stride for side in sides)
-
-    def scenario_at(self, scenario: Scenario, index: int) -> Scenario:
-        return with_setting(scenario, self.setting, self.size_at(index))
-
-    def rounder(self, index: int) -> "Grid":
-        """With a stride that gives numbers that people would choose around that index, and that kernels like."""
-        wanted = 1 << max(0, (index * self.stride).bit_length() - 5)
-        if index * self.stride >= 64:
-            wanted = max(wanted, 8 if self.power == 1 else 32)
-        return Grid(self.setting, self.base, self.stride << max(0, wanted.bit_length() - self.stride.bit_length()))
-
-
-def _growing(image: Shape) -> int:
-    """How many of its last sides grow together. A clip or a thin stack of slices keeps its depth."""
-    return 3 if len(image) == 3 and 2 * image[0] >= max(image) else 2
-
-
-def with_setting(scenario: Scenario, setting: str, value: object) -> Scenario:
-    return Scenario(**{**scenario.settings(), setting: value})
 
 
 def grid_for(model: Model, scenario: Scenario, setting: str) -> Grid | None:
@@ -147,7 +93,7 @@ def _awkward_neighbours(base: Size, stride: int) -> list[Size]:
         return max(0, (side - stride - 1) // period + periods) * period + stride
 
     if isinstance(base, tuple):
-        kept, sides = base[: -_growing(base)], base[-_growing(base) :]
+        kept, sides = base[: -growing_sides(base)], base[-growing_sides(base) :]
         found: list[Size] = [(*kept, *(past(side, periods) for side in sides)) for periods in (2, 0)]
     else:
         found = [past(base, periods) for periods in (2, 0)]

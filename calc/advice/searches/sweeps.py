@@ -6,20 +6,13 @@ from itertools import pairwise
 from typing import Any
 
 from calc.advice.estimator import Beside, Progress, estimate_beside, no_progress
-from calc.advice.searches.sizes import (
-    SIZE_NAMES,
-    Grid,
-    amount_of,
-    format_size,
-    grid_for,
-    require_size,
-    with_setting,
-)
+from calc.advice.searches.sizes import SIZE_NAMES, amount_of, format_size, grid_for, require_size
 from calc.core.errors import Error, did_you_mean
 from calc.core.notes import Note
 from calc.core.units import format_bytes
 from calc.devices import cards
 from calc.engine.result import Estimate
+from calc.network.grid import Grid, with_setting
 from calc.network.model import Model
 from calc.scenario import SETTINGS, Scenario
 from calc.scenario.kinds import Memory

@@ -47,7 +47,9 @@ def trace(model: Model, scenario: Scenario) -> Trace:
     events = Session(graph, plan, info).events()
     names = [name for name in dict.fromkeys(event.moment.layer for event in events) if name]
     weights, layers = weight_rows(plan, info), layer_rows(plan, info)
-    return Trace([recorded(events, names)], names, weights.copy, layers.copy, tuple(_notes(graph, scenario, plan)))
+    notes = tuple(_notes(graph, scenario, plan))
+    # After the first run all activations are in one block, which says nothing of any layer.
+    return Trace([recorded(events, names)], names, weights.copy, layers.copy, notes, step_shown=1)
 
 
 def _converted(info: TensorInfo, dtype: DType | None) -> TensorInfo:

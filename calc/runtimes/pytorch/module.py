@@ -26,7 +26,7 @@ Wrapper = Callable[[Values, int, int], None]
 
 class Module:
     def __init__(self, network: Network, process: Process, scenario: Scenario) -> None:
-        """It runs the abridged architecture, where the network has one."""
+        """Of repeated blocks, it runs only the first and the last."""
         self.network, self.process = network, process
         whole, repeated_blocks = network.architecture, network.repeated_blocks
         self.architecture = repeated_blocks.architecture if repeated_blocks else whole

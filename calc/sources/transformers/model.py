@@ -11,7 +11,7 @@ from calc.core.notes import Note
 from calc.network.builder import Builder, draft_of, shapes_of, sizes_asked
 from calc.network.draft import Draft
 from calc.network.model import Model
-from calc.network.shapes import CannotRun, Input, Shapes, Sizes
+from calc.network.shapes import Input, Shapes, Sizes
 from calc.scenario import Scenario
 from calc.sources.transformers.causal_lm import causal_lm
 from calc.sources.transformers.config import Config
@@ -43,10 +43,6 @@ class LanguageModel(Model):
         return sum(prod(each.shape) for each in self._net(self._variant(Scenario(mode="train"))).state_dict.values())
 
     def shapes(self, scenario: Scenario) -> Shapes:
-        if scenario.framework == "onnxruntime":
-            raise Error(
-                "ONNX Runtime needs an ONNX file, and this is a config. Leave allocator out, or give the export."
-            )
         stored = self.decoder.quantisation
         if stored and stored.linears and scenario.training and not scenario.lora:
             raise Error(
@@ -54,10 +50,6 @@ class LanguageModel(Model):
             )
         variant = self._variant(scenario)
         sizes, notes = sizes_asked(self, scenario)
-        if scenario.serving:
-            sizes, notes = self._served_sizes(scenario)
-            as_prompts = Sizes(batch=sizes.batch, sequence=sizes.context)
-            return replace(shapes_of(self._net(variant), as_prompts, notes, variant), sizes=sizes)
         if sizes.context and not variant.cache:
             raise Error(
                 "context is what a KV cache holds, and this job keeps none. Set sequence for a sample's length."
@@ -90,13 +82,6 @@ class LanguageModel(Model):
             tied=decoder.tied if scenario.tied_embeddings is None else scenario.tied_embeddings,
             dropout=decoder.attention_dropout if scenario.dropout is None else scenario.dropout,
         )
-
-    def _served_sizes(self, scenario: Scenario) -> tuple[Sizes, tuple[Note, ...]]:
-        most = self.decoder.max_position_embeddings
-        if scenario.context and scenario.context > most:
-            raise CannotRun(f"vLLM refuses a context beyond the model's {most:,} tokens. Set context to that or less.")
-        chosen = Note(f"No context was given, so vLLM takes the model's {most:,} tokens.", setting="context")
-        return Sizes(batch=scenario.batch or 1, context=scenario.context or most), () if scenario.context else (chosen,)
 
     def _notes(self, scenario: Scenario) -> list[Note]:
         decoder = self.decoder

@@ -9,7 +9,7 @@ from calc.core.text import printable
 from calc.core.units import GIB, format_bytes
 from calc.devices import calibration_command, card_of, local_cards, profile_folder, stored
 from calc.devices.profiles.profile import Profile
-from calc.engine.result import Estimate
+from calc.engine.result import Estimate, Verdict
 from calc.ui import answers, charts, display, state, widgets
 from calc.ui.display import Unit, plain
 from calc.ui.query import Query
@@ -66,7 +66,7 @@ def _title(profile: Profile, place: int) -> str:
 
 def _profile(profile: Profile) -> None:
     if not profile.used:
-        display.alert(f"This calibration is not used, because {profile.why_unused}.", "tight")
+        display.alert(f"This calibration is not used, because {profile.why_unused}.", Verdict.TIGHT)
     with st.container(horizontal=True):
         st.metric("Error before", f"{profile.error_before:.1%}", delta_description="median, shipped default")
         st.metric("Error after", f"{profile.error_after:.1%}", delta_description="median, each model left out")

@@ -8,6 +8,7 @@ from calc.advice.searches.cards import by_size
 from calc.core.notes import Note
 from calc.core.units import format_bytes
 from calc.devices import cards
+from calc.engine.result import Verdict
 from calc.ui import charts, display, state, widgets
 from calc.ui.display import Unit, plain
 from calc.ui.query import Query, is_the_example
@@ -103,7 +104,7 @@ def _readings(query: Query | None) -> None:
             readings, setting, *((query.model, query.scenario, query.beside) if query and shaped else ())
         )
         answer, points = curve.at(target), curve.towards(target)
-    display.alert(answer.sentence, "tight" if answer.far else None)
+    display.alert(answer.sentence, Verdict.TIGHT if answer.far else None)
     display.notes(answer.notes)
     _curve(curve, answer, points)
     st.caption("The dots are your readings, less what the card held before. The ring is the size that you asked about.")

@@ -11,14 +11,15 @@ import streamlit as st
 
 from calc import advice
 from calc.advice.searches.frontier import TOLERANCE
-from calc.network.model import at_sizes
+from calc.engine.result import Verdict
+from calc.runtimes.registry import at_sizes
 from calc.scenario import SETTINGS
 from calc.ui import answers, charts, display, state, widgets
 from calc.ui.query import Query
 
 _FOOT = 0.7  # of the axis: the cell of batch 1 is about as tall as any other doubling
 _PICK = "cell"
-_OPACITIES = {"fits": "66", "tight": "aa", "does not fit": "22"}
+_OPACITIES = {Verdict.FITS: "66", Verdict.TIGHT: "aa", Verdict.DOES_NOT_FIT: "22"}
 _FILLS = {verdict: colour + _OPACITIES[verdict] for verdict, colour in display.VERDICT_COLOURS.items()}
 
 

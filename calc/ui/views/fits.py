@@ -6,6 +6,7 @@ from calc import advice
 from calc.advice.fits import HOW_IT_IS_RUN
 from calc.core.units import format_bytes, format_count
 from calc.devices import HOST, find_card
+from calc.engine.result import Verdict
 from calc.scenario import Scenario
 from calc.ui import answers, display, state, widgets
 from calc.ui.display import plain
@@ -44,5 +45,6 @@ def _way(model: str, way: advice.Way | None, key: str, place: Scenario) -> None:
         return
     earlier = dict.fromkeys(about_the_job(state.settings()).keys() - OF_THE_PLACE, "")
     job = {"model": model, "mode": way.scenario.mode, **changes_between(place, way.scenario)}
-    label = f":blue[**{way.label}**], up to {way.longest:,} tokens {display.badge('tight') * (way.verdict == 'tight')}"
+    badge = display.badge(way.verdict) * (way.verdict == Verdict.TIGHT)
+    label = f":blue[**{way.label}**], up to {way.longest:,} tokens {badge}"
     widgets.action(label, earlier | job | {"view": "overview"}, key=key, type="tertiary", wrap=True)

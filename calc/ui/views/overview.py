@@ -6,7 +6,7 @@ from calc import advice
 from calc.core.notes import Note
 from calc.core.units import format_apart, format_bytes, format_count
 from calc.devices import HOST
-from calc.engine.result import Estimate
+from calc.engine.result import Estimate, Verdict
 from calc.tables import activation_table, weight_table
 from calc.ui import answers, charts, controls, display, faults, sidebar, state, timeline, widgets
 from calc.ui.query import Query, own_draft
@@ -45,7 +45,7 @@ def _figures(estimate: Estimate, training: bool) -> None:
         sizes = format_apart(*(size for _, size, _, _ in figures))
         for (label, _, meaning, help), size in zip(figures, sizes, strict=True):
             st.metric(label, size, help=display.plain(help), delta_description=meaning)
-        if estimate.verdict in ("tight", "does not fit"):
+        if estimate.verdict in (Verdict.TIGHT, Verdict.DOES_NOT_FIT):
             label = "Make more room" if estimate.fits else "Make it fit"
             widgets.action(label, {"view": "remedies"}, type="primary", icon=":material/build:")
         elif (headroom := advice.headroom_bytes(estimate)) is not None:
@@ -64,7 +64,7 @@ def _parameters(estimate: Estimate, training: bool) -> None:
 def _step(estimate: Estimate) -> None:
     with st.container(horizontal=True, wrap=False):
         display.heading("Memory over one step", display.plain(advice.peak_sentence(estimate)))
-        zoomed = estimate.verdict == "fits" and widgets.switch("zoom", "Zoom in", charts.dwarfed(estimate))
+        zoomed = estimate.verdict == Verdict.FITS and widgets.switch("zoom", "Zoom in", charts.dwarfed(estimate))
     timeline.show(estimate, with_capacity=not zoomed)
 
 

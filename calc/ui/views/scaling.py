@@ -12,7 +12,7 @@ from calc.core.text import printable
 from calc.core.units import format_bytes, format_seconds
 from calc.devices import cards
 from calc.engine.result import Estimate
-from calc.network.model import at_sizes
+from calc.runtimes.registry import RUNTIMES, at_sizes
 from calc.ui import answers, charts, display, widgets
 from calc.ui.display import Unit
 from calc.ui.query import Query
@@ -23,7 +23,7 @@ _LANDMARKS = ("rtx-4090", "a100-40gb", "a100-80gb", "t4", "rtx-4060", "h200", "r
 _APART = 0.1  # of the axis: lines any nearer would cover each other's labels
 _FIGURES = ("allocated", "reserved", "process", "low", "high")
 _CLOSE_UP = 24  # batches
-_UNDER_VLLM = " vLLM fills its share of the card at any size, so these count only the cache that the requests need."
+_OF_A_SERVER = " These count only the cache that the requests need, though the server may fill its share of the card."
 _WHY_STEPS = Note(
     "The allocator takes memory from the driver in whole segments, and reuses a freed block only for a tensor that "
     "fits in it. So the process grows in steps, and can even fall, while its tensors grow evenly."
@@ -49,7 +49,7 @@ def show(query: Query) -> None:
         _chart(sweep, estimate, own, close)
         st.caption(
             "The thick line is the whole process, the band its likely range, and the thin line the live tensors. "
-            "The ring is your setting." + _UNDER_VLLM * bool(estimate.server)
+            "The ring is your setting." + _OF_A_SERVER * bool(estimate.server)
         )
     problems = [Note(f"{point.label}: {point.problem}") for point in sweep.points if point.problem]
     display.notes([*(sweep.notes or [_WHY_STEPS] * close), *problems[:1]])
@@ -65,11 +65,10 @@ def size_axis(setting: str, zero: bool = True) -> alt.X:
 def card_lines(unit: Unit, most: int, least: int = 0, own: Estimate | None = None) -> list[alt.Chart]:
     """The job's own card and a few well-known ones, as many as are in view and clear of each other."""
     lines: dict[int, tuple[str, str]] = {}  # label and colour, by bytes
-    if own and own.server:  # the other cards' lines would not be vLLM's share of them
+    if own and own.server:  # the other cards' lines would not be the server's share of them
         share = own.server.allowed_bytes
-        return charts.level(f"vLLM's share: {format_bytes(share)}", share, unit, charts.CAPACITY, True) * (
-            share <= most
-        )
+        label = f"{RUNTIMES[own.scenario.runtime].title}'s share: {format_bytes(share)}"
+        return charts.level(label, share, unit, charts.CAPACITY, True) * (share <= most)
     if own and own.capacity_bytes is not None:
         lines[own.capacity_bytes] = charts.capacity_label(own), charts.CAPACITY
     known = {card.id: card for card in cards()}
@@ -129,7 +128,7 @@ def _chart(sweep: advice.Sweep, now: Estimate, own: advice.Size | None, close: b
 
 
 def _as_needed(estimate: Estimate) -> Estimate:
-    """Without the cache that vLLM takes only because there is room, with which its curve would be level."""
+    """Without the cache that a server takes only because there is room, with which its curve would be level."""
     spare = estimate.process_bytes - estimate.needed_bytes
     figures: dict[str, Any] = {f"{each}_bytes": getattr(estimate, f"{each}_bytes") - spare for each in _FIGURES}
     return replace(estimate, **figures) if spare else estimate

@@ -1,4 +1,4 @@
-"""transformers' `generate`: one pass over the prompt, then one for each further token, with a cache that grows."""
+"""transformers' `generate`: the prefill of the prompt, then a pass to decode each further token."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -48,7 +48,6 @@ class Generation(Loop):
         self.module.past = {carried[name]: each for name, each in outputs.items() if name in carried}
         logits = next(iter(outputs.values()))
         self._scores = logits.result_like(FLOAT32)  # until the next token's replace them
-        if self.process.assumptions.in_worst_case(
-            "sampling with top-p"
-        ):  # scaled, sorted, their places, summed and masked
+        if self.process.assumptions.in_worst_case("sampling with top-p"):
+            # Scaled, sorted, their places, summed and masked.
             _steps = [logits.result_like(dtype) for dtype in (FLOAT32, FLOAT32, INT64, FLOAT32, FLOAT32, FLOAT32)]

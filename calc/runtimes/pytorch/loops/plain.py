@@ -31,7 +31,7 @@ class Loop(ABC):
         self._warm_up_steps = strategy.warm_up_steps
 
     def run(self) -> None:
-        """Only the warm-up steps are simulated. The trace repeats the last one, less what that allocated for good."""
+        """Only the warm-up steps are simulated. The trace repeats the last one, less its persistent buffers."""
         self.prepare()
         while self.step_number < self._warm_up_steps:
             self.step_number += 1

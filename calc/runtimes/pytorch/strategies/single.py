@@ -23,7 +23,7 @@ class Strategy:
     on_one_gpu: Callable[[], Trace]  # the same job, for a strategy that plans from that
 
     warm_up_steps: ClassVar[int] = 1  # after which every step is alike
-    treats_blocks_alike: ClassVar[bool] = True  # so that an abridged network will do
+    treats_blocks_alike: ClassVar[bool] = True  # so that repeated blocks may be left out
 
     def __post_init__(self) -> None:
         self.process = self.module.process

@@ -7,8 +7,8 @@ import json
 from textwrap import indent
 
 from calc.core.dtypes import BFLOAT16
-from calc.devices import HOST, find_card
-from calc.scenario import ALL_LINEAR, VLLM_FRACTION, Scenario
+from calc.devices import HOST
+from calc.scenario import ALL_LINEAR, Scenario
 
 _OPTIMIZERS = {  # the class, and the arguments after the parameters
     "sgd": ("torch.optim.SGD", ""),
@@ -22,7 +22,6 @@ _OPTIMIZERS = {  # the class, and the arguments after the parameters
     "adafactor": ("torch.optim.Adafactor", ""),
 }
 _TRAINER_OPTIMIZERS = {"adamw": "adamw_torch", "adam-8bit": "adamw_bnb_8bit", "adafactor": "adafactor"}
-_VLLM_METHODS = {"fp8": "fp8", "int4": "bitsandbytes", "int4-double": "bitsandbytes"}  # others come as a checkpoint
 
 
 def training_pass(job: Scenario) -> str:
@@ -92,27 +91,6 @@ def training_arguments(job: Scenario) -> str:
     }
     listed = "".join(f"    {name}={value!r},\n" for name, value in arguments.items() if value)
     return f"from transformers import TrainingArguments\narguments = TrainingArguments(\n{listed})"
-
-
-def vllm_serve(job: Scenario) -> str:
-    flags = {
-        "max-model-len": job.context,
-        "tensor-parallel-size": job.gpus > 1 and job.gpus,
-        "gpu-memory-utilization": _share_of_card(job),
-        "dtype": job.float_type and job.float_type.name,
-        "kv-cache-dtype": job.kv_precision,
-        "quantization": _VLLM_METHODS.get(job.quantize or ""),
-    }
-    line = " ".join(['vllm serve "$MODEL"', *(f"--{flag} {value}" for flag, value in flags.items() if value)])
-    return f"{line}  # a checkpoint in {job.quantize}" if job.quantize and job.quantize not in _VLLM_METHODS else line
-
-
-def _share_of_card(job: Scenario) -> float | None:
-    """The job's share is of its budget, and vLLM's flag is of the whole card."""
-    whole = find_card(job.gpu, job.calibration).usable_bytes if job.gpu and job.budget else 0
-    if not job.budget or job.budget >= whole:
-        return job.memory_fraction
-    return int(100 * (job.memory_fraction or VLLM_FRACTION) * job.budget / whole) / 100
 
 
 def _bits(job: Scenario) -> str:

@@ -2,25 +2,24 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import inf
 from typing import NamedTuple
 
 from calc.advice.estimator import Beside, Estimator, Progress, estimate_beside, no_progress, with_sizes
-from calc.advice.remedy.change import NO_COST, Change, Harm, combined_code, filled
-from calc.advice.remedy.changes import changes_for
-from calc.advice.remedy.options import Settings, lower_fractions
 from calc.core.errors import Error
 from calc.core.units import format_amount, format_bytes
-from calc.engine.result import Estimate
+from calc.engine.result import Estimate, Verdict
 from calc.engine.timing import Timing
 from calc.network.model import Model
+from calc.runtimes.change import Change, Harm, Settings, combined_code, filled
+from calc.runtimes.registry import RUNTIMES
 from calc.scenario import Scenario
 
 _WORTH_SAYING = 0.02  # of the process: a smaller saving is listed only if it changes the verdict
 _SAME_TIME = 0.04  # of the time: the estimates can't tell smaller differences apart
-_VERDICTS = ("fits", "tight", "does not fit", None)  # the best first
+_VERDICTS = (*Verdict, None)  # the best first
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Remedy:
     scenario: Scenario  # with the change made
     saved_bytes: int
     process_bytes: int
-    verdict: str | None
+    verdict: Verdict | None
     fits: bool | None
     step_seconds: float | None = None
     slowdown: float | None = None  # the time for each sample, as a multiple of what it was
@@ -45,8 +44,6 @@ class Remedies:
 
 class _Step(NamedTuple):
     change: Change
-    code: str
-    options: Sequence[Settings]
     settings: Settings  # the option that is taken
 
 
@@ -55,7 +52,7 @@ class _Outcome(NamedTuple):
 
     scenario: Scenario
     needed_bytes: int
-    verdict: str | None
+    verdict: Verdict | None
     fits: bool | None
     timing: Timing | None
 
@@ -64,29 +61,28 @@ def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Pr
     """Every saving is the difference between two estimates. For a job that fits, each change's gentlest form."""
     now = with_sizes(model, estimate_beside(model, scenario, beside))
     trials = _Trials(model, scenario, beside, now)
-    steps = [
-        _Step(change, code, options, options[0])
-        for change, code in changes_for(model, now)
-        if (options := change.options(now))
-    ]
+    changes = [each for each in RUNTIMES[now.scenario.runtime].changes(model, now) if each.options]
+    steps = [_Step(change, change.options[0]) for change in changes]
     found: list[list[_Step]] = []
     for done, step in enumerate(steps):
         progress(done, len(steps) + 1)
         found.append(trials.gentlest([step], step) if trials.short else [step])
     progress(len(steps), len(steps) + 1)
-    combined, least = trials.combination_at_any_share(steps) if trials.short else ([], None)
+    combined, least = trials.combination_either_way(steps) if trials.short else ([], None)
     found += [combined] if len(combined) > 1 else []
     if model.from_config and any(step.change.harm == Harm.HARDWARE for step in combined):  # most have one card
-        alone, _ = trials.combination_at_any_share([step for step in steps if step.change.harm != Harm.HARDWARE])
+        alone, _ = trials.combination_either_way([step for step in steps if step.change.harm != Harm.HARDWARE])
         found += [alone] if len(alone) > 1 else []
     progress(len(steps) + 1, len(steps) + 1)
+
+    places = {change.title: place for place, change in enumerate(changes)}
 
     def rank(chosen: list[_Step]) -> tuple[float, ...]:
         outcome = trials.outcome(chosen)
         assert outcome
         if outcome.fits is False:
             return 1, outcome.needed_bytes
-        place = max([step.change for step in steps].index(step.change) for step in chosen)
+        place = max(places[step.change.title] for step in chosen)
         harm = steps[place].change.harm
         # Changes to the results or to the job are not equally mild: int4 may be faster than int8, but loses more.
         slowdown = trials.slowdown(chosen) if harm in (Harm.SPEED, Harm.HARDWARE) else None
@@ -101,7 +97,7 @@ def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Pr
 class _Trials:
     def __init__(self, model: Model, scenario: Scenario, beside: Beside, now: Estimate) -> None:
         self._now, self._asked = now, scenario
-        self.short = now.verdict in ("tight", "does not fit")
+        self.short = now.verdict in (Verdict.TIGHT, Verdict.DOES_NOT_FIT)
 
         @cache
         def outcome_of(changed: Scenario) -> _Outcome:
@@ -120,7 +116,7 @@ class _Trials:
         except Error:
             return None
 
-    def reaches(self, steps: Sequence[_Step], verdict: str | None) -> bool:
+    def reaches(self, steps: Sequence[_Step], verdict: Verdict | None) -> bool:
         outcome = self.outcome(steps)
         return outcome is not None and _VERDICTS.index(outcome.verdict) <= _VERDICTS.index(verdict)
 
@@ -137,12 +133,12 @@ class _Trials:
         def taking(settings: Settings) -> list[_Step]:
             return [each._replace(settings=settings) if each is step else each for each in steps]
 
-        options = list(step.options)
+        options = list(step.change.options)
         while options and self.outcome(taking(options[-1])) is None:
             options.pop()
         furthest = self.outcome(taking(options[-1])) if options else None
         if furthest is None or not furthest.fits:
-            return taking(step.options[0])
+            return taking(step.change.options[0])
         enough = bisect_left(
             options, True, hi=len(options) - 1, key=lambda s: self.reaches(taking(s), furthest.verdict)
         )
@@ -156,9 +152,9 @@ class _Trials:
         chosen: list[_Step] = []
         best: _Outcome | None = None
         for step in steps:
-            if best and best.fits and (best.verdict == "fits" or step.change.harm > chosen[-1].change.harm):
+            if best and best.fits and (best.verdict == Verdict.FITS or step.change.harm > chosen[-1].change.harm):
                 break
-            furthest = step._replace(settings=step.options[-1])
+            furthest = step._replace(settings=step.change.options[-1])
             more = [*(each for each in chosen if each.settings.keys().isdisjoint(furthest.settings)), furthest]
             outcome = self.outcome(more)
             # One that saves nothing yet is kept, for it may once the peak has moved.
@@ -174,18 +170,15 @@ class _Trials:
             chosen = self.gentlest(chosen, step)
         return chosen, best
 
-    def combination_at_any_share(self, steps: Sequence[_Step]) -> tuple[list[_Step], _Outcome | None]:
-        """A larger share for vLLM, or NCCL beside its own, overflows a small card however little the model needs."""
+    def combination_either_way(self, steps: Sequence[_Step]) -> tuple[list[_Step], _Outcome | None]:
+        """Where none fits, a change that can overshoot is left out, and then taken the other way."""
         chosen, least = self.combination(steps)
-        share = next((step for step in steps if "memory_fraction" in step.settings), None)
-        if chosen or share is None:
+        two_way = next((step for step in steps if step.change.fallback), None)
+        if chosen or two_way is None:
             return chosen, least
-        others = [step for step in steps if step is not share]
-        lower = lower_fractions(self._asked)
-        chosen = self.combination(others)[0]
-        if lower and not chosen:
-            chosen = self.combination([share._replace(options=lower), *others])[0]
-        return chosen, least
+        others = [step for step in steps if step is not two_way]
+        back = two_way._replace(change=replace(two_way.change, options=two_way.change.fallback))
+        return self.combination(others)[0] or self.combination([back, *others])[0], least
 
     def slowdown(self, steps: Sequence[_Step]) -> float | None:
         outcome, before = self.outcome(steps), self._now.timing
@@ -199,14 +192,14 @@ class _Trials:
         job = outcome.scenario
         titles = [filled(step.change.title, job) for step in steps]
         titles[1:] = [title[0].lower() + title[1:] for title in titles[1:]]
-        costs = [filled(step.change.cost, job) for step in steps]
+        costs = [filled(step.change.cost, job) for step in steps if step.change.cost]
         slowdown = self.slowdown(steps)
         guessed = any(note.guess for timing in (self._now.timing, outcome.timing) if timing for note in timing.notes)
         in_time = [f"{_in_time(slowdown)}{' (a guess)' * guessed}."] if slowdown else []
         return Remedy(
             title=" and ".join(filter(None, (", ".join(titles[:-1]), titles[-1]))),
-            cost=" ".join([*in_time, *([cost for cost in costs if cost != NO_COST] or costs[:1])]),
-            code=combined_code((step.code for step in steps), job),
+            cost=" ".join([*in_time, *(costs or ["The results stay the same."])]),
+            code=combined_code((step.change.code for step in steps), job),
             scenario=job,
             saved_bytes=self._now.needed_bytes - outcome.needed_bytes,
             process_bytes=outcome.needed_bytes,

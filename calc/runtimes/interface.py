@@ -1,0 +1,84 @@
+"""What estimates, advice and the page may ask of a runtime."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import ClassVar, NamedTuple
+
+from calc.core.notes import Note
+from calc.devices import Card
+from calc.devices.hardware import Hardware
+from calc.engine.evaluation import Placement
+from calc.engine.result import Estimate
+from calc.engine.serving import Deployment
+from calc.network.model import Model
+from calc.network.shapes import Shapes
+from calc.runtimes.change import Change, Settings
+from calc.scenario import Scenario
+from calc.traces.trace import Trace
+
+
+class Job(NamedTuple):
+    """A model with a scenario in which the sizes and the runtime's defaults are filled in."""
+
+    model: Model
+    scenario: Scenario
+    shapes: Shapes
+
+
+class Runtime(ABC):
+    title: ClassVar[str]
+
+    def adopts(self, model: Model, scenario: Scenario) -> bool:
+        """Whether it runs this model although the scenario does not name it."""
+        return False
+
+    @abstractmethod
+    def shapes(self, model: Model, scenario: Scenario) -> Shapes:
+        """Raises `calc.Error` for a model that it does not take, and CannotRun for sizes that it refuses."""
+
+    @abstractmethod
+    def defaults(self, scenario: Scenario) -> Settings:
+        """What it fills in, so that the result's scenario says what ran."""
+
+    def sizes(self, model: Model, scenario: Scenario) -> tuple[str, ...]:
+        """The fields that a search may vary."""
+        return model.default_sizes.names
+
+    def activity(self, scenario: Scenario) -> str:
+        """The job in a few words."""
+        return "training" if scenario.training else "inference"
+
+    def refusal(self, card: Card) -> str | None:
+        """Why it can't run on this card at all."""
+        return None
+
+    @abstractmethod
+    def changes(self, model: Model, now: Estimate) -> Iterable[Change]:
+        """What might save memory, mildest first. Which of them do is left to the simulation."""
+
+
+class Framework(Runtime):
+    """It allocates what the job needs, on any card."""
+
+    def trace(self, model: Model, scenario: Scenario, hardware: Hardware, worst_case: bool = False) -> Trace:
+        """Simulated once for all the cards that it suits."""
+        known: list[Trace] = model.simulated.get((worst_case, scenario.key("sizes", "network", "trace")), list)
+        if not (found := next((each for each in known if each.suits(hardware)), None)):
+            known.append(found := self.simulate(model, scenario, hardware, worst_case))
+        return found
+
+    @abstractmethod
+    def simulate(self, model: Model, scenario: Scenario, hardware: Hardware, worst_case: bool) -> Trace: ...
+
+    def notes(self, job: Job) -> Iterable[Note]:
+        return ()
+
+
+class ServerRuntime(Runtime):
+    """It looks at the card, and sizes itself to it. It holds one model."""
+
+    def activity(self, scenario: Scenario) -> str:
+        return f"serving with {self.title}"
+
+    @abstractmethod
+    def deploy(self, job: Job, placement: Placement) -> Deployment: ...

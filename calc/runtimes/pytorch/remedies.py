@@ -1,0 +1,269 @@
+"""The changes that can save memory in PyTorch, mildest first."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from calc.engine.result import Estimate
+from calc.runtimes import common_changes as common
+from calc.runtimes.change import Change, Harm, Section, Settings, Snippet, when
+from calc.runtimes.pytorch import snippets
+
+_ADAM = (None, "adam", "adamw", "adamw-fused")
+_INFERENCE_PASS = Snippet(snippets.inference_pass, Section.LOOP)
+_ARGUMENTS = Snippet(snippets.training_arguments, Section.LOOP)
+_CAUSAL_LM = Snippet(snippets.causal_lm, Section.LOADING)
+_FULLY_SHARD = Snippet(
+    "from torch.distributed.fsdp import fully_shard\nfor part in (*blocks, model):\n    fully_shard(part)",
+    Section.DISTRIBUTION,
+)
+
+
+class _Script(NamedTuple):
+    """The kind of program that the lines are pasted into."""
+
+    language_model: bool
+    trainer: bool
+
+    def loading(self, otherwise: Snippet = Snippet(snippets.from_pretrained, Section.LOADING)) -> Snippet:  # noqa: B008
+        return _CAUSAL_LM if self.language_model or self.trainer else otherwise
+
+    def training(self, otherwise: Snippet) -> Snippet:
+        return _ARGUMENTS if self.trainer else otherwise
+
+    @property
+    def optimizer(self) -> Snippet:
+        return self.training(Snippet(snippets.new_optimizer, Section.OPTIMIZER))
+
+
+def changes(now: Estimate, language_model: bool) -> Iterator[Change]:
+    trainer = now.scenario.loop == "trainer"
+    script = _Script(language_model or trainer, trainer)
+    for group in (_harmless, _to_speed, _to_results, _to_hardware, _to_the_job):
+        yield from group(now, script)
+
+
+def _harmless(now: Estimate, script: _Script) -> Iterator[Change]:
+    job = now.scenario
+    yield Change("Turn gradients off", Harm.NONE, None, _INFERENCE_PASS, when(job.forget_no_grad, forget_no_grad=False))
+    yield Change(
+        "Keep only the last position's logits",
+        Harm.NONE,
+        "It is faster too, and all that the next token needs; scoring a text needs every position's.",
+        _INFERENCE_PASS,
+        when(_is_decoder(now) and not (job.last_logits or job.generate), last_logits=True),
+    )
+
+
+def _to_speed(now: Estimate, script: _Script) -> Iterator[Change]:
+    job, training_pass = now.scenario, script.training(Snippet(snippets.training_pass, Section.LOOP))
+    loader = "validation_loader = torch.utils.data.DataLoader(validation_set, batch_size={validation_batch})"
+    yield Change(
+        "Validate at batch {validation_batch}",
+        Harm.SPEED,
+        "Validation may take a little longer.",
+        script.training(Snippet(loader)),
+        common.halvings(job, "validation_batch"),
+        timed=False,
+    )
+    if script.language_model:
+        yield Change(
+            "Leave the choice of attention to transformers",
+            Harm.SPEED,
+            "It takes the fused kernel where it can, whose weights can't be read out.",
+            _CAUSAL_LM,
+            when(job.attention == "eager", attention=None),
+        )
+    else:
+        yield Change(
+            "Use fused attention",
+            Harm.SPEED,
+            "Fused attention's weights can't be read out.",
+            Snippet("torch.nn.functional.scaled_dot_product_attention(query, key, value)"),
+            when(job.attention != "fused", attention="fused"),
+        )
+    yield Change(
+        "Use expandable segments",
+        Harm.SPEED,
+        "Expandable segments need Linux, and must be set before CUDA starts.",
+        Snippet('import os\nos.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"', Section.ENVIRONMENT),
+        when(job.allocator == "pytorch", allocator="pytorch-expandable"),
+    )
+    fusing = when(job.training and job.optimizer == "adamw", optimizer="adamw-fused")
+    yield Change("Use fused AdamW", Harm.SPEED, None, script.optimizer, fusing)
+    yield Change(
+        "Use DDP instead of DataParallel",
+        Harm.SPEED,
+        "With DDP the program must be started with torchrun.",
+        Snippet("model = torch.nn.parallel.DistributedDataParallel(model)", Section.DISTRIBUTION),
+        when(job.training and job.strategy == "data-parallel", strategy="ddp"),
+    )
+    yield common.smaller_batch(job)
+    yield common.mixed_precision(now, training_pass)
+    yield common.accumulation(now, training_pass)
+    checkpoint = "from torch.utils.checkpoint import checkpoint\nx = checkpoint(block, x, use_reentrant=False)"
+    yield Change(
+        "Checkpoint each block",
+        Harm.SPEED,
+        "Checkpointing runs each block's forward pass twice.",
+        script.training(Snippet("model.gradient_checkpointing_enable()" if script.language_model else checkpoint)),
+        when(job.training and not job.checkpointing, checkpointing="blocks"),
+    )
+    yield Change(
+        "Keep the EMA copy on the CPU",
+        Harm.SPEED,
+        "Each update of the average copies the weights to the host.",
+        Snippet('ema = torch.optim.swa_utils.AveragedModel(model, device="cpu")'),
+        when(job.ema, ema=False),
+        timed=False,
+    )
+    yield Change(
+        "Shard the optimizer's state (ZeRO 1)",
+        Harm.SPEED,
+        "ZeRO gives the same results, with more traffic between the GPUs.",
+        Snippet(snippets.new_optimizer, Section.OPTIMIZER),
+        when(job.strategy == "ddp" and not job.loop, strategy="zero1"),
+    )
+    yield Change(
+        "Shard the model (FSDP)",
+        Harm.SPEED,
+        "FSDP gives the same results, but gathers each block's weights, which needs fast links.",
+        script.training(_FULLY_SHARD),
+        when(job.training and job.strategy not in (None, "fsdp", "split"), strategy="fsdp"),
+    )
+    converting = script.loading(Snippet("model.to(torch.{dtype})  # and the inputs"))
+    yield common.half_weights(now, converting, common.half_type(now))
+    if script.language_model:
+        yield Change(
+            "Load the weights in fp16",
+            Harm.SPEED,
+            "This card only emulates bf16. fp16 is far faster, but overflows in some models: check the outputs.",
+            _CAUSAL_LM,
+            when(_emulates_bf16(now) and (job.lora or not job.training), precision="fp16"),  # fp16 doesn't train
+        )
+    yield Change(
+        "Drop the KV cache",
+        Harm.SPEED,
+        "A single pass needs no cache, but generating text without one is far slower.",
+        _INFERENCE_PASS,
+        when(_is_decoder(now) and job.kv_cache is not False, kv_cache=False),
+        timed=False,
+    )
+
+
+def _to_results(now: Estimate, script: _Script) -> Iterator[Change]:
+    job = now.scenario
+    yield Change(
+        "Use 8-bit Adam",
+        Harm.RESULTS,
+        "8-bit Adam needs bitsandbytes, and its rounded state can change the results a little.",
+        script.optimizer,
+        when(job.training and job.optimizer in _ADAM, optimizer="adam-8bit"),
+    )
+    has_bf16 = common.half_type(now) == "bf16"  # training in plain fp16 underflows
+    yield Change(
+        "Train with bf16 weights",
+        Harm.RESULTS,
+        "bf16 weights lose small updates to rounding, which can cost accuracy.",
+        script.loading(Snippet("model.to(torch.bfloat16)  # and the inputs")),
+        when(job.training and has_bf16 and (job.autocast or common.in_fp32(now)), precision="bf16"),
+    )
+    yield Change(
+        "Use Adafactor",
+        Harm.RESULTS,
+        "Adafactor converges differently, so the learning rate has to be tuned again.",
+        script.optimizer,
+        when(job.training and job.optimizer in (*_ADAM, "adam-8bit"), optimizer="adafactor"),
+    )
+    yield Change(
+        "Quantise the weights to int8",
+        Harm.RESULTS,
+        "int8 needs bitsandbytes, and costs a little accuracy. No measurement backs the saving.",
+        script.loading(),
+        when(not job.training and not job.quantize, quantize="int8"),
+    )
+    yield Change(
+        "Quantise the weights to int4",
+        Harm.RESULTS,
+        "int4 needs bitsandbytes, and costs accuracy, in small models most.",
+        script.loading(),
+        when(not job.training and job.quantize in (None, "int8"), quantize="int4"),
+    )
+    yield Change(
+        "Quantise the frozen weights to 4 bits (QLoRA)",
+        Harm.RESULTS,
+        "It needs bitsandbytes, and costs a little accuracy.",
+        script.loading(),
+        when(job.lora and job.quantize != "int4-double", quantize="int4-double"),
+    )
+
+
+def _to_hardware(now: Estimate, script: _Script) -> Iterator[Change]:
+    job = now.scenario
+    yield Change(
+        "Shard the model over {gpus} GPUs (FSDP)",
+        Harm.HARDWARE,
+        "It takes {gpus} such cards, each with a batch of its own, so the effective batch grows.",
+        script.training(_FULLY_SHARD),
+        common.more_gpus(job, "fsdp") if job.training else [],
+    )
+    yield Change(
+        "Split the layers over {gpus} GPUs",
+        Harm.HARDWARE,
+        "It takes {gpus} such cards, and only one of them works at a time.",
+        script.loading(),
+        [] if job.training else common.more_gpus(job, "split"),
+    )
+
+
+def _to_the_job(now: Estimate, script: _Script) -> Iterator[Change]:
+    job = now.scenario
+    trains_all = job.training and not job.lora and not job.freeze
+    yield Change(
+        "Train LoRA adapters of rank {lora}",
+        Harm.JOB,
+        "LoRA is for fine-tuning only: the weights stay as they are, and it may learn less.",
+        script.loading(Snippet(snippets.adapters, Section.ADAPTERS)),
+        when(trains_all, lora=16),
+    )
+    yield Change(
+        "Train LoRA adapters of rank {lora} on 4-bit weights (QLoRA)",
+        Harm.JOB,
+        "QLoRA is for fine-tuning only. It needs bitsandbytes, and may learn less.",
+        _CAUSAL_LM,
+        when(trains_all and script.language_model, lora=16, quantize="int4-double"),
+    )
+    yield Change(
+        "Freeze the layers up to {freeze}",
+        Harm.JOB,
+        "Freezing is for fine-tuning only: the early layers stop learning.",
+        Snippet("early_layers.requires_grad_(False)"),
+        frozen_parts(now),
+    )
+    yield from common.smaller_inputs(job)
+
+
+def frozen_parts(now: Estimate) -> Sequence[Settings]:
+    """Half of the layers that learn, then three quarters."""
+    if not now.scenario.training or now.scenario.lora:
+        return []
+    learning = {row.layer for row in now.weights if row.trainable}
+    layers = [row for row in now.layers if row.name in learning]
+
+    def ending_at(count: int) -> str:
+        """The module's path reads better, unless it would freeze later layers too."""
+        last = layers[count - 1]
+        reaches_further = any(f"{row.module}.".startswith(f"{last.module}.") for row in layers[count:])
+        return last.module if last.module and not reaches_further else last.name
+
+    return [{"freeze": ending_at(len(layers) * quarters // 4)} for quarters in (2, 3) if len(layers) >= 4]
+
+
+def _is_decoder(now: Estimate) -> bool:
+    """Also where only the range counts a cache, since saying that there is none narrows it."""
+    said = now.scenario.kv_cache is not None or any(note.setting == "kv_cache" for note in now.notes)
+    return not now.scenario.training and (said or now.parts["kv_cache"] > 0)
+
+
+def _emulates_bf16(now: Estimate) -> bool:
+    """Such a card has no fused attention in it."""
+    return bool(now.card) and common.half_type(now) == "fp16" and any(row.dtype == "bfloat16" for row in now.weights)

@@ -1,0 +1,50 @@
+"""Eager PyTorch, under a loop written by hand or one of transformers'."""
+
+from collections.abc import Iterable
+
+from calc.core.notes import Note
+from calc.devices.hardware import Hardware
+from calc.engine.result import Estimate
+from calc.network.model import Model
+from calc.network.shapes import Shapes
+from calc.runtimes.change import Change, Settings
+from calc.runtimes.interface import Framework, Job
+from calc.runtimes.onnxruntime.tracing import only_runs_here
+from calc.runtimes.pytorch import remedies
+from calc.runtimes.pytorch.tracing import trace
+from calc.scenario import Scenario
+from calc.traces.trace import Trace
+
+
+class PyTorch(Framework):
+    title = "PyTorch"
+
+    def shapes(self, model: Model, scenario: Scenario) -> Shapes:
+        if scenario.generate:
+            model.require_config("generate")
+        return model.shapes(scenario)
+
+    def defaults(self, scenario: Scenario) -> Settings:
+        optimizer = scenario.optimizer_used if scenario.training else None
+        return {"allocator": scenario.allocator or "pytorch", "optimizer": optimizer}
+
+    def sizes(self, model: Model, scenario: Scenario) -> tuple[str, ...]:
+        """A language model's cache starts empty, unless it is given a context."""
+        empty = model.from_config and not scenario.context
+        return ("batch", "sequence") if empty else super().sizes(model, scenario)
+
+    def activity(self, scenario: Scenario) -> str:
+        return super().activity(scenario) + " with Trainer" * (scenario.loop == "trainer")
+
+    def simulate(self, model: Model, scenario: Scenario, hardware: Hardware, worst_case: bool) -> Trace:
+        return trace(model.network(scenario, worst_case), scenario, hardware)
+
+    def notes(self, job: Job) -> Iterable[Note]:
+        if only_runs_here(job.shapes):
+            text = "Only ONNX Runtime can run this graph. These figures put its operators through PyTorch's allocator."
+            advice = " Quantised weights don't train: for training, export the model before it is optimised."
+            yield Note(text + advice * job.scenario.training, guess=True, setting="allocator")
+        yield Note("Not modelled: torch.compile, CUDA graphs, and the trial runs of cudnn.benchmark.")
+
+    def changes(self, model: Model, now: Estimate) -> Iterable[Change]:
+        return remedies.changes(now, language_model=model.from_config)
