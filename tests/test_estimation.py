@@ -12,8 +12,9 @@ import calc
 from calc.core.units import GIB, MIB
 from calc.graph import example, mlp
 from calc.network.draft import Draft
+from calc.runtimes.pytorch.rules.registry import RULES
 from calc.scenario import CHOICES
-from calc.traces.events import Part
+from calc.traces.events import Moment, Part, Phase, decode, encode
 from tests.graph import graphs
 from tests.traces import traced
 
@@ -316,3 +317,23 @@ def test_finding_blocks_looks_at_each_layer_about_once_however_many_tensors_are_
     seen, consumers = [], Draft.consumers
     monkeypatch.setattr(Draft, "consumers", lambda draft, name: seen.append(name) or consumers(draft, name))
     assert 0 < looks(300) <= 10 * looks(30)
+
+
+@pytest.mark.parametrize("bug", [TypeError, IndexError])
+def test_a_rules_own_bug_is_not_taken_for_a_missing_rule(bug, monkeypatch):
+    def broken(call, x):
+        raise bug
+
+    monkeypatch.setitem(RULES, "Relu", broken)
+    model = graphs.model("g (float[4,8] x) => (float[?,?] y) { h = custom.Mystery(x) y = Relu(h) }")
+    with pytest.raises(bug):
+        calc.estimate(model)
+
+
+def test_a_moment_keeps_a_late_step():
+    assert decode(encode(1000, Phase.LOSS, 0), ["head"]) == Moment(1000, Phase.LOSS, "head")
+
+
+@pytest.mark.parametrize("name", ["resnet50", "ResNet-50", "784,100,10", "qwen3_8b"])
+def test_load_takes_the_names_that_the_command_takes(name):
+    assert calc.estimate(calc.load(name)).parts["weights"] > 0

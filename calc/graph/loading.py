@@ -54,7 +54,7 @@ def is_remote(name: str) -> bool:
 
 
 def _is_path(typed: str) -> bool:
-    if os.path.lexists(typed) or Path(typed).suffix.lower() in (".onnx", ".json"):
+    if os.path.lexists(typed) or not typed.isprintable() or Path(typed).suffix.lower() in (".onnx", ".json"):
         return True
     return Path(typed).name != typed and typed not in gallery() and not is_hub_id(typed)
 

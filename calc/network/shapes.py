@@ -22,6 +22,7 @@ class TensorInfo:
     value: NDArray[Any] | None = field(default=None, compare=False)  # where small, and known from the model and sizes
     largest: int | None = None  # of a run of positions, which may be too long to have a value
     items: "tuple[TensorInfo, ...] | None" = None  # of a list of tensors, whose shape is then (all their elements,)
+    borrowed: bool = False  # no shape rule had an answer, so the shape need not suit the operator at all
 
     @property
     def known(self) -> bool:

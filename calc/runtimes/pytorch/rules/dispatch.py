@@ -8,6 +8,8 @@ from calc.runtimes.pytorch.autograd import fresh_gradients, record_several
 from calc.runtimes.pytorch.rules.registry import RULES, Call
 from calc.runtimes.pytorch.tensor import Edge, Gradients, Tensor
 
+_COUNTED = "It is counted as one kernel that keeps its inputs for backward."
+
 
 def run(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
     """A layer's outputs, by its rule if it has one that applies."""
@@ -17,10 +19,11 @@ def run(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
     )
     try:
         result = by_rule(call, *inputs)
-    except (IndexError, ValueError, TypeError, AttributeError, ZeroDivisionError):
-        if call.exact:
+    except (IndexError, ValueError, ZeroDivisionError):
+        if not any(call.tensors[name].borrowed for name in call.shaped_like if name):
             raise
-        result = unknown(call, *inputs)  # an assumed shape need not even have the rank that the operator takes
+        call.process.note(f"{call.layer.kind} can't take the shapes that were assumed. {_COUNTED}")
+        result = one_kernel(call, *inputs)
     outputs = [result] if isinstance(result, Tensor) else [*result]
     if len(outputs) >= len(call.shaped_like):
         return outputs
@@ -45,7 +48,7 @@ def _in_own_modes(call: Call, *inputs: Tensor | None) -> Tensor | Sequence[Tenso
 
 def unknown(call: Call, *inputs: Tensor | None) -> Sequence[Tensor]:
     kind = call.layer.kind.removeprefix(OPAQUE)
-    call.process.note(f"There is no rule for {kind}. It is counted as one kernel that keeps its inputs for backward.")
+    call.process.note(f"There is no rule for {kind}. {_COUNTED}")
     return one_kernel(call, *inputs)
 
 

@@ -103,7 +103,9 @@ class Guesser:
         shape = like.shape if axes is None else self._resolved(axes, call, like.shape)
         if axes is None and call.node.op == "Reshape" and len(given[-1].shape) == 1:
             shape = _with_rank(given[0].shape, min(given[-1].shape[0], HIGHEST_RANK))
-        guess = TensorInfo(shape, dtype or given[-1 if call.node.op == "Where" else 0].dtype, exact=False)
+        guess = TensorInfo(
+            shape, dtype or given[-1 if call.node.op == "Where" else 0].dtype, exact=False, borrowed=True
+        )
         try:
             check_possible(guess)
         except Mismatch:
