@@ -64,8 +64,8 @@ def estimate_together(jobs: Jobs, *, worst_case: WorstCase = WorstCase.ALWAYS) -
 def probe_together(jobs: Jobs) -> Probe:
     settled, placement = _placed(jobs)
     if deployment := _deployment(settled, placement):
-        server = deployment.server
-        return Probe(deployment.verdict != Verdict.DOES_NOT_FIT, server.needed_bytes, server.allowed_bytes)
+        server, fits = deployment.server, deployment.verdict != Verdict.DOES_NOT_FIT
+        return Probe(server.needed_bytes, server.allowed_bytes, lambda: fits)
     traces = [_trace(job, placement) for job in settled]
     return probe(_in_one_process(settled, traces, placement), placement, settled[0].model.replayed)
 

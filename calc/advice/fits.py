@@ -98,16 +98,20 @@ def _mildest(model: LanguageModel, ways: dict[str, Scenario], shortest: int) -> 
     most = model.decoder.max_position_embeddings
     lengths = [*(length for length in _LENGTHS if shortest <= length < most), most]
 
+    estimator = Estimator(model, ())
+
     @cache
-    def verdict(job: Scenario) -> Verdict | None:
-        return None if _weights_alone_overflow(model, job) else Estimator(model, ()).for_verdict(job).verdict
+    def may_fit(job: Scenario) -> bool:
+        return not (_weights_alone_overflow(model, job) or estimator.probe(job).overflows)
 
     for enough in ((Verdict.FITS,), (Verdict.FITS, Verdict.TIGHT)):
-        for label, job in ways.items():
-            jobs = [_of_length(job, length) for length in lengths]
-            if verdict(jobs[0]) in enough:
-                last = bisect_left(jobs, True, lo=1, key=lambda each: verdict(each) not in enough) - 1
-                return Way(label, lengths[last], Verdict(str(verdict(jobs[last]))), jobs[last])
+        for label, way in ways.items():
+            jobs = [_of_length(way, length) for length in lengths]
+            # Bisect on the tensors alone, which takes no replay. The answer is seldom more than one length below.
+            beyond = bisect_left(jobs, True, lo=1, key=lambda job: not may_fit(job)) if may_fit(jobs[0]) else 0
+            for at in reversed(range(beyond)):
+                if (verdict := estimator.for_verdict(jobs[at]).verdict) in enough:
+                    return Way(label, lengths[at], Verdict(str(verdict)), jobs[at])
     return None
 
 

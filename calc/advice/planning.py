@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from calc.advice.estimator import Beside, Progress, estimate_beside, no_progress
 from calc.advice.ranking import Remedies, remedies
-from calc.advice.searches.cards import CardComparison, compare_cards
+from calc.advice.searches.cards import CardComparison, compare_cards, smallest_cards
 from calc.advice.searches.limits import Limit, limit
 from calc.advice.searches.sizes import adjustable_sizes
 from calc.engine.result import Estimate
@@ -23,9 +23,18 @@ class Plan:
 
 
 def plan(
-    model: Model, scenario: Scenario, beside: Beside = (), progress: Progress = no_progress, batches: bool = False
+    model: Model,
+    scenario: Scenario,
+    beside: Beside = (),
+    progress: Progress = no_progress,
+    batches: bool = False,
+    every_card: bool = True,
 ) -> Plan:
-    """`batches` adds the largest batch on every card, which takes longer than all the rest."""
+    """The estimate, the limit of each size, the remedies, and the job on other cards.
+
+    `batches` adds the largest batch on every card, which takes longer than all the rest. Without `every_card`, the
+    cards are only tried until one fits.
+    """
 
     def third(which: int) -> Progress:
         return lambda done, total: progress((which * total + done) * _STEPS // (3 * total), _STEPS)
@@ -40,5 +49,7 @@ def plan(
         result,
         tuple(limits),
         remedies(model, scenario, beside, third(1)),
-        compare_cards(model, scenario, beside, batches, third(2)),
+        compare_cards(model, scenario, beside, batches, third(2))
+        if every_card
+        else smallest_cards(model, scenario, beside),
     )

@@ -1,11 +1,11 @@
 """Try each change on a job, and rank those that help."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from calc.advice.estimator import Beside, Estimator, Progress, estimate_beside, no_progress, with_sizes
 from calc.core.errors import Error
@@ -20,6 +20,8 @@ from calc.scenario import Scenario
 _WORTH_SAYING = 0.02  # of the process: a smaller saving is listed only if it changes the verdict
 _SAME_TIME = 0.04  # of the time: the estimates can't tell smaller differences apart
 _VERDICTS = (*Verdict, None)  # the best first
+
+Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
@@ -99,25 +101,34 @@ class _Trials:
         self._now, self._asked = now, scenario
         self.short = now.verdict in (Verdict.TIGHT, Verdict.DOES_NOT_FIT)
 
-        @cache
+        estimator = Estimator(model, beside)
+
         def outcome_of(changed: Scenario) -> _Outcome:
-            result = Estimator(model, beside).for_verdict(changed)
+            result = estimator.for_verdict(changed)
             return _Outcome(changed, result.needed_bytes, result.verdict, result.fits, result.timing)
 
-        self._outcome_of = outcome_of
+        self._outcome_of = cache(outcome_of)
+        self._least_of = cache(lambda changed: estimator.probe(changed)._replace(fits=bool))  # without its replays
 
     def outcome(self, steps: Sequence[_Step]) -> _Outcome | None:
+        return self._ask(self._outcome_of, steps)
+
+    def _ask(self, question: Callable[[Scenario], Answer], steps: Sequence[_Step]) -> Answer | None:
         """None where the model doesn't allow the changes, or they don't go together."""
         settings = self._asked.settings()
         for step in steps:
             settings |= step.settings
         try:
-            return self._outcome_of(Scenario(**settings))
+            return question(Scenario(**settings))
         except Error:
             return None
 
+    def may_fit(self, steps: Sequence[_Step]) -> bool:
+        least = self._ask(self._least_of, steps)
+        return least is not None and not least.overflows
+
     def reaches(self, steps: Sequence[_Step], verdict: Verdict | None) -> bool:
-        outcome = self.outcome(steps)
+        outcome = self.outcome(steps) if self.may_fit(steps) else None
         return outcome is not None and _VERDICTS.index(outcome.verdict) <= _VERDICTS.index(verdict)
 
     def helps(self, steps: Sequence[_Step]) -> bool:
@@ -133,16 +144,21 @@ class _Trials:
         def taking(settings: Settings) -> list[_Step]:
             return [each._replace(settings=settings) if each is step else each for each in steps]
 
-        options = list(step.change.options)
-        while options and self.outcome(taking(options[-1])) is None:
+        if self.reaches(first := taking(step.change.options[0]), Verdict.FITS):
+            return first
+        options = [*map(taking, step.change.options)]
+        while options and self._ask(self._least_of, options[-1]) is None:
             options.pop()
-        furthest = self.outcome(taking(options[-1])) if options else None
+        if not options or not self.may_fit(options[-1]):
+            return first
+        options = options[bisect_left(options, True, hi=len(options) - 1, key=self.may_fit) :]
+        if self.reaches(options[0], Verdict.FITS):
+            return options[0]
+        furthest = self.outcome(options[-1])
         if furthest is None or not furthest.fits:
-            return taking(step.change.options[0])
-        enough = bisect_left(
-            options, True, hi=len(options) - 1, key=lambda s: self.reaches(taking(s), furthest.verdict)
-        )
-        return taking(options[enough])
+            return first
+        enough = bisect_left(options, True, hi=len(options) - 1, key=lambda each: self.reaches(each, furthest.verdict))
+        return options[enough]
 
     def combination(self, steps: Sequence[_Step]) -> tuple[list[_Step], _Outcome | None]:
         """Add changes, mildest first, until the job fits. Then drop or soften each that it can do without.
@@ -150,18 +166,20 @@ class _Trials:
         Where it never fits there are no steps, and the outcome is the least that it can be brought to.
         """
         chosen: list[_Step] = []
-        best: _Outcome | None = None
+        best, least = None, self._least_of(self._asked)
         for step in steps:
             if best and best.fits and (best.verdict == Verdict.FITS or step.change.harm > chosen[-1].change.harm):
                 break
             furthest = step._replace(settings=step.change.options[-1])
             more = [*(each for each in chosen if each.settings.keys().isdisjoint(furthest.settings)), furthest]
-            outcome = self.outcome(more)
+            probed = self._ask(self._least_of, more)
             # One that saves nothing yet is kept, for it may once the peak has moved.
-            if outcome and outcome.needed_bytes <= (1 + _WORTH_SAYING) * (best or self._now).needed_bytes:
-                chosen, best = more, outcome
+            if probed and probed.least_bytes <= (1 + _WORTH_SAYING) * least.least_bytes:
+                outcome = None if probed.overflows else self.outcome(more)
+                if not best or (outcome and outcome.needed_bytes <= (1 + _WORTH_SAYING) * best.needed_bytes):
+                    chosen, best, least = more, outcome, probed
         if best is None or not best.fits:
-            return [], best
+            return [], self.outcome(chosen)
         for step in chosen[::-1]:
             fewer = [each for each in chosen if each is not step]
             if fewer and self.reaches(fewer, best.verdict):

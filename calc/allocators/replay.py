@@ -1,6 +1,6 @@
 """Run events through an allocator."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from typing import Any
 
@@ -26,19 +26,31 @@ ALLOCATORS: Mapping[str, Callable[[int | None], Allocator[Any]]] = {
 def replay(requests: Requests, allocator: str, capacity: int | None = None) -> History:
     """`allocator` is one of Scenario's, or "host"; `capacity` is the most that it may reserve.
 
-    A steady step that reserves nothing leaves the allocator as it found it, so the steps after that are not replayed.
+    A pass that frees all that it allocates, and reserves nothing, leaves the allocator as it found it. So its
+    repetitions, the later micro-steps and the later steps, are not replayed.
     """
     memory, ledger = ALLOCATORS[allocator](capacity), Ledger(requests)
-    warm_up, steady_state = requests.warm_up[:, 0].tolist(), requests.steady_state[:, 0].tolist()
-    fits = memory.run(warm_up[: requests.emptied_at], ledger)
+
+    def run(passes: Sequence[list[int]]) -> bool:
+        settled = None
+        for events in passes:
+            levels = len(ledger.levels)
+            if events is settled:
+                ledger.changes += ledger.changes[-len(events) :]
+            elif not memory.run(events, ledger):
+                return False
+            settled = events if len(ledger.levels) == levels else None
+        return True
+
+    fits = run(requests.passes(requests.warm_up[: requests.emptied_at]))
     if requests.emptied_at:
         memory.release()
         ledger.levels[len(ledger.changes)] = memory.reserved
-    fits = fits and memory.run(warm_up[requests.emptied_at :], ledger)
-    levels = repeated = 0
+    fits = fits and run(requests.passes(requests.warm_up[requests.emptied_at :]))
+    steady_state, levels, repeated = requests.passes(requests.steady_state), 0, 0
     while fits and repeated < requests.repetitions and len(ledger.levels) > levels:
         levels, repeated = len(ledger.levels), repeated + 1
-        fits = memory.run(steady_state, ledger)
+        fits = run(steady_state)
     return History(requests, ledger.changes, ledger.levels, repeated, fits, memory.alike)
 
 

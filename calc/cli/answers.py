@@ -53,8 +53,9 @@ def estimate(
 
 def plan(names: Sequence[str], settings: Settings, quick: bool, form: str, strict: bool) -> int:
     request = inputs.request_from(names, settings)
+    every_card = form != "text" or not request.scenario.gpu
     with progress_bar("Planning") as progress:
-        found = advice.plan(request.model, request.scenario, request.beside, progress, batches=not quick)
+        found = advice.plan(request.model, request.scenario, request.beside, progress, not quick, every_card)
     if form == "markdown":
         write(advice.report(names, found.estimate, found, request.beside).encode())
     else:

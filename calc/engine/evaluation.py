@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from calc.allocators import tensorflow
+from calc.allocators.history import History
 from calc.allocators.replay import Replays
 from calc.core.errors import Error
 from calc.core.memo import Memo
@@ -54,31 +55,31 @@ class Placement(NamedTuple):
 
 
 class Probe(NamedTuple):
-    fits: bool
+    """Less than an estimate, and quicker."""
+
     least_bytes: int  # the context and the live tensors
     capacity_bytes: int | None
+    fits: Callable[[], bool]  # it takes one replay, or none where the tensors alone are too much
+
+    @property
+    def overflows(self) -> bool:
+        return self.capacity_bytes is not None and self.least_bytes > self.capacity_bytes
 
 
 def probe(trace: Trace, placement: Placement, memo: Memo[Replays] | None = None) -> Probe:
-    """Only whether it fits. That takes no replay where the tensors alone are too much, and never two."""
-    _, correction, allocator, size_of, capacity, room, _ = placement
-    devices = _replays(trace, allocator, size_of, memo)
-    least = correction.context_bytes + max(each.requests.most_required for each in devices)
-    return Probe(all(each.fitting(room) for each in devices), least, capacity)
+    devices = _replays(trace, placement.allocator, placement.size_of, memo)
+    least = placement.correction.context_bytes + max(each.requests.most_required for each in devices)
+    return Probe(least, placement.capacity_bytes, lambda: all(each.fitting(placement.room_bytes) for each in devices))
 
 
 def evaluate(trace: Trace, placement: Placement, scenario: Scenario, memo: Memo[Replays] | None = None) -> Estimate:
-    card, correction, allocator, size_of, capacity, room, notes = placement
+    card, correction, capacity = placement.card, placement.correction, placement.capacity_bytes
     context = correction.context_bytes
-    # Short of room an allocator frees its cache and retries, so a job can fit in less than it would take.
-    # Where it doesn't fit, the history is that on a card without limit.
-    devices = _replays(trace, allocator, size_of, memo)
-    fitting = [each.fitting(room) for each in devices]
-    histories = [within or each.under(None) for each, within in zip(devices, fitting, strict=True)]
+    histories, within_room = _histories(trace, placement, memo)
     fullest = max(histories, key=lambda history: history.reserved_bytes)
     process = correction.process_bytes(fullest.reserved_bytes)
     low, high = correction.range(fullest.reserved_bytes, trace.convolutions)
-    fits = None if capacity is None else all(fitting) and context <= capacity
+    fits = None if capacity is None else within_room and context <= capacity
     peak = fullest.peak(trace.layer_names)
     return Estimate(
         scenario=scenario,
@@ -94,11 +95,22 @@ def evaluate(trace: Trace, placement: Placement, scenario: Scenario, memo: Memo[
         parts={**peak.parts, "slack": process - context - fullest.allocated_bytes, "context": context},
         peak=peak.moment,
         gpu_bytes=tuple(correction.process_bytes(history.reserved_bytes) for history in histories),
-        notes=(*trace.notes, *notes),
+        notes=(*trace.notes, *placement.notes),
         _trace=trace,
         _rates=correction.rates or (listed_rates(card) if card else None),
-        _histories=sorted(histories, key=lambda history: history.reserved_bytes, reverse=True),
+        _replay=lambda: _histories(trace, placement, memo)[0],
     )
+
+
+def _histories(trace: Trace, placement: Placement, memo: Memo[Replays] | None) -> tuple[list[History], bool]:
+    """Each GPU's, and whether they all fit.
+
+    Short of room an allocator frees its cache and retries, so a job can fit in less than it would take. Where it
+    doesn't fit, the history is that on a card without limit.
+    """
+    devices = _replays(trace, placement.allocator, placement.size_of, memo)
+    fitting = [each.fitting(placement.room_bytes) for each in devices]
+    return [within or each.under(None) for each, within in zip(devices, fitting, strict=True)], all(fitting)
 
 
 def widened(result: Estimate, correction: Correction, more_bytes: int) -> Estimate:

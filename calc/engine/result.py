@@ -1,6 +1,6 @@
 """The answer to one scenario."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from enum import StrEnum
 from functools import cached_property
@@ -74,7 +74,7 @@ class Estimate:
     gpu_bytes: tuple[int, ...]  # `process_bytes` of each GPU whose figure differs, the first GPU first
     notes: tuple[Note, ...]
     _trace: Trace = field(repr=False, compare=False)
-    _histories: Sequence[History] = field(repr=False, compare=False)  # the fullest GPU's first
+    _replay: Callable[[], Sequence[History]] = field(repr=False, compare=False)  # they are too large to keep
     _rates: Rates | None = field(default=None, repr=False, compare=False)
     server: Server | None = None  # of a server, on a card or a budget
     _pool_bytes: int = field(default=0, repr=False, compare=False)  # a server's cache, which is beside the trace
@@ -136,7 +136,7 @@ class Estimate:
     def activations(self) -> Sequence[ActivationRow]:
         """One row for each layer, in the order that they run."""
         levels: dict[str, tuple[int, int]] = {}
-        for history in self._histories[::-1]:
+        for history in self._histories()[::-1]:
             levels |= history.during_forward(self._step_shown, self._trace.layer_names)
         rows, left = [], levels[""][1]
         costs = by_layer(self._trace, self._rates if self.timing else None)
@@ -153,13 +153,17 @@ class Estimate:
     @gc_paused()
     def timeline(self) -> Sequence[TimelinePoint]:
         """Memory by part over one step: a point for each layer in each phase, at that layer's fullest."""
-        points, pool = self._histories[0].timeline(self._step_shown, self._trace.layer_names), self._pool_bytes
+        points, pool = self._histories()[0].timeline(self._step_shown, self._trace.layer_names), self._pool_bytes
         if pool:
             return [
                 TimelinePoint(moment, {**parts, "kv_cache": pool}, reserved + pool)
                 for moment, parts, reserved in points
             ]
         return points
+
+    def _histories(self) -> Sequence[History]:
+        """The fullest GPU's first."""
+        return sorted(self._replay(), key=lambda history: history.reserved_bytes, reverse=True)
 
     @property
     def _step_shown(self) -> int:

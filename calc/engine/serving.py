@@ -53,7 +53,7 @@ def evaluate_server(deployment: Deployment, placement: Placement, scenario: Scen
         notes=deployment.notes,
         server=None if capacity is None else deployment.server,
         _trace=deployment.trace,
-        _histories=[history],
+        _replay=lambda: [history],
         _pool_bytes=pool,
         _account=deployment.account,
     )

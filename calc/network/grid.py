@@ -23,6 +23,7 @@ class Grid:
     stride: int = 1
     periods: tuple[Fraction, ...] = ()  # in indices: how often each tensor outgrows its segment, where that is seldom
     most: int = LARGEST_EXTENT  # beyond which the model runs, but is of no use
+    origin: int = 0  # the size that a search starts from, where that is not `base`
 
     @property
     def power(self) -> int:

@@ -15,7 +15,7 @@ from calc.network.lora import add_lora
 from calc.network.network import Network, finish
 from calc.network.repeats import RepeatedBlocks
 from calc.network.shapes import Input, Shapes, Sizes
-from calc.scenario import NOTHING_FROZEN, Scenario
+from calc.scenario import LARGEST_EXTENT, NOTHING_FROZEN, Scenario
 
 _OVERRULED = ("batchnorm", "attention", "tied_embeddings", "dropout", "padding")  # what a source may hide
 
@@ -50,6 +50,10 @@ class Model(ABC):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a captured model to an .onnx file without weights, which `calc.load` reads."""
         raise Error(f"Only a model from calc.capture can be saved. Load {self.name} again from where it came.")
+
+    def largest_simulated(self, size: str) -> int:
+        """Where a search over this size stops, since a simulation beyond it takes too long."""
+        return LARGEST_EXTENT
 
     def require_config(self, user: str) -> None:
         if not self.from_config:

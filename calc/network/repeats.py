@@ -91,9 +91,19 @@ def _repeats(whole: Architecture, shapes: Shapes, made_at: Mapping[str, int]) ->
     while at < len(kinds):
         rows = ((_units_alike(kinds[at:], period), period) for period in range(1, _LONGEST_PERIOD + 1))
         count, period = max(rows, key=lambda row: (row[0] - 2) * row[1])
-        if count > 2:
-            yield Repeat(starts[at], starts[at + period] - starts[at], count)
-        at += count * period if count > 2 else 1
+        repeat = Repeat(starts[at], starts[at + period] - starts[at], count)
+        if count > 2 and not _first_to_read_a_shared_result(whole, repeat, made_at):
+            yield repeat
+            at += count * period
+        else:
+            at += 1
+
+
+def _first_to_read_a_shared_result(whole: Architecture, repeat: Repeat, made_at: Mapping[str, int]) -> bool:
+    """Such as the rotary table of a hybrid's first attention. Only there does the backward pass free it."""
+    read = {name for layer in whole.layers[repeat.first : repeat.first + repeat.length] for name in layer.inputs}
+    readers = (whole.readers[name] for name in read if made_at.get(name, repeat.first) < repeat.first)
+    return any(each[0] >= repeat.first and each[-1] >= repeat.last for each in readers)
 
 
 def _units_alike(kinds: Sequence[int], period: int) -> int:

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
-from calc.traces.events import LAYER, STEP, Buffer, Event, Workspace, decode
+from calc.traces.events import LAYER, PHASES, STEP, Buffer, Event, Phase, Workspace, decode
 from calc.traces.stretches import Buffers, Events, Stretch, expand, numbers_of, summable
 
 
@@ -40,6 +42,29 @@ class Requests:
         for row in self.buffers.optional:
             sizes[row] = 0
         return self._peak(sizes)
+
+    def passes(self, events: Events) -> list[list[int]]:
+        """The events, cut after each backward pass. A piece that repeats the last one is the same list."""
+        backward = events[:, 1] % STEP == PHASES.index(Phase.BACKWARD)
+        pieces = np.split(events[:, 0], np.flatnonzero(backward[1:] < backward[:-1]) + 1)
+        found = [pieces[0].tolist()]
+        for before, piece in pairwise(pieces):
+            found.append(found[-1] if self._repeats(before, piece) else piece.tolist())
+        return found
+
+    def _repeats(self, before: NDArray[np.int64], piece: NDArray[np.int64]) -> bool:
+        """Whether it is the same with other buffers, and frees all that it allocates, as later micro-steps do."""
+        if len(before) != len(piece) or not np.array_equal(np.sort(piece), np.sort(~piece)):
+            return False
+        shifts = np.where(piece < 0, before - piece, piece - before)
+        if (shifts != shifts[0]).any():
+            return False
+        columns, shift = self.buffers, int(shifts[0])
+        return all(
+            (self.sizes[row], columns.streams.get(row), row in columns.optional)
+            == (self.sizes[row - shift], columns.streams.get(row - shift), row - shift in columns.optional)
+            for row in np.unique(piece[piece >= 0] % len(self.sizes)).tolist()
+        )
 
     def exceed(self, capacity: int) -> bool:
         """Whether the tensors alone are too much. On a roomy card, the sum of them all settles that."""

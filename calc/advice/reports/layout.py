@@ -14,7 +14,7 @@ from calc.advice.planning import Plan
 from calc.advice.ranking import Remedies
 from calc.advice.reports.wording import PART_NAMES, describe, peak_sentence, time_sentence, verdict_sentence
 from calc.advice.searches.cards import TOLERANCE, CardComparison
-from calc.advice.searches.limits import MARGIN, Limit
+from calc.advice.searches.limits import BOUNDS, MARGIN, Limit
 from calc.advice.searches.sizes import format_size
 from calc.advice.searches.sweeps import Sweep
 from calc.core.notes import Note
@@ -222,7 +222,7 @@ def _of_remedies(remedies: Remedies) -> Iterator[Block]:
 
 def _limit_row(limit: Limit) -> tuple[str, ...]:
     largest, recommended = (format_size(size) if size else "none" for size in (limit.largest, limit.recommended))
-    return limit.title, largest, recommended, "the model's own limit" if limit.bound_by == "model" else ""
+    return limit.title, largest, recommended, BOUNDS.get(limit.bound_by, "")
 
 
 def _without_empty_columns(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Grid:

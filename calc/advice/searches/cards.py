@@ -1,6 +1,7 @@
 """One job on every card."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import inf
 
@@ -70,10 +71,8 @@ def compare_cards(
     every_card = by_size(cards(scenario.calibration))
     for card in every_card:
         progress(len(rows), len(every_card))
-        on_card = replace(scenario, gpu=card.id, budget=None, occupied=0)
         try:
-            _require_precision(card, scenario)
-            result = estimator.for_verdict(on_card)
+            result = estimator.for_verdict(on_card := _on(card, scenario))
         except Error as error:
             rows.append(CardRow(card, card.usable_bytes, problem=str(error)))
             continue
@@ -81,6 +80,19 @@ def compare_cards(
         seconds = result.step_seconds if result.fits else None
         rows.append(CardRow(card, card.usable_bytes, result.needed_bytes, result.verdict, batch, None, seconds))
     progress(len(rows), len(every_card))
+    return CardComparison(tuple(rows))
+
+
+def smallest_cards(model: Model, scenario: Scenario, beside: Beside = ()) -> CardComparison:
+    """Only the rows that its `sentence` needs: the tight cards, and the first that fits."""
+    estimator, rows = Estimator(model, beside), list[CardRow]()
+    for card in by_size(cards(scenario.calibration)):
+        with suppress(Error):
+            if estimator.probe(on_card := _on(card, scenario)).fits():
+                result = estimator.for_verdict(on_card)
+                rows.append(CardRow(card, card.usable_bytes, result.needed_bytes, result.verdict))
+                if result.verdict == Verdict.FITS:
+                    break
     return CardComparison(tuple(rows))
 
 
@@ -133,9 +145,10 @@ def by_size(every_card: Iterable[Card]) -> list[Card]:
     return sorted(every_card, key=lambda card: (card.usable_bytes, card.name))
 
 
-def _require_precision(card: Card, scenario: Scenario) -> None:
+def _on(card: Card, scenario: Scenario) -> Scenario:
     if (scenario.precision or "").endswith("bf16") and not has_bf16(card):
         raise Error("no bf16")
+    return replace(scenario, gpu=card.id, budget=None, occupied=0)
 
 
 def _smallest(rows: Sequence[CardRow], verdict: Verdict) -> Card | None:

@@ -15,6 +15,7 @@ from calc.network.shapes import CannotRun
 from calc.scenario import Scenario
 
 MARGIN = 0.1  # of the card, left free by a recommended size: real data and other programs vary
+BOUNDS = {"model": "the model's own limit", "simulation": "as far as it was simulated"}
 
 Judge = Callable[[Scenario], Trial]
 
@@ -24,7 +25,7 @@ class Limit:
     setting: str
     largest: Size | None  # None where no size fits
     recommended: Size | None  # None where no size leaves the margin
-    bound_by: str  # "memory", or "model" where it can't run at a larger size
+    bound_by: str  # "memory"; "model" where it can't run at a larger size; "simulation" where none was tried
 
     @property
     def title(self) -> str:
@@ -37,14 +38,19 @@ class Limit:
         if self.largest is None:
             return f"No {self.setting} fits, however small."
         limit = f"The {self.title.lower()} is {format_size(self.largest)}"
-        limit += ", the model's own limit" if self.bound_by == "model" else ""
+        limit += f", {BOUNDS[self.bound_by]}" if self.bound_by in BOUNDS else ""
         if self.recommended is None:
             return f"{limit}, and even the smallest leaves no margin."
         return f"{limit}." if self.recommended == self.largest else f"{limit}; use {format_size(self.recommended)}."
 
 
 def largest_batch(model: Model, scenario: Scenario) -> int:
-    """A batch that fits the scenario's card or budget while the next does not; 0 where nothing fits."""
+    """A batch that fits the scenario's card or budget while the next does not; 0 where nothing fits.
+
+        calc.largest_batch(model, calc.Scenario(mode="train", gpu="t4"))
+
+    It leaves no margin, and does not depend on the scenario's own batch.
+    """
     estimator = Estimator(model, ())
     grid = grid_for(model, scenario, "batch")
     assert grid
@@ -71,7 +77,9 @@ def limit(model: Model, scenario: Scenario, setting: str, beside: Beside = ()) -
     # Memory can jump just past the limit, so the size keeps its distance as well as the bytes.
     most = ceil(index * (1 - MARGIN) ** (1 / grid.power)) if search.ended_by_memory else index
     recommended = _recommended(grid, estimator, scenario, most, as_it_is=not search.ended_by_memory)
-    return Limit(setting, grid.size_at(index), recommended, "memory" if search.ended_by_memory else "model")
+    bound_by = "simulation" if index == model.largest_simulated(setting) // grid.stride else "model"
+    bound_by = "memory" if search.ended_by_memory else bound_by
+    return Limit(setting, grid.size_at(index), recommended, bound_by)
 
 
 def _of_one_size(only: Estimate, setting: str) -> Limit:
@@ -114,15 +122,21 @@ def search_on(
     grid: Grid, estimator: Estimator, scenario: Scenario, tolerance: float = 0.0, probing: bool = False
 ) -> Search:
     """A probe is quicker than an estimate, but tells nothing of the slack, which a search from afar needs."""
-    start = max(1, grid.index_of(grid.base))
-    trial: Judge = partial(_probed, estimator) if probing else lambda each: fitting(estimator.without_worst_case(each))
+    start = max(1, grid.index_of(grid.origin or grid.base))
+    trial: Judge = partial(_probed, estimator) if probing else partial(_tried, estimator)
     return Search(partial(_attempt, grid, scenario, trial), start, grid.top, grid.power, tolerance, grid.periods)
 
 
+def _tried(estimator: Estimator, scenario: Scenario) -> Trial:
+    """A size that is too large is not replayed to its end. The slack is learnt from those that fit."""
+    probed = _probed(estimator, scenario)
+    return fitting(estimator.without_worst_case(scenario)) if probed.fits else probed
+
+
 def _probed(estimator: Estimator, scenario: Scenario) -> Trial:
-    fits, least_bytes, capacity = estimator.probe(scenario)
+    least_bytes, capacity, fits = estimator.probe(scenario)
     load = least_bytes / max(1, capacity or 0)
-    return Trial(fits, load, load)
+    return Trial(fits(), load, load)
 
 
 def _attempt(grid: Grid, scenario: Scenario, judge: Judge, index: int) -> Trial | None:

@@ -1,5 +1,6 @@
 """The sizes that advice can change, and the grid that a search walks for each."""
 
+from dataclasses import replace
 from fractions import Fraction
 from math import prod
 
@@ -44,15 +45,20 @@ def amount_of(size: Size) -> int:
 def grid_for(model: Model, scenario: Scenario, setting: str) -> Grid | None:
     """The finest grid on which the model runs. None where it runs at no size near its own."""
     require_size(model, setting)
-    graph = at_sizes(model, scenario)
-    base = getattr(graph.sizes, setting)
+    given = at_sizes(model, scenario).sizes
+    base = getattr(given, setting)
+    # Memory is not monotonic, so where a search starts decides what it finds. That must not be what was typed.
+    origin = 0 if setting == "image" else getattr(sizes(model), setting) or 1
+    most = model.largest_simulated(setting)
     if isinstance(model, LanguageModel):
-        return Grid(setting, base) if setting == "batch" else _of_positions(model, scenario, setting, graph.sizes)
+        grid = Grid(setting, base) if setting == "batch" else _of_positions(model, scenario, setting, given)
+        return replace(grid, origin=origin)
     if setting == "batch":
-        return Grid(setting, base, periods=_segment_periods(model.network(scenario), base))
+        periods = _segment_periods(model.network(with_setting(scenario, setting, origin)), origin)
+        return Grid(setting, base, periods=periods, most=most, origin=origin)
     for stride in _STRIDES:
         if any(_runs(model, with_setting(scenario, setting, size)) for size in _awkward_neighbours(base, stride)):
-            return Grid(setting, base, stride)
+            return Grid(setting, base, stride, most=most, origin=origin)
     return None
 
 
@@ -67,7 +73,7 @@ def _of_positions(model: LanguageModel, scenario: Scenario, setting: str, given:
 def grid_beyond(model: Model, scenario: Scenario, grid: Grid, index: int) -> Grid | None:
     """A coarser grid that goes on past the index at which this one seemed to end: a fine one may run by luck."""
     for stride in _STRIDES[_STRIDES.index(grid.stride) + 1 :]:
-        coarser = Grid(grid.setting, grid.base, stride, most=grid.most)
+        coarser = replace(grid, stride=stride)
         reached = coarser.index_of(grid.size_at(index))
         further = [reached + more for more in (1, 2, 3, 5, 8)]
         if further[-1] <= coarser.top and all(_runs(model, coarser.scenario_at(scenario, each)) for each in further):

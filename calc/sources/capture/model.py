@@ -14,7 +14,7 @@ from calc.network.draft import Draft
 from calc.network.layers import ParameterOrBuffer
 from calc.network.model import Model
 from calc.network.shapes import CannotRun, Input, Shapes, Sizes, TensorInfo, on_axes
-from calc.scenario import Scenario
+from calc.scenario import LARGEST_EXTENT, Scenario
 from calc.sources.capture.draft import draft_of
 from calc.sources.capture.file import to_onnx
 from calc.sources.capture.recording import AUTOCAST, FULL, HALF, ForwardPass, Recording, Result, evaluated
@@ -23,6 +23,8 @@ from calc.sources.capture.unrolling import unrolled
 _AXES = {"batch": ("batch",), "image": ("height", "width"), "sequence": ("sequence",)}  # of each size control
 _VOLUME = ("depth", "rows", "columns")
 MODES = {"train": "training", "infer": "evaluation"}
+
+_SEARCHED_CALLS = 20_000  # of a Python loop: about a second's simulation
 
 
 class CapturedModel(Model):
@@ -47,6 +49,11 @@ class CapturedModel(Model):
             Path(path).expanduser().write_bytes(to_onnx(self._recording))
         except OSError as error:
             raise Error(f"{path} can't be written: {error.strerror}. Check the folder and its permissions.") from None
+
+    def largest_simulated(self, size: str) -> int:
+        loops = [[each for each in program.repetitions if each.axis == size] for program in self._recording.programs]
+        calls = max(sum(each.stop - each.start for each in of_one) for of_one in loops)
+        return max(_SEARCHED_CALLS // calls, self._recording.example[size]) if calls else LARGEST_EXTENT
 
     def shapes(self, scenario: Scenario) -> Shapes:
         key = scenario.key("sizes"), scenario.mode, scenario.precision

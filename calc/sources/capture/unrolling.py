@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from calc.core.errors import Error
+from calc.network.shapes import CannotRun
 from calc.sources.capture.recording import ForwardPass, RecordedCall, Repetition, Result
 
 _MOST_STEPS = 500_000
@@ -67,7 +67,7 @@ class _Unroller:
         loops = [each for each in program.repetitions if each.axis == axis]
         self._loop_of = {index: loop for loop in loops for index in range(loop.start, loop.stop)}
         if len(self._loop_of) * count > _MOST_STEPS:
-            raise Error(f"The module loops over {axis} in Python, too often to simulate. Give a smaller {axis}.")
+            raise CannotRun(f"The module loops over {axis} in Python, too often to simulate. Give a smaller {axis}.")
         self._twin: dict[str, Result] = {}
         self._successor: dict[str, tuple[str, Repetition]] = {}
         for index, loop in self._loop_of.items():

@@ -3,7 +3,7 @@
 import streamlit as st
 
 from calc import advice
-from calc.advice.searches.limits import MARGIN
+from calc.advice.searches.limits import BOUNDS, MARGIN
 from calc.core.units import format_bytes
 from calc.scenario import SETTINGS
 from calc.ui import answers, display, faults, state, widgets
@@ -66,8 +66,8 @@ def _limit(limit: advice.Limit) -> None:
 
 
 def _remark(limit: advice.Limit) -> str:
-    if limit.bound_by == "model":
-        return "the model's own limit" if limit.largest else "the model runs at only one"
+    if limit.bound_by in BOUNDS:
+        return BOUNDS[limit.bound_by] if limit.largest else "the model runs at only one"
     return "with no margin left" if limit.largest else "however small"
 
 

@@ -83,10 +83,11 @@ class Training(Loop):
         return Optimizer(self.scenario.optimizer_used, self.process, self.strategy.optimised)
 
     def step(self) -> None:
-        for _ in range(min(self.scenario.accumulate, _MICRO_STEPS - 1)):
+        simulated = 2 if self.process.assumptions.worst_case else _MICRO_STEPS  # the worst case is only summed
+        for _ in range(min(self.scenario.accumulate, simulated - 1)):
             self.micro_step()
-        if self.scenario.accumulate >= _MICRO_STEPS:
-            with self.process.kernels.standing_for(self.scenario.accumulate - _MICRO_STEPS + 1):
+        if self.scenario.accumulate >= simulated:
+            with self.process.kernels.standing_for(self.scenario.accumulate - simulated + 1):
                 self.micro_step()
         self.process.enter(self.step_number, Phase.OPTIMIZER)
         self.optimizer.step()
