@@ -38,19 +38,9 @@ _HOMES = {
 }
 
 __all__ = [
-    "Error",
-    "Estimate",
-    "Model",
-    "Scenario",
-    "Verdict",
-    "capture",
-    "estimate",
-    "estimate_together",
-    "largest_batch",
-    "load",
-    "sizes",
-    "tensors",
-]
+    "Error", "Estimate", "Model", "Scenario", "Verdict", "capture", "estimate", "estimate_together", "largest_batch",
+    "load", "sizes", "tensors",
+]  # fmt: skip
 
 if not TYPE_CHECKING:  # or a misspelt name would pass the type checker
 

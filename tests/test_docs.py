@@ -2,21 +2,24 @@
 
 import io
 import json
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from textwrap import dedent
 
 import pytest
-import torch
 
-import calc
 import calibrate.cli
 from calc.cli import main
 from calc.graph import gallery
 from tests.advice import messages
 from tests.devices import profiles
+
+pytestmark = pytest.mark.frameworks
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -87,42 +90,12 @@ def test_each_command_of_calibrate(command, monkeypatch):
     assert calibrate_with(words if words[0] in ("show", "export", "import") else [*words, "--help"], monkeypatch) == 0
 
 
-class WithItsLoss(torch.nn.Conv2d):
-    def forward(self, images, targets):
-        return (super().forward(images).mean((2, 3)) - targets).square().mean()
-
-
-def users_variables(snippet):
-    """What a snippet takes from the program that it is pasted into, or from the file of ours that it goes in."""
-    if "torch.onnx.export" in snippet:
-        return {"model": torch.nn.Conv2d(3, 4, 3)}
-    if "input_ids" in snippet:
-        return {"model": calc.load(gallery()["BERT base"])}
-    if "model.export" in snippet:
-        import keras
-
-        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
-        model(torch.ones(2, 4))
-        return {"model": model}
-    if "Mismatch" in snippet:
-        from calc.sources.onnx.shapes.rules import neural
-
-        return vars(neural) | {"rule": lambda _: lambda function: function}
-    if "@rule" in snippet:
-        from calc.runtimes.pytorch.rules import elementwise
-
-        return vars(elementwise) | {"rule": lambda _: lambda function: function}
-    if "setting(" in snippet:
-        return vars(calc.scenario.fields).copy()
-    module, images, targets = WithItsLoss(3, 4, 3), torch.ones(2, 3, 16, 16), torch.ones(2, 4)
-    return {"model": calc.load("model.onnx"), "module": module, "images": images, "targets": targets}
-
-
 @pytest.mark.parametrize(("page", "place"), [(page, n) for page, each in SNIPPETS.items() for n in range(len(each))])
-def test_each_snippet(page, place, monkeypatch):
-    monkeypatch.setenv("KERAS_BACKEND", "torch")
-    monkeypatch.setenv("KERAS_HOME", "keras")
-    exec(SNIPPETS[page][place], {"calc": calc, "torch": torch} | users_variables(SNIPPETS[page][place]))
+def test_each_snippet(page, place):
+    env = os.environ | {"KERAS_BACKEND": "torch", "KERAS_HOME": "keras", "PYTHONPATH": str(ROOT)}
+    words = [sys.executable, "-m", "tests.snippets", SNIPPETS[page][place]]
+    finished = subprocess.run(words, env=env, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
 
 
 def test_each_link_leads_to_a_file_and_a_heading():

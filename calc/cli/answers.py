@@ -10,7 +10,8 @@ from calc.advice.searches.cards import by_size
 from calc.cli import inputs
 from calc.cli.documents import document
 from calc.cli.flags import Settings
-from calc.cli.terminal import draw, progress_bar, write, write_json
+from calc.cli.terminal import draw, write, write_json
+from calc.cli.waiting import progress_bar
 from calc.core.errors import Error, did_you_mean
 from calc.devices import cards
 from calc.engine.result import Estimate, Verdict
@@ -30,8 +31,7 @@ def form(**asked: bool) -> str:
 def estimate(
     names: Sequence[str], settings: Settings, samples: str | None, price: str | None, form: str, strict: bool
 ) -> int:
-    request = inputs.request_from(names, settings)
-    result = advice.estimate_beside(request.model, request.scenario, request.beside)
+    request, result = _estimated(names, settings)
     fields, extra = _estimate_document(result), list[Block]()
     if samples is not None:
         data = advice.dataset_memory(request.model, request.scenario, samples)
@@ -52,9 +52,9 @@ def estimate(
 
 
 def plan(names: Sequence[str], settings: Settings, quick: bool, form: str, strict: bool) -> int:
-    request = inputs.request_from(names, settings)
-    every_card = form != "text" or not request.scenario.gpu
     with progress_bar("Planning") as progress:
+        request = inputs.request_from(names, settings)
+        every_card = form != "text" or not request.scenario.gpu
         found = advice.plan(request.model, request.scenario, request.beside, progress, not quick, every_card)
     if form == "markdown":
         write(advice.report(names, found.estimate, found, request.beside).encode())
@@ -70,8 +70,7 @@ def layers(name: str, settings: Settings, depth: int | None, top: int | None, cs
         raise Error(f"--top can't be {top}. Give the number of rows to show.")
     if csv is not None and csv.lower() not in _TABLES:
         raise Error(f"There is no table {csv!r}.{did_you_mean(csv, _TABLES)} Give --csv weights or --csv activations.")
-    request = inputs.request_from([name], settings)
-    result = advice.estimate_beside(request.model, request.scenario, ())
+    _, result = _estimated([name], settings)
     whole = {title: build(result, depth) for title, build in _TABLES.items()}
     shown = {title: table.heaviest(top) if top else table for title, table in whole.items()}
     if csv is not None:
@@ -94,12 +93,11 @@ def gpus(
         reading = advice.carry_over(allocated, reserved, settings.get("gpu"), settings.get("budget"))
         _show(form, document(reading), [Bullets(reading.notes), *layout.of_comparison(reading)])
     elif names:
-        request = inputs.request_from(names, settings)
+        request, asked = _estimated(names, settings)
         with progress_bar("Trying each card") as progress:
             comparison = advice.compare_cards(request.model, request.scenario, request.beside, progress=progress)
         if fastest:
             comparison = comparison.fastest_first()
-        asked = advice.estimate_beside(request.model, request.scenario, request.beside)
         _show(form, document(comparison), [*layout.of_verdict(names, asked), *layout.of_comparison(comparison)])
     else:
         _refuse_without_model(settings)
@@ -126,8 +124,9 @@ def sweep(name: str, settings: Settings, setting: str, words: Sequence[str], for
 
 
 def explain(file: str | None, names: Sequence[str], settings: Settings, form: str) -> int:
-    request = _optional_job(names, settings)
-    diagnosis = advice.explain(inputs.pasted_from(file), *request)
+    request, pasted = _optional_job(names, settings), inputs.pasted_from(file)
+    with progress_bar("Reading"):
+        diagnosis = advice.explain(pasted, *request)
     if diagnosis.cause == "unknown":
         raise Error(f"{diagnosis.headline} {diagnosis.advice[0]}")
     _show(form, document(diagnosis), layout.of_diagnosis(diagnosis))
@@ -140,6 +139,12 @@ def extrapolate(setting: str, size: str, typed: Sequence[str], name: str | None,
     found = advice.anchor(readings, inputs.field_from(setting), *request).at(size)
     _show(form, document(found), layout.of_extrapolation(found))
     return 0
+
+
+def _estimated(names: Sequence[str], settings: Settings) -> tuple[inputs.Request, Estimate]:
+    with progress_bar("Estimating"):
+        request = inputs.request_from(names, settings)
+        return request, advice.estimate_beside(request.model, request.scenario, request.beside)
 
 
 def _optional_job(names: Sequence[str], settings: Settings) -> tuple[Model | None, Scenario | None, advice.Beside]:

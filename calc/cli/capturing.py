@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from calc import load
+from calc.cli.waiting import progress_bar
 from calc.core.errors import Error
 from calc.core.text import printable
 from calc.sources.capture.model import CapturedModel
@@ -14,9 +15,9 @@ from calc.sources.capture.model import CapturedModel
 
 def capture_to_file(target: str, shapes: Sequence[str], on_meta: bool, output: str) -> int:
     _check(Path(output).expanduser())
-    from calc.sources.capture.observing import capture, targets
+    with progress_bar("Capturing"), warnings.catch_warnings(record=True) as caught:
+        from calc.sources.capture.observing import capture, targets
 
-    with warnings.catch_warnings(record=True) as caught:
         module, arguments, keywords = targets.build(target, shapes, on_meta)
         model = capture(module, *arguments, **keywords)
     model.save(output)

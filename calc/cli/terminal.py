@@ -4,17 +4,13 @@ import json
 import os
 import sys
 import textwrap
-import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
-from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from calc import advice
 from calc.advice.reports.layout import Block, Bullets, Code, Grid, Heading, Paragraph
 from calc.core.text import printable
 from calc.engine.result import Verdict
@@ -22,7 +18,6 @@ from calc.scenario import SETTINGS
 
 _GAP = "  "
 _WIDEST_PROSE = 100
-_QUIET_SECONDS = 0.5
 _COLOURS: dict[str, str] = {Verdict.FITS: "green", Verdict.TIGHT: "yellow", Verdict.DOES_NOT_FIT: "red"}
 _TONES = {"strong": "bold", "aside": "dim"} | {verdict: f"bold {colour}" for verdict, colour in _COLOURS.items()}
 
@@ -55,25 +50,6 @@ def write(output: str | bytes) -> None:
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`: the exit code is still the verdict's
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-@contextmanager
-def progress_bar(title: str) -> Iterator[advice.Progress]:
-    """On standard error, and only for someone who is watching and has had to wait."""
-    console, began = Console(stderr=True), time.monotonic()
-    bar = Progress(TextColumn(title), BarColumn(), console=console, transient=True)
-    task = bar.add_task(title)
-
-    def advance(done: int, total: int) -> None:
-        bar.update(task, completed=done, total=total)
-        if console.is_interactive and time.monotonic() - began > _QUIET_SECONDS:
-            bar.start()
-
-    try:
-        yield advance
-    finally:
-        if bar.live.is_started:
-            bar.stop()
 
 
 def _has_content(block: Block) -> bool:

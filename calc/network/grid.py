@@ -1,7 +1,6 @@
 """A size as a row of whole steps, which a search can walk."""
 
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import TypeAlias
 
 from calc.core.dtypes import Shape
@@ -21,7 +20,6 @@ class Grid:
     setting: str
     base: Size
     stride: int = 1
-    periods: tuple[Fraction, ...] = ()  # in indices: how often each tensor outgrows its segment, where that is seldom
     most: int = LARGEST_EXTENT  # beyond which the model runs, but is of no use
     origin: int = 0  # the size that a search starts from, where that is not `base`
 

@@ -11,6 +11,7 @@ from calc.traces.repeats import Repeat
 
 _LONGEST_PERIOD = 8  # blocks: sliding-window layers alternate with global ones, up to five to one
 _LEAST_WORTH_IT = 0.2  # of the layers: stretching the trace costs about as much as simulating these
+_LEAST_OF_ONE = 0.02  # likewise for one run of blocks, which may fail to repeat and take the others with it
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class RepeatedBlocks:
 def find_repeated_blocks(whole: Architecture, shapes: Shapes) -> RepeatedBlocks | None:
     made_at = {name: index for index, layer in enumerate(whole.layers) for name in layer.outputs if name}
     repeats = [each for each in _repeats(whole, shapes, made_at) if _is_self_contained(whole, shapes, each)]
+    repeats = [each for each in repeats if len(each.left_out) > _LEAST_OF_ONE * len(whole.layers)]
     left_out = {index for each in repeats for index in each.left_out}
     if len(left_out) <= _LEAST_WORTH_IT * len(whole.layers) or whole.loop_bodies:
         return None

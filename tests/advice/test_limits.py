@@ -30,7 +30,7 @@ def fits(model, job, **changes):
 def test_the_largest_batch_fits_and_the_next_does_not(name, job, estimates):
     model = mlp(name) if "," in name else example(name)
     batch = calc.largest_batch(model, job)
-    assert 0 < len(estimates) <= 20
+    assert 0 < len(estimates) <= batch.bit_length() + 4
     assert fits(model, job, batch=batch)
     assert not fits(model, job, batch=batch + 1)
 
@@ -138,3 +138,15 @@ def test_it_says_so_when_no_card_fits():
     assert comparison.smallest is None
     assert comparison.sentence.startswith("No single card")
     assert {row.largest_batch for row in comparison.rows} == {0}
+
+
+@pytest.mark.parametrize("name", ["resnet50", "densenet121", "6400,100,1500"])
+def test_the_largest_batch_does_not_depend_on_the_one_that_was_typed(name):
+    model = calc.load(name)
+    jobs = (Scenario(mode="train", batch=batch, budget="3GiB") for batch in (None, 3, 11, 17, 700, 7000))
+    assert len({calc.largest_batch(model, job) for job in jobs}) == 1
+
+
+def test_trying_cards_until_one_fits_names_the_same_card(resnet):
+    job = Scenario(mode="train", batch=200, gpu="t4")
+    assert advice.plan(resnet, job, every_card=False).cards.sentence == advice.plan(resnet, job).cards.sentence

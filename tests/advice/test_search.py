@@ -65,5 +65,5 @@ def test_it_steps_over_sizes_too_small_to_run(answer, found):
 
 def test_a_good_guess_needs_two_trials():
     search = Search(lambda size: Trial(size <= 1000, size / 1000, size / 900), start=1, most=10**6, tolerance=0.02)
-    assert search.run_from(995) == 995
+    assert search.run_from(995, {}) == 995
     assert len(search.trials) == 2

@@ -1,6 +1,6 @@
 """How quickly estimates come, as ratios within one run. Needs the `sweep` extra.
 
-    python -m tests.tools.benchmark
+    python -m tests.tools.benchmark [PART...]
 
 Times are of the processor, the best of several. `benchmark_graph` has the figures for opening files.
 """
@@ -13,20 +13,38 @@ import sys
 import tracemalloc
 from functools import partial
 from itertools import count
+from pathlib import Path
 from statistics import mean
+from tempfile import TemporaryDirectory
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
 import calc
-from calc import advice
 from calc.devices.hardware import Hardware
 from calc.graph import example, gallery
 from tests.tools.benchmark_graph import seconds, stacked, traced_peak
 from tests.tools.zoo import ZOO
 from tests.traces import trace_of
 
+UNIT = "estimate resnet50 --mode train --gpu t4"
+COMMANDS = (
+    "plan {hybrid} --mode train --lora 16 --gpu a100-80gb",
+    "plan qwen3_32b --mode train --gpus 8 --strategy fsdp --accumulate 4 --gpu a100-80gb",
+    "fits --gpu rtx-4090",
+    "sweep llama3_3_70b batch 1..100+1 --mode train --lora 16 --gpu h200",
+)
+QWEN3_5_27B = {
+    "model_type": "qwen3_5", "dtype": "bfloat16", "tie_word_embeddings": False,
+    "text_config": {"model_type": "qwen3_5_text", "hidden_size": 5120, "intermediate_size": 17408,
+    "num_hidden_layers": 64, "num_attention_heads": 24, "num_key_value_heads": 4, "head_dim": 256,
+    "full_attention_interval": 4, "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48, "linear_value_head_dim": 128, "mamba_ssm_dtype": "float32",
+    "max_position_embeddings": 262144, "vocab_size": 248320}, "vision_config": {"depth": 27, "hidden_size": 1152,
+    "intermediate_size": 4304, "num_heads": 16, "num_position_embeddings": 2304, "out_hidden_size": 5120,
+    "patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2, "in_channels": 3},
+}  # fmt: skip
 JOBS = {
     "resnet50": {"batch": 32},
     "bert_base": {"batch": 8, "sequence": 512},
@@ -65,7 +83,7 @@ def at_new_batches(model, first, **fields):
 
 
 def ten_new_batches(name, batch, **sizes):
-    """Each one's time, on a model that has made one estimate. So it includes making the job's template."""
+    """Each one's time, on a model that has made one estimate."""
     model = example(name)
     calc.estimate(model, training(**sizes))
     estimate = at_new_batches(model, batch, **sizes)
@@ -73,7 +91,6 @@ def ten_new_batches(name, batch, **sizes):
 
 
 def against_mem_tracker():
-    """Returns MemTracker's time for the last model, the Llama."""
     for name, job in JOBS.items():
         times = min((ten_new_batches(name, **job) for _ in range(5)), key=sum)
         ours, theirs = mean(times), mem_tracker_seconds(name, **job)
@@ -82,38 +99,33 @@ def against_mem_tracker():
         search = seconds(lambda model=model, sizes=sizes: calc.largest_batch(model, training(**sizes)), 1)
         small, large = (at_new_batches(model, first, **sizes) for first in (1, 100_000))
         print(
-            f"{name}: {ours * 1000:.1f} ms (the first {times[0] * 1000:.0f}, the others {mean(times[1:]) * 1000:.1f}), "
+            f"{name}: {ours * 1000:.1f} ms, "
             f"MemTracker {theirs:.1f} s: {theirs / ours:.0f} times faster. "
             f"Largest batch: {search / ours:.1f} estimates' time. Batch 100,000 against 1: "
             f"{seconds(large) / seconds(small):.2f} times the time, "
             f"{traced_peak(large) / traced_peak(small):.2f} the memory"
         )
-    return theirs
 
 
-def planning(unit_seconds):
-    """The Llama's cards and remedies, each on a model that has made one estimate."""
-    job = {"sequence": 512, "batch": 8}
-    for title, work in (
-        ("Every card with its largest batch", lambda model: advice.compare_cards(model, training(**job))),
-        (
-            "Remedies",
-            lambda model: advice.remedies(model, calc.Scenario(mode="train", gpu="t4", sequence=512, batch=64)),
-        ),
-    ):
-        model = example("smollm2_135m")
-        calc.estimate(model, training(**job))
-        taken = seconds(partial(work, model), 1)
-        print(f"{title}: {taken:.1f} s, {unit_seconds / taken:.1f} times faster than MemTracker")
+def whole_command(line):
+    """Its processor time and its peak memory, with bytecode cached as in an installed package."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    words = [sys.executable, "-m", "calc.cli", *line.split()]
+    child = subprocess.Popen(words, env=environment, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    assert os.waitstatus_to_exitcode(status) in (0, 1), line
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
 
 
-def what_fits(unit_seconds):
-    """The whole command, in a process of its own."""
-    before = os.times()
-    subprocess.run([sys.executable, "-m", "calc.cli", "fits", "--gpu", "rtx-4090"], check=True, capture_output=True)
-    after = os.times()
-    taken = after.children_user + after.children_system - before.children_user - before.children_system
-    print(f"vramplan fits: {taken:.1f} s, {taken / unit_seconds:.2f} of MemTracker's time")
+def commands():
+    """Each in turns with the unit, the best of three."""
+    with TemporaryDirectory() as folder:
+        hybrid = Path(folder, "config.json")
+        hybrid.write_text(json.dumps(QWEN3_5_27B))
+        for line in COMMANDS:
+            runs = [(whole_command(UNIT)[0], *whole_command(line.format(hybrid=hybrid))) for _ in range(3)]
+            unit, taken, memory = map(min, zip(*runs, strict=True))
+            print(f"{line}: {taken:.1f} s, {taken / unit:.1f} units of {unit:.2f} s, {memory / 1e6:.0f} MB")
 
 
 def language_models():
@@ -172,10 +184,8 @@ def scaling():
 
 
 if __name__ == "__main__":
-    llama_seconds = against_mem_tracker()
-    planning(llama_seconds)
-    what_fits(llama_seconds)
-    language_models()
-    depth()
-    capturing()
-    scaling()
+    parts = {
+        each.__name__: each for each in (commands, against_mem_tracker, language_models, depth, capturing, scaling)
+    }
+    for name in sys.argv[1:] or parts:
+        parts[name]()

@@ -110,10 +110,11 @@ class _BatchSearches:
         room = max(1, capacity_of(result) - result.parts["context"])
         guess = None if exactly else self._expected(room)
         search = search_on(self._grid, self._estimator, scenario, 0 if exactly else TOLERANCE, probing=bool(guess))
+        known = {self._grid.index_of(self._grid.base): fitting(result)}
         if guess and self._is_like_the_last(room, guess):
             search.high = guess + 1
-            return search.run_from(guess, fitting(result))
-        batch = search.run_from(guess, fitting(result)) if guess else search.run()
+            return search.run_from(guess, known)
+        batch = search.run_from(guess, known) if guess else search.run()
         refused = search.trials.get(search.high)
         self._answers.append((room, batch))
         self._refused_bytes = (

@@ -76,7 +76,8 @@ def limit(model: Model, scenario: Scenario, setting: str, beside: Beside = ()) -
         return Limit(setting, None, None, "memory")
     # Memory can jump just past the limit, so the size keeps its distance as well as the bytes.
     most = ceil(index * (1 - MARGIN) ** (1 / grid.power)) if search.ended_by_memory else index
-    recommended = _recommended(grid, estimator, scenario, most, as_it_is=not search.ended_by_memory)
+    guess = min(most, search.reaching(1 - MARGIN))
+    recommended = _recommended(grid, estimator, scenario, most, guess, as_it_is=not search.ended_by_memory)
     bound_by = "simulation" if index == model.largest_simulated(setting) // grid.stride else "model"
     bound_by = "memory" if search.ended_by_memory else bound_by
     return Limit(setting, grid.size_at(index), recommended, bound_by)
@@ -87,13 +88,15 @@ def _of_one_size(only: Estimate, setting: str) -> Limit:
     return Limit(setting, size if fitting(only).fits else None, size if with_margin(only).fits else None, "model")
 
 
-def _recommended(grid: Grid, estimator: Estimator, scenario: Scenario, largest: int, as_it_is: bool) -> Size | None:
+def _recommended(
+    grid: Grid, estimator: Estimator, scenario: Scenario, largest: int, guess: int, as_it_is: bool
+) -> Size | None:
     if as_it_is and with_margin(estimator(grid.scenario_at(scenario, largest))).fits:
         return grid.size_at(largest)
     for steps in dict.fromkeys((grid.rounder(largest), grid)):
-        most = steps.index_of(grid.size_at(largest))
+        most, start = (steps.index_of(grid.size_at(each)) for each in (largest, guess))
         search = Search(
-            partial(_attempt, steps, scenario, lambda each: with_margin(estimator(each))), most, most, steps.power
+            partial(_attempt, steps, scenario, lambda each: with_margin(estimator(each))), start, most, steps.power
         )
         if index := search.run():
             return steps.size_at(index)
@@ -124,7 +127,7 @@ def search_on(
     """A probe is quicker than an estimate, but tells nothing of the slack, which a search from afar needs."""
     start = max(1, grid.index_of(grid.origin or grid.base))
     trial: Judge = partial(_probed, estimator) if probing else partial(_tried, estimator)
-    return Search(partial(_attempt, grid, scenario, trial), start, grid.top, grid.power, tolerance, grid.periods)
+    return Search(partial(_attempt, grid, scenario, trial), start, grid.top, grid.power, tolerance)
 
 
 def _tried(estimator: Estimator, scenario: Scenario) -> Trial:

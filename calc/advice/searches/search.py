@@ -5,9 +5,8 @@ and slack together fill the card and the size at which the tensors alone do. Bot
 stretch between them is bisected.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from fractions import Fraction
 from math import isqrt, log
 from typing import NamedTuple
 
@@ -17,8 +16,6 @@ _MOST_MISSES = 2  # such predictions, after which it only bisects
 _PATIENCE = 3  # trials in a row that move the same end, after which the least step starts to double
 _LEVEL = 1.005  # loads within this ratio differ by rounding only
 _PLATEAU = 1.05  # sizes at least this far apart, with a level load, show that the size doesn't set the peak
-_ALIKE = 0.25  # two rates of growth that differ by less are taken to have one cause
-_NARROW = 32  # sizes, which five bisections settle
 _BASELINE = 0.03  # of the capacity: two trials that are closer give a slope that is mostly rounding
 
 
@@ -42,7 +39,6 @@ class Search:
     most: int
     power: int = 1  # memory grows about as `size ** power`
     tolerance: float = 0.0  # of `high`: a gap that is narrow enough to stop at
-    periods: Sequence[Fraction] = ()  # where memory is a staircase: it steps up only past their multiples
     trials: dict[int, Trial] = field(default_factory=dict)
     low: int = 0
     high: int = field(init=False)
@@ -57,6 +53,12 @@ class Search:
     @property
     def ended_by_memory(self) -> bool:
         return self.high in self.trials
+
+    def reaching(self, load: float) -> int:
+        """About the size at which the trials that fit would have this load, slack and all."""
+        fitting = sorted((size, trial.most_load) for size, trial in self.trials.items() if trial.fits)
+        (first, least), (last, most) = fitting[0], fitting[-1]
+        return max(1, int(last - (most - load) * (last - first) / (most - least))) if most > max(least, load) else last
 
     def run(self) -> int:
         size = max(1, min(self.start, self.most))
@@ -73,16 +75,16 @@ class Search:
             aim = self._middle if misses >= _MOST_MISSES else self._predicted()
             step = 1 << max(0, abs(streak) - _PATIENCE)
             aim = max(aim, min(size + step, self._middle)) if rose else min(aim, max(size - step, self._middle))
-            size = self._on_an_edge(self._inside(aim))
+            size = self._inside(aim)
 
-    def run_from(self, guess: int, known: Trial | None = None) -> int:
+    def run_from(self, guess: int, known: Mapping[int, Trial]) -> int:
         """Step outwards from a guess that is better than interpolation, such as a similar card's answer.
 
-        `known` is the trial at `start`, which the answer then does not contradict.
+        The answer does not contradict the trials that are `known`.
         """
-        if known:
-            self.trials[self.start] = known
-            self.low, self.high = (self.start, self.high) if known.fits else (self.low, min(self.start, self.high))
+        for size, trial in known.items():
+            self.trials[size] = trial
+            self.low, self.high = (size, self.high) if trial.fits else (self.low, min(size, self.high))
         size, step = guess, max(1, int(guess * self.tolerance))
         while not self._done:
             size = self._inside(size)
@@ -122,8 +124,6 @@ class Search:
             return self._likely_ceiling()
         if stretch is None:
             return min(isqrt(self.low * self.high), farthest)
-        if filling := self._filling():
-            return filling
         first, last = max(stretch[0], self.low), min(stretch[1] + 1, self.high)
         if self.ended_by_memory and first >= self.high:  # the line says that `high` fits, so a jump lies before it
             return self._middle
@@ -147,18 +147,6 @@ class Search:
 
         return reach(trial.most_load), reach(trial.least_load)
 
-    def _filling(self) -> int | None:
-        """With few, large tensors the slack grows as smoothly as they do: follow the last two trials that fit."""
-        fitting = [each for each in self._off_plateau() if each[1].fits][-2:]
-        if len(fitting) < 2 or self.high - self.low <= _NARROW or not self.ended_by_memory:
-            return None
-        (before, earlier), (size, trial) = fitting
-        growth, least_growth = trial.most_load / earlier.most_load, trial.least_load / earlier.least_load
-        if growth <= 1 or abs((growth - 1) / max(least_growth - 1, 1e-12) - 1) >= _ALIKE:
-            return None
-        aim = size + (1 - trial.most_load) * (size - before) / (trial.most_load - earlier.most_load)
-        return int(aim) if aim < self.high - 1 and next(reversed(self.trials)) == size else None
-
     def _off_plateau(self) -> list[tuple[int, Trial]]:
         """Up to some size the peak is in the optimizer's step, whatever the size. Such trials give no slope."""
         trials = list(self.trials.items())
@@ -166,14 +154,6 @@ class Search:
         level = [size for size, trial in trials if trial.least_load <= floor * _LEVEL]
         is_plateau = len(level) > 1 and max(level) >= _PLATEAU * min(level)
         return [each for each in trials if each[0] not in level] if is_plateau else trials
-
-    def _on_an_edge(self, aim: int) -> int:
-        """The answer is the last size on some step, so the thousands of sizes within a step need no trial."""
-        edges = {int((aim // period + more) * period) for period in self.periods for more in (0, 1, 2)}
-        inside = [edge for edge in edges if self.low < edge < self.high]
-        if inside:
-            return min(inside, key=lambda edge: abs(edge - aim))
-        return self.low + 1 if self.low in edges else aim
 
     def _likely_ceiling(self) -> int:
         """The model's own limit, such as its number of positions, is usually a power of two."""

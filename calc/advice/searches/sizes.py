@@ -1,16 +1,13 @@
 """The sizes that advice can change, and the grid that a search walks for each."""
 
 from dataclasses import replace
-from fractions import Fraction
 from math import prod
 
-from calc.allocators.pytorch import OWN_SEGMENT_GRANULE
 from calc.core.dtypes import Shape
 from calc.core.errors import Error, did_you_mean
 from calc.core.units import format_shape
 from calc.network.grid import Grid, Size, growing_sides, with_setting
 from calc.network.model import Model, sizes
-from calc.network.network import Network
 from calc.network.shapes import Sizes
 from calc.runtimes.registry import at_sizes, runtime_for
 from calc.scenario import Scenario
@@ -54,8 +51,7 @@ def grid_for(model: Model, scenario: Scenario, setting: str) -> Grid | None:
         grid = Grid(setting, base) if setting == "batch" else _of_positions(model, scenario, setting, given)
         return replace(grid, origin=origin)
     if setting == "batch":
-        periods = _segment_periods(model.network(with_setting(scenario, setting, origin)), origin)
-        return Grid(setting, base, periods=periods, most=most, origin=origin)
+        return Grid(setting, base, most=most, origin=origin)
     for stride in _STRIDES:
         if any(_runs(model, with_setting(scenario, setting, size)) for size in _awkward_neighbours(base, stride)):
             return Grid(setting, base, stride, most=most, origin=origin)
@@ -79,16 +75,6 @@ def grid_beyond(model: Model, scenario: Scenario, grid: Grid, index: int) -> Gri
         if further[-1] <= coarser.top and all(_runs(model, coarser.scenario_at(scenario, each)) for each in further):
             return coarser
     return None
-
-
-def _segment_periods(network: Network, batch: int) -> tuple[Fraction, ...]:
-    """A small network takes batches in the millions, and its memory moves only when a tensor needs another 2 MiB."""
-    names = (*network.shapes.inputs, *(name for names in network.architecture.shaped_like for name in names if name))
-    widths = {prod(network.shapes.tensors[name].shape) // batch for name in names}
-    sample_bytes = {width * element for width in widths for element in (2, 4) if width} | {8}  # the last: a label
-    if sum(sample_bytes) > OWN_SEGMENT_GRANULE // 8:  # the steps would be only a few samples wide
-        return ()
-    return tuple(Fraction(OWN_SEGMENT_GRANULE, size) for size in sample_bytes)
 
 
 def _awkward_neighbours(base: Size, stride: int) -> list[Size]:

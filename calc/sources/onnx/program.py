@@ -105,4 +105,4 @@ class Pool:
             if self._room < 0:
                 info = replace(info, value=None)
         content = None if info.value is None else info.value.tobytes()
-        return self._known.setdefault((info.shape, info.dtype, info.exact, info.largest, content), info)
+        return self._known.setdefault((info.shape, info.dtype, info.exact, info.borrowed, info.largest, content), info)

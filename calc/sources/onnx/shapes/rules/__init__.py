@@ -16,16 +16,6 @@ from calc.sources.onnx.shapes.rules import (
 from calc.sources.onnx.shapes.rules.call import RULES, Mismatch, NodeCall, Unknown, ValueNeeded
 
 __all__ = [
-    "RULES",
-    "Mismatch",
-    "NodeCall",
-    "Unknown",
-    "ValueNeeded",
-    "data_dependent",
-    "elementwise",
-    "indexing",
-    "layout",
-    "neural",
-    "runtime_layouts",
-    "sequences",
+    "RULES", "Mismatch", "NodeCall", "Unknown", "ValueNeeded", "data_dependent", "elementwise", "indexing", "layout",
+    "neural", "runtime_layouts", "sequences",
 ]  # fmt: skip
