@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from calc import advice as advice
     from calc import graph as graph
     from calc import tables as tables
-    from calc.advice.searches.limits import largest_batch
+    from calc.advice.searches.limits import largest_batch, recommended_batch
     from calc.engine.result import Estimate, Verdict
     from calc.estimation import estimate, estimate_together
     from calc.graph import load
@@ -33,13 +33,14 @@ _HOMES = {
     "estimate_together": "calc.estimation",
     "largest_batch": "calc.advice.searches.limits",
     "load": "calc.graph",
+    "recommended_batch": "calc.advice.searches.limits",
     "sizes": "calc.network.model",
     "tensors": "calc.runtimes.registry",
 }
 
 __all__ = [
     "Error", "Estimate", "Model", "Scenario", "Verdict", "capture", "estimate", "estimate_together", "largest_batch",
-    "load", "sizes", "tensors",
+    "load", "recommended_batch", "sizes", "tensors",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # or a misspelt name would pass the type checker

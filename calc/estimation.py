@@ -13,7 +13,7 @@ from calc.core.text import in_a_row
 from calc.core.units import format_bytes, parse_version
 from calc.devices import HOST, Card, Correction, correction_for, find_card
 from calc.devices.hardware import Hardware
-from calc.engine.evaluation import Placement, Probe, evaluate, probe, widened
+from calc.engine.evaluation import Placement, Probe, evaluate, probe, with_upper_end
 from calc.engine.result import Estimate, Verdict
 from calc.engine.serving import Deployment, evaluate_server
 from calc.network.model import Model
@@ -111,14 +111,15 @@ def _estimate(jobs: Sequence[Job], placement: Placement, when: WorstCase) -> Est
         notes = [*first.shapes.notes, *deployment.notes, *_card_notes(first.scenario, card)]
         return evaluate_server(replace(deployment, notes=tuple(notes)), placement, first.scenario)
     traces = [_trace(job, placement) for job in jobs]
-    result = evaluate(_in_one_process(jobs, traces, placement), placement, first.scenario, first.model.replayed)
+    whole = _in_one_process(jobs, traces, placement)
+    result = evaluate(whole, placement, first.scenario, first.model.replayed)
     notes = [*(note for job in jobs for note in job.shapes.notes), *result.notes]
     notes += [note for job, each in zip(jobs, traces, strict=True) for note in job.model.remedies_for(each.notes)]
     notes += (note for job in jobs for note in (*_card_notes(job.scenario, card), *_framework(job).notes(job)))
-    is_wanted = when == WorstCase.ALWAYS or (when == WorstCase.IF_IT_FITS and result.verdict == Verdict.FITS)
+    is_wanted = when == WorstCase.ALWAYS or (when == WorstCase.IF_IT_FITS and result.fits)
     if placement.correction.has_range and is_wanted:
         more = sum(_worst_case_bytes(job, each, placement) for job, each in zip(jobs, traces, strict=True))
-        result = widened(result, placement.correction, more)
+        result = with_upper_end(result, whole, placement, more, first.model.replayed)
         if assumptions := list(dict.fromkeys(each for trace in traces for each in trace.assumptions)):
             notes.append(Note(f"The upper end of the range allows for {in_a_row(assumptions)}."))
     return replace(result, notes=tuple(dict.fromkeys(notes)))

@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TypeVar
 
 from calc.devices import Correction
-from calc.devices.kernels.workspace import Workspaces
+from calc.devices.correction import no_workspace
+from calc.devices.kernels.workspace import shipped_rules
 from calc.devices.profiles.measured_rates import impossibilities
+from calc.devices.profiles.measured_spaces import MeasuredWorkspaces
 from calc.devices.profiles.profile import Profile
-from calc.devices.profiles.records import MeasuredConvolution, MeasuredRecurrence, Run, StoredRule, TimedKernel
+from calc.devices.profiles.records import MeasuredConvolution, MeasuredRecurrence, Run, TimedKernel
 from calc.devices.profiles.store import save, writing
 from calibrate.children import ChildFailed, Children
 from calibrate.fit import FEWEST_MODELS, fit
@@ -19,7 +21,6 @@ from calibrate.instruments import CardInstrument, Instrument, Unusable, instrume
 from calibrate.plan import Planner
 from calibrate.probes import probe_batches, recurrent_batches
 from calibrate.targets import Target
-from calibrate.workspace_fit import fit_rules
 
 log = logging.getLogger(__name__)
 
@@ -92,14 +93,14 @@ class Calibration:
         convolutions: list[MeasuredConvolution],
         recurrences: list[MeasuredRecurrence],
     ) -> Iterator[Profile | Failure]:
-        rules = fit_rules(call for convolution in convolutions for call in convolution.calls())
+        card, timings = self.target.device.card(), self._timings(instrument)
+        shipped = no_workspace if self.target.on_host else shipped_rules(card.compute_capability)
         workspaces = Correction(
             "workspaces",
-            workspace=Workspaces(rules),
+            workspace=MeasuredWorkspaces(convolutions, shipped),
             torch_version=self.target.python.version("torch"),
             on_host=self.target.on_host,
         )
-        card, timings = self.target.device.card(), self._timings(instrument)
         planner = Planner(card, instrument.free_bytes, workspaces, self.quick)
         for allocator in allocators:
             workloads = planner.workloads(allocator)
@@ -114,7 +115,6 @@ class Calibration:
                 allocator=allocator,
                 software=self.target.software(allocator) | instrument.libraries,
                 modes=modes,
-                workspace_rules=tuple(StoredRule(**asdict(rule)) for rule in rules),
                 runs=tuple(judged),
                 convolutions=tuple(convolutions),
                 recurrences=tuple(recurrences),

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
+from math import copysign
 from statistics import median
 
 from calc.devices import Card, Correction
-from calc.devices.defaults import default_correction, simulation_margin
+from calc.devices.correction import Margin
+from calc.devices.defaults import default_correction, shipped, simulation_margin
 from calc.devices.lookup import as_listed
 from calc.devices.profiles.records import JudgedRun, Run, StoredMargin, Terms
 from calibrate.graphs import predict
@@ -21,6 +23,7 @@ class Observation:
     run: Run
     simulated_bytes: int  # what the factor applies to: the reserved peak, or on the host the allocated one
     before_bytes: int
+    scratch_margin_bytes: int = 0  # what every range on a GPU allows for another engine of cuDNN's
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,8 @@ def fit(
     modes, judged = {}, []
     for mode in dict.fromkeys(run.mode for run in runs):
         points = [_point(run, card, allocator, workspaces) for run in runs if run.mode == mode]
-        modes[mode], after = fit_points(points, simulation_margin(allocator))
+        least_margin = max(simulation_margin(allocator), shipped().margin_of_reserved[mode])
+        modes[mode], after = fit_points(points, least_margin)
         judged += [
             JudgedRun(**point.run.model_dump(), before_bytes=point.before_bytes, after_bytes=predicted)
             for point, predicted in zip(points, after, strict=True)
@@ -56,7 +60,8 @@ def fit_points(points: Sequence[Observation], least_margin: float) -> tuple[Term
     for line, point in zip(lines, points, strict=True):
         context = _context(point.run)
         context_misses.append(0 if context is None else context - line.context_bytes)
-        factor_misses.append((point.run.process_bytes - line.at(point) - context_misses[-1]) / point.simulated_bytes)
+        miss = point.run.process_bytes - line.at(point) - context_misses[-1]
+        factor_misses.append(copysign(max(abs(miss) - point.scratch_margin_bytes, 0), miss) / point.simulated_bytes)
 
     def margin(sign: int) -> StoredMargin:
         of_reserved = max(least_margin, *(sign * miss for miss in factor_misses))
@@ -89,7 +94,8 @@ def _point(run: Run, card: Card, allocator: str, workspaces: Correction) -> Obse
     workload = Workload(run.model, run.mode, run.precision, run.batch, allocator)
     default = default_correction(as_listed(card), allocator, run.mode)
     before = predict(workload, card, replace(default, capacity_bytes=None, torch_version=workspaces.torch_version))
-    return Observation(run, predict(workload, card, workspaces).process_bytes, before.process_bytes)
+    bare = predict(workload, card, replace(workspaces, below=Margin(of_scratch=default.below.of_scratch)))
+    return Observation(run, bare.process_bytes, before.process_bytes, bare.process_bytes - bare.low_bytes)
 
 
 def _context(run: Run) -> int | None:

@@ -80,8 +80,32 @@ class Bottleneck(nn.Module):
         return output
 
 
-def convolution(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, groups: int = 1) -> list[nn.Module]:
-    layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+class SqueezeExcitation(nn.Module):
+    """Its 1×1 convolutions see one pixel, so their weights are their largest tensors."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        squeeze, excite = nn.Conv2d(width, width // 4, 1), nn.Conv2d(width // 4, width, 1)
+        self.gate = nn.Sequential(nn.AdaptiveAvgPool2d(1), squeeze, nn.ReLU(inplace=True), excite, nn.Sigmoid())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.mul(x, self.gate(x))
+
+
+class Recurrent(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.layers = nn.LSTM(width, width, 2, batch_first=True, bidirectional=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.layers(x)[0]
+        return output
+
+
+def convolution(
+    inputs: int, outputs: int, kernel: int = 3, stride: int = 1, groups: int = 1, dilation: int = 1
+) -> list[nn.Module]:
+    layer = nn.Conv2d(inputs, outputs, kernel, stride, dilation * (kernel // 2), dilation, groups, bias=False)
     return [layer, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
 
 
@@ -105,13 +129,14 @@ def plain_cnn() -> nn.Module:
 
 
 def residual_cnn() -> nn.Module:
-    def bottleneck(width: int) -> nn.Module:
+    def bottleneck(width: int, groups: int) -> nn.Module:
         narrow = width // 4
-        return Residual(*convolution(width, narrow, 1), *convolution(narrow, narrow), *convolution(narrow, width, 1))
+        middle = [*convolution(narrow, narrow, groups=groups), SqueezeExcitation(narrow)]
+        return Residual(*convolution(width, narrow, 1), *middle, *convolution(narrow, width, 1))
 
     layers = convolution(3, 48, 7, stride=2)
     for inputs, outputs in pairwise((48, 192, 384, 768)):
-        layers += [*convolution(inputs, outputs, stride=2), bottleneck(outputs), bottleneck(outputs)]
+        layers += [*convolution(inputs, outputs, stride=2), bottleneck(outputs, 1), bottleneck(outputs, 3)]
     return nn.Sequential(*layers, *classifier(768))
 
 
@@ -119,11 +144,11 @@ def depthwise_cnn() -> nn.Module:
     def inverted(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.Module]:
         wide = 4 * inputs
         depthwise = convolution(wide, wide, kernel, stride, groups=wide)
-        return [*convolution(inputs, wide, 1), *depthwise, *convolution(wide, outputs, 1)]
+        return [*convolution(inputs, wide, 1), *depthwise, SqueezeExcitation(wide), *convolution(wide, outputs, 1)]
 
     layers = convolution(3, 24, stride=2)
     for inputs, outputs in pairwise((24, 40, 80, 160)):
-        layers += [*inverted(inputs, outputs, 3, 2), Residual(*inverted(outputs, outputs, 5, 1))]
+        layers += [*inverted(inputs, outputs, 3, 2), Residual(*inverted(outputs, outputs, 7, 1))]
     return nn.Sequential(*layers, *classifier(160))
 
 
@@ -131,7 +156,7 @@ def unet() -> nn.Module:
     def level(width: int, depth: int) -> list[nn.Module]:
         """Takes and returns `width` channels."""
         if not depth:
-            return convolution(width, width)
+            return convolution(width, width, dilation=2)
         down = [nn.MaxPool2d(2), *convolution(width, 2 * width)]
         up = nn.ConvTranspose2d(2 * width, width, 2, stride=2)
         return [Skip(*down, *level(2 * width, depth - 1), up), *convolution(2 * width, width)]
@@ -178,6 +203,23 @@ def vgg11() -> nn.Module:
     return nn.Sequential(*layers, *classifier(512))
 
 
+def regnet() -> nn.Module:
+    """Grouped convolutions and squeeze-and-excitation, as in RegNetY."""
+
+    def block(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
+        grouped = [*convolution(outputs, outputs, 3, stride, groups=outputs // 16), SqueezeExcitation(outputs)]
+        return [*convolution(inputs, outputs, 1), *grouped, *convolution(outputs, outputs, 1)]
+
+    layers = convolution(3, 32, stride=2)
+    for inputs, outputs in pairwise((32, 64, 144, 320, 784)):
+        layers += [*block(inputs, outputs, 2), Residual(*block(outputs, outputs, 1))]
+    return nn.Sequential(*layers, *classifier(784))
+
+
+def lstm() -> nn.Module:
+    return nn.Sequential(nn.Embedding(VOCABULARY, 320), Recurrent(320), nn.Linear(640, CLASSES))
+
+
 def vit() -> nn.Module:
     body = nn.Sequential(Patches(640, 16), blocks(640, 6, causal=False))
     return nn.Sequential(body, nn.LayerNorm(640), FirstToken(), nn.Linear(640, CLASSES))
@@ -197,6 +239,8 @@ BUILDERS: dict[str, Callable[[], nn.Module]] = {
     "decoder": decoder,
     "resnet50": resnet50,
     "vgg11": vgg11,
+    "regnet": regnet,
     "vit": vit,
     "gpt": gpt,
+    "lstm": lstm,
 }

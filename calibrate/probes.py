@@ -99,7 +99,7 @@ def _family(group: Group, stage: Stage, kernel: Kernel, element_bytes: int, tens
     channels, side = stage
     groups = {"grouped": channels // _CHANNELS_PER_GROUP, "depthwise": channels}.get(group.grouping, 1)
     widths = {
-        "stem": (32, 64, 64 * kernel[1]),
+        "stem": (16, 32, 64 * kernel[1]),
         "depthwise": (channels,),
     }.get(group.grouping, (channels // 2, channels, channels * (4 if kernel[0] == 1 else 2)))
     form = group.dimensions, group.channels_last, group.transposed

@@ -31,8 +31,10 @@ HELD_OUT = {
     for reference in (
         Reference("resnet50", image=(224, 224)),
         Reference("vgg11", image=(224, 224)),
+        Reference("regnet", image=(224, 224)),
         Reference("vit", image=(224, 224)),
         Reference("gpt", sequence=512),
+        Reference("lstm", sequence=128),
     )
 }
 JOBS = REFERENCES | HELD_OUT

@@ -42,10 +42,9 @@ def show_profile(profile: Profile, out: Console) -> None:
     out.print(runs, soft_wrap=False)
     for mode, terms in profile.modes.items():
         fixed = "base" if device.kind == "cpu" else "context"
-        out.print(
-            f"{mode}: {fixed} {format_bytes(terms.context_bytes)}, factor {terms.factor:.3f}, "
-            f"range from {_margin(terms.below)} below to {_margin(terms.above)} above"
-        )
+        reach = f"range from {_margin(terms.below)} below to {_margin(terms.above)} above"
+        reach = "the shipped range" if profile.had_own_rules else reach
+        out.print(f"{mode}: {fixed} {format_bytes(terms.context_bytes)}, factor {terms.factor:.3f}, {reach}")
     if sizes := [size for convolution in profile.convolutions for size in convolution.workspace_bytes.values()]:
         out.print(f"workspaces: {len(sizes):,} measured, the largest {format_bytes(max(sizes))}")
     if cells := sorted({recurrence.cell for recurrence in profile.recurrences}):

@@ -114,9 +114,15 @@ def test_a_job_can_fit_in_less_than_it_would_reserve_if_free_to():
 def test_the_verdict_follows_the_range():
     free = estimate("resnet50", mode="train", batch=32)
     assert (free.fits, free.verdict) == (None, None)
-    budgets = {"fits": free.high_bytes, "tight": free.process_bytes, "does not fit": free.allocated_bytes}
-    for verdict, budget in budgets.items():
-        assert estimate("resnet50", mode="train", batch=32, budget=budget).verdict == verdict
+    job = {"mode": "train", "batch": 32, "precision": "fp32"}
+    budgets = range(free.high_bytes, free.allocated_bytes - 64 * MIB, -64 * MIB)
+    found = [estimate("resnet50", **job, budget=budget) for budget in budgets]
+    assert (found[0].verdict, found[-1].verdict) == ("fits", "does not fit")
+    assert "tight" in {each.verdict for each in found}
+    for each in found:
+        assert (each.verdict == "fits") == (each.fits and each.high_bytes <= each.capacity_bytes)
+    # A full card gives up its cache and its workspaces, so it needs less than the top of a roomy card's range.
+    assert found[1].verdict == "fits"
 
 
 def test_memory_that_others_hold_comes_off_the_card():

@@ -22,7 +22,7 @@ from calc.advice.reports.wording import (
 )
 from calc.advice.searches.cards import CardComparison, CardRow, compare_cards
 from calc.advice.searches.frontier import Edge, frontier
-from calc.advice.searches.limits import Limit, largest_batch, limit
+from calc.advice.searches.limits import Limit, largest_batch, limit, recommended_batch
 from calc.advice.searches.sizes import adjustable_sizes, amount_of, format_size
 from calc.advice.searches.sweeps import Sweep, SweepPoint, difference, sweep
 from calc.network.grid import Size
@@ -33,5 +33,6 @@ __all__ = [
     "Remedies", "Remedy", "Size", "Sweep", "SweepPoint", "Way", "adjustable_sizes", "amount_of", "anchor",
     "carry_over", "command", "compare_cards", "dataset_memory", "describe", "difference", "epoch", "estimate_beside",
     "explain", "fits", "format_size", "frontier", "headroom_bytes", "largest_batch", "largest_tensor_sentence",
-    "limit", "peak_sentence", "plan", "remedies", "report", "sweep", "time_sentence", "verdict_sentence",
+    "limit", "peak_sentence", "plan", "recommended_batch", "remedies", "report", "sweep", "time_sentence",
+    "verdict_sentence",
 ]  # fmt: skip

@@ -19,10 +19,19 @@ class Ledger:
         for number, stream in columns.streams.items():
             streams[number] = stream
         self.sizes, self.streams, self.copies = requests.sizes, streams, requests.copies
-        self.optional = columns.optional
+        self.optional, self._workspaces = columns.optional, columns.workspaces
+        self.given_up: set[int] = set()  # of those
         self.live: list[Any] = [None] * (count * self.copies)
         self.changes: list[int] = []  # in the allocated bytes, by each event so far
         self.levels = {0: 0}  # the reserved bytes, by the events that changed them
+
+    def give_up(self, row: int) -> None:
+        """PyTorch moves on to cuDNN's next plan, and keeps that for every call of this shape.
+
+        The next plan that is much smaller needs almost nothing for most shapes, and some plan always does.
+        """
+        call = self._workspaces.get(row)
+        self.given_up |= {row, *(each for each in self.optional if call and self._workspaces.get(each) == call)}
 
 
 class Allocator(ABC, Generic[Handle]):
@@ -41,6 +50,10 @@ class Allocator(ABC, Generic[Handle]):
     def release(self) -> None:
         """Give what is unused back to the device."""
 
+    def give_up(self, row: int, ledger: Ledger) -> None:
+        """An optional buffer did not fit."""
+        ledger.give_up(row)
+
     def run(self, events: Sequence[int], ledger: Ledger) -> bool:
         """False where it runs out of memory."""
         live, changes = ledger.live, ledger.changes
@@ -48,9 +61,12 @@ class Allocator(ABC, Generic[Handle]):
             reserved = self.reserved
             if event >= 0:
                 row = event % len(ledger.sizes)
-                block = live[event] = self.allocate(ledger.sizes[row], ledger.streams[row])
-                if not block and row not in ledger.optional:
-                    return False
+                wanted = row not in ledger.given_up
+                block = live[event] = self.allocate(ledger.sizes[row], ledger.streams[row]) if wanted else None
+                if wanted and not block:
+                    if row not in ledger.optional:
+                        return False
+                    self.give_up(row, ledger)
                 changes.append(block[0] if block else 0)
             elif block := live[~event]:
                 self.free(block)

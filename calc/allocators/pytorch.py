@@ -98,6 +98,13 @@ class CachingAllocator(BestFit):
                 changes.append(0)
         return True
 
+    def give_up(self, row: int, ledger: Ledger) -> None:
+        """No block and no card is large enough for these from now on, so `run` leaves them to the plain loop."""
+        super().give_up(row, ledger)
+        never, rows = self._request(2 * int(self.capacity) + 1, 0), len(ledger.sizes)
+        for each in ledger.given_up:
+            self._requests[each::rows] = [never] * ledger.copies
+
     def grow(self, size: int, pool: Pool) -> bool:
         if not self._has_room(size):
             self.release()

@@ -149,7 +149,9 @@ def _best_correction(card: Card, allocator: str, mode: str, store: StoredProfile
     own = [profile for profile in profiles if profile.allocator == allocator and mode in profile.modes]
     rates = next((profile.rates for profile in profiles if profile.rates), None)  # whatever its fit of memory is worth
     if profile := next((profile for profile in own if profile.used), None):
-        return replace(_calibrated(profile, card, mode), rates=rates)
+        from calc.devices.profiles.calibrated import calibrated  # pydantic, which only stored profiles need
+
+        return replace(calibrated(profile, card, mode), rates=rates)
     reasons = [problem.text for problem in store.problems if _is_about(problem.path.name, card)]
     reasons += [_unused(each) for each in _implausible(store) if matches(each.device.name, [card])][:1]
     if own:
@@ -168,21 +170,3 @@ def _unused(profile: Profile) -> str:
 
 def _is_about(file_name: str, card: Card) -> bool:
     return bool(matches(file_name.partition(".")[0], [card]))
-
-
-def _calibrated(profile: Profile, card: Card, mode: str) -> Correction:
-    terms = profile.modes[mode]
-    borrowed = card.id == HOST and profile.device.uuid != platform.node()
-    return Correction(
-        f"calibrated on {profile.measured.date()} ({profile.device.name}, {profile.allocator})",
-        card.usable_bytes,
-        terms.context_bytes,
-        terms.factor,
-        profile.workspaces,
-        terms.below.margin(),
-        terms.above.margin(),
-        notes=(Note(f"Host memory was calibrated on another machine, {profile.device.uuid}.", guess=True),) * borrowed,
-        torch_version=profile.software.get("torch"),
-        on_host=card.id == HOST,
-        recurrent_space=profile.recurrent_spaces,
-    )

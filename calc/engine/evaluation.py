@@ -14,6 +14,8 @@ from calc.core.notes import Note
 from calc.core.units import MIB, format_bytes
 from calc.devices import HOST, Card, Convolution, Correction
 from calc.devices.hardware import Hardware
+from calc.devices.kernels.attention import CudnnAttention
+from calc.devices.kernels.experts import ExpertCopies
 from calc.devices.kernels.rates import listed_rates
 from calc.devices.kernels.recurrence import Recurrence
 from calc.devices.kernels.reduction import Reduction
@@ -53,6 +55,16 @@ class Placement(NamedTuple):
         allocator = "host" if correction.on_host else str(scenario.allocator)
         return cls(card, correction, allocator, workspace_sizes(card, correction), capacity, room, tuple(notes))
 
+    def running(self, trace: Trace) -> "Placement":
+        """With the context of the libraries that it calls, and what is to be said of its workspaces."""
+        correction, room = self.correction, self.room_bytes
+        spared, note = correction.spared_bytes(trace.libraries), correction.workspace_note
+        return self._replace(
+            correction=replace(correction, context_bytes=correction.context_bytes - spared),
+            room_bytes=None if room is None else room + int(spared / correction.factor),
+            notes=(*self.notes, note) if note and trace.convolutions else self.notes,
+        )
+
 
 class Probe(NamedTuple):
     """Less than an estimate, and quicker."""
@@ -67,12 +79,14 @@ class Probe(NamedTuple):
 
 
 def probe(trace: Trace, placement: Placement, memo: Memo[Replays] | None = None) -> Probe:
+    placement = placement.running(trace)
     devices = _replays(trace, placement.allocator, placement.size_of, memo)
     least = placement.correction.context_bytes + max(each.requests.most_required for each in devices)
     return Probe(least, placement.capacity_bytes, lambda: all(each.fitting(placement.room_bytes) for each in devices))
 
 
 def evaluate(trace: Trace, placement: Placement, scenario: Scenario, memo: Memo[Replays] | None = None) -> Estimate:
+    placement = placement.running(trace)
     card, correction, capacity = placement.card, placement.correction, placement.capacity_bytes
     context = correction.context_bytes
     histories, within_room = _histories(trace, placement, memo)
@@ -113,11 +127,21 @@ def _histories(trace: Trace, placement: Placement, memo: Memo[Replays] | None) -
     return [within or each.under(None) for each, within in zip(devices, fitting, strict=True)], all(fitting)
 
 
-def widened(result: Estimate, correction: Correction, more_bytes: int) -> Estimate:
-    """With an upper end that allows for so many more bytes to be reserved."""
-    before, after = (correction.range(result.reserved_bytes + more, ())[1] for more in (0, more_bytes))
-    high = result.high_bytes + after - before
-    return replace(result, high_bytes=high, verdict=_verdict(result.fits, high, result.capacity_bytes))
+def with_upper_end(
+    result: Estimate, trace: Trace, placement: Placement, more_bytes: int, memo: Memo[Replays] | None = None
+) -> Estimate:
+    """The final upper end and verdict, where wrong guesses could cost so many more bytes.
+
+    The range is for a card with room to spare. A full one empties its cache and does without workspaces, so a job
+    whose range passes the capacity is still safe if it also runs in less, by the margin for a full card.
+    """
+    _, correction, allocator, size_of, capacity, room, _ = placement.running(trace)
+    high = correction.range(result.reserved_bytes + more_bytes, trace.convolutions)[1]
+    if result.fits and capacity and room and high > capacity and correction.when_full:
+        less = room - more_bytes - correction.when_full.bytes_for(room, 0)
+        if all(each.fitting(less) for each in _replays(trace, allocator, size_of, memo)):
+            high = capacity
+    return replace(result, high_bytes=high, verdict=_verdict(result.fits, high, capacity))
 
 
 def _verdict(fits: bool | None, high_bytes: int, capacity_bytes: int | None) -> Verdict | None:
@@ -131,13 +155,21 @@ def workspace_sizes(card: Card | None, correction: Correction) -> Callable[[Work
 
 
 def _workspace_bytes(hardware: Hardware, correction: Correction, workspace: Workspace) -> int:
-    if isinstance(workspace, Convolution):
-        return correction.workspace(workspace)
-    if isinstance(workspace, Recurrence):
-        return correction.recurrent_space(workspace)
-    if isinstance(workspace, PerMultiprocessor):
-        return workspace.size * hardware.multiprocessors
-    return workspace.bytes_on(hardware) if isinstance(workspace, Reduction) else hardware.cublas_workspace
+    match workspace:
+        case Convolution():
+            return correction.workspace(workspace)
+        case Recurrence() if correction.recurrent_space:
+            return correction.recurrent_space(workspace)
+        case Recurrence() | Reduction():
+            return workspace.bytes_on(hardware)
+        case CudnnAttention():
+            return workspace.workspace_bytes
+        case ExpertCopies():
+            return workspace.bytes_on(hardware, correction.bandwidth)
+        case PerMultiprocessor():
+            return workspace.size * hardware.multiprocessors
+        case _:
+            return hardware.cublas_workspace
 
 
 def _replays(

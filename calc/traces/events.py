@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, TypeAlias
 
+from calc.devices.kernels.attention import CudnnAttention
 from calc.devices.kernels.convolution import Convolution
+from calc.devices.kernels.experts import ExpertCopies
 from calc.devices.kernels.recurrence import Recurrence
 from calc.devices.kernels.reduction import Reduction
 
@@ -49,7 +51,7 @@ class PerMultiprocessor(NamedTuple):
 
 
 # A request whose size depends on the card.
-Workspace: TypeAlias = Convolution | Recurrence | Reduction | Cublas | PerMultiprocessor
+Workspace: TypeAlias = Convolution | Recurrence | CudnnAttention | ExpertCopies | Reduction | Cublas | PerMultiprocessor
 
 
 @dataclass(slots=True, eq=False)

@@ -5,11 +5,22 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from calc.core.notes import Note
+from calc.devices.correction import Library
 from calc.devices.hardware import Feature, Hardware
+from calc.devices.kernels.attention import CudnnAttention
 from calc.devices.kernels.convolution import Convolution
+from calc.devices.kernels.recurrence import Recurrence
+from calc.traces.events import Cublas
 from calc.traces.kernels import Kernels
 from calc.traces.requests import DeviceTrace
 from calc.traces.rows import LayerRun, WeightRow
+
+_LIBRARIES: Mapping[type, Library] = {
+    Cublas: "cublas",
+    Convolution: "cudnn",
+    CudnnAttention: "cudnn",
+    Recurrence: "cudnn",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +41,12 @@ class Trace:
 
     def suits(self, hardware: Hardware) -> bool:
         return all(hardware.has(feature) == answer for feature, answer in self.decisions.items())
+
+    @cached_property
+    def libraries(self) -> set[Library]:
+        """Those that it calls, as their workspaces show."""
+        kinds = {type(each) for device in self.devices for each in device.workspaces}
+        return {library for kind, library in _LIBRARIES.items() if kind in kinds}
 
     @cached_property
     def convolutions(self) -> list[Convolution]:

@@ -1,82 +1,80 @@
-"""Derive data/default_correction.json from the figures in data/published/, and print its error.
+"""Derive data/default_correction.json from data/measured/h200 and data/published, and print its errors.
 
-GRAPHS is a folder with the ONNX files that runs.csv names. Each is torchvision's model of that name, exported in
-evaluation mode with free batch and image axes; the weights are not needed.
+    python -m data.scripts.derive_defaults [GRAPHS]
+
+GRAPHS is a folder with the ONNX files that published/runs.csv names: torchvision's models, exported in evaluation mode
+with free batch and image axes. Without it nothing is written, and only the H200's figures are printed.
 """
 
 import argparse
 import csv
 import json
-import re
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 from statistics import linear_regression, mean, median
+from typing import Any, NamedTuple
 
-import numpy
+import numpy as np
 
+import calc
+from calc.advice.searches.limits import fitting
+from calc.advice.searches.search import Search
 from calc.core.bundled import DATA
 from calc.core.units import MIB
 from calc.devices import Correction
 from calc.devices.catalogue import catalogue
-from calc.devices.defaults import SHIPPED, Defaults
+from calc.devices.correction import scratch_scale
+from calc.devices.defaults import SHIPPED, Defaults, shipped, simulation_margin
 from calc.estimation import estimate_on
-from calc.graph import load
-from calc.scenario import Scenario
+from data.scripts import h200
 
-MULTIPLES = [eighths / 8 for eighths in range(25)]
-NEIGHBOURHOOD = 0.25  # fragmentation makes the error jump between close multiples, so each is judged with those nearby
-FEW_WORKSPACES = 0.05  # likely scratch below this share of the reserved bytes
 CARDS = {card.id: card for card in catalogue()}
+H200 = CARDS["h200"]
+COVERED = 0.98  # of the H200's jobs of each kind, by the upper end
+FULL_CARD_SAFETY = 1.3  # on the worst of 28 limits: of 28 others, one would pass that every second time
+MODES = ("train", "infer")
 
 
-@dataclass(frozen=True)
-class Published:
+class Published(NamedTuple):
     graph: Path
-    scenario: Scenario
+    scenario: calc.Scenario
     measure: str
     bytes: int
 
-    @property
-    def model(self):
-        return re.split(r"_\d+px|\.", self.graph.name)[0]
+
+class Outcome(NamedTuple):
+    job: h200.Job
+    estimate: calc.Estimate
+    scratch_bytes: int
+
+    def error(self, figure: str) -> float:
+        return float(getattr(self.estimate, figure) / self.job.measured[figure] - 1)
 
 
-@dataclass(frozen=True)
-class Outcome:
-    run: Published
-    predicted: int
-    reserved: int
-    scratch: int
-
-    @property
-    def error(self):
-        return self.predicted / self.run.bytes - 1
-
-
-def table(name):
+def table(name: str) -> list[dict[str, str]]:
     with (DATA / "published" / name).open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
 
-def published_runs(graphs):
-    settings = ("batch", "image", "gpu", "mode", "precision", "optimizer")
-    return [
-        Published(
-            graphs / row["graph"],
-            Scenario(**{key: row[key] for key in settings}),
-            row["measure"],
-            int(row["mib"]) * MIB,
-        )
-        for row in table("runs.csv")
-    ]
+def published_runs(graphs: Path) -> list[Published]:
+    def scenario(row: dict[str, Any]) -> calc.Scenario:
+        return calc.Scenario(**{key: row[key] for key in ("batch", "image", "gpu", "mode", "precision", "optimizer")})
+
+    rows = table("runs.csv")
+    return [Published(graphs / row["graph"], scenario(row), row["measure"], int(row["mib"]) * MIB) for row in rows]
 
 
-@cache
-def context_terms():
+def context_terms() -> dict[str, Any]:
     """The upper end of each report, since training loads the most kernels and too little gives a wrong "fits"."""
+
+    def threads(card: str) -> int:
+        return CARDS[card].multiprocessors * CARDS[card].threads_per_multiprocessor
+
     reports = table("contexts.csv")
-    points = [(mean(threads(card) for card in row["cards"].split()), int(row["most_mib"])) for row in reports]
+    points = [(mean(map(threads, row["cards"].split())), int(row["most_mib"])) for row in reports]
     misses = []
     for left_out in points:
         slope, base = linear_regression(*zip(*(point for point in points if point is not left_out), strict=True))
@@ -92,80 +90,125 @@ def context_terms():
     }
 
 
-def threads(card):
-    return CARDS[card].multiprocessors * CARDS[card].threads_per_multiprocessor
+def left_out(job: h200.Job, defaults: Defaults) -> Correction:
+    """With workspaces that were derived without this job's model."""
+    return replace(defaults.correction(H200, "pytorch", job.scenario.mode), workspace=h200.rules_without(job.name))
 
 
-def with_multiple(multiple):
-    return Defaults(**context_terms(), workspace_multiple=multiple, margin_of_reserved=0, margin_of_scratch=0)
+def outcome(job: h200.Job, correction: Correction) -> Outcome:
+    estimate = estimate_on(job.model, job.scenario, H200, correction)
+    return Outcome(job, estimate, scratch_scale(estimate._trace.convolutions))
 
 
-def correction(defaults, run):
-    return defaults.correction(CARDS[run.scenario.gpu], "pytorch", run.scenario.mode)
+def measured_context_terms(defaults: Defaults) -> dict[str, Any]:
+    """Least squares on the threads that call each library, without the one context that is far from all others."""
+
+    def threads(job: h200.Job, library: str) -> float:
+        only = replace(defaults, bare_context_mib=0, handle_mib={"cublas": 0, "cudnn": 0, library: 1})
+        return outcome(job, left_out(job, only)).estimate.parts["context"] / MIB
+
+    jobs = [job for job in h200.jobs() if "process_bytes" in job.measured]
+    contexts = np.array([job.measured["process_bytes"] - job.measured["reserved_bytes"] for job in jobs]) / MIB
+    terms = np.array([(1, threads(job, "cublas"), threads(job, "cudnn")) for job in jobs])
+    usual = contexts < 1.25 * np.median(contexts)
+    bare, cublas, cudnn = map(round, np.linalg.lstsq(terms[usual], contexts[usual], rcond=None)[0])
+    return {"bare_context_mib": bare, "handle_mib": {"cublas": cublas, "cudnn": cudnn}}
 
 
-model_at = cache(load)
+def margins(outcomes: Sequence[Outcome]) -> tuple[float, float]:
+    """The share of the reserved bytes that covers the jobs without convolutions, then of the scratch for the others."""
+    reserved, scratch = np.array([(each.estimate.reserved_bytes, each.scratch_bytes) for each in outcomes]).T
+    excess = np.array([each.job.measured["reserved_bytes"] for each in outcomes]) - reserved
+    plain = scratch == 0
+    of_reserved = max(simulation_margin("pytorch"), np.quantile(excess[plain] / reserved[plain], COVERED))
+    of_scratch = np.quantile((excess - of_reserved * reserved)[~plain] / scratch[~plain], COVERED)
+    return round(float(of_reserved), 3), round(float(of_scratch), 2)
 
 
-@cache
-def outcome(run, multiple):
-    known, scratch = correction(with_multiple(multiple), run), [0]
-
-    def workspace(call):
-        scratch.append(call.likely_scratch_bytes)
-        return known.workspace(call)
-
-    plain = Correction("", known.capacity_bytes, known.context_bytes, workspace=workspace)
-    estimate = estimate_on(model_at(run.graph), run.scenario, CARDS[run.scenario.gpu], plain)
-    return Outcome(run, getattr(estimate, run.measure), estimate.reserved_bytes, max(scratch))
+def under_cap(job: h200.Job, correction: Correction, share: float = 1.0) -> Callable[[int], calc.Estimate]:
+    """Estimates of a job of limits.csv at any batch, with that share of its cap."""
+    context = estimate_on(job.model, job.scenario, H200, correction).parts["context"]
+    budget = context + int(share * job.measured["cap_mib"] * MIB)
+    return lambda batch: estimate_on(job.model, replace(job.scenario, batch=batch, budget=budget), H200, correction)
 
 
-def fit(runs, multiples):
-    def error_near(multiple):
-        nearby = [each for each in multiples if abs(each - multiple) <= NEIGHBOURHOOD]
-        return mean(abs(outcome(run, each).error) for run in runs for each in nearby)
-
-    defaults = with_multiple(min(multiples, key=error_near))
-    outcomes = [outcome(run, defaults.workspace_multiple) for run in runs]
-    # Runs with few workspaces show what fragmentation and the unknown training script do, either way.
-    few = [each for each in outcomes if each.scratch < FEW_WORKSPACES * each.reserved]
-    defaults = replace(defaults, margin_of_reserved=round(numpy.quantile([abs(each.error) for each in few], 0.9), 3))
-    # Workspaces have to explain whatever that leaves uncovered, and may always be as large again.
-    uncovered = [(each.run.bytes - high(defaults, each)) / each.scratch for each in outcomes if each not in few]
-    return replace(defaults, margin_of_scratch=round(max(defaults.workspace_multiple, *uncovered), 2))
+def first_failure(job: h200.Job) -> int:
+    """The limits were found to within 1%."""
+    return job.measured["largest_batch"] + max(1, job.measured["largest_batch"] // 100)
 
 
-def high(defaults, each):
-    return each.predicted + correction(defaults, each.run).above.bytes_for(each.reserved, each.scratch)
+def margin_when_full(defaults: Defaults) -> float:
+    """From the most that could be taken off a cap with the estimate still running a batch that really failed."""
+    shares, beyond = [each / 200 for each in range(31)], (1, 1.01, 1.02, 1.03, 1.05)
+    wrong = [
+        share
+        for job, more, share in product(h200.jobs("limits.csv"), beyond, shares)
+        if under_cap(job, left_out(job, defaults), 1 - share)(round(more * first_failure(job))).fits
+    ]
+    return round(FULL_CARD_SAFETY * (max(wrong, default=0) + shares[1]), 3)
 
 
-def each_model_left_out(runs, multiples):
-    fits = {model: fit([run for run in runs if run.model != model], multiples) for model in {run.model for run in runs}}
-    return [(fits[run.model], outcome(run, fits[run.model].workspace_multiple)) for run in runs]
+def spread(errors: Sequence[float]) -> str:
+    ordered = sorted(map(abs, errors))
+    return f"{median(ordered):.2%} / {ordered[len(ordered) * 9 // 10]:.1%} / {ordered[-1]:.0%} ({len(ordered)})"
 
 
-def report(title, judged):
-    """Returns the mean error."""
-    errors = sorted(abs(each.error) for _, each in judged)
-    bounds = [(high(defaults, each), each) for defaults, each in judged if each.run.measure == "process_bytes"]
-    print(
-        f"{title}: mean {mean(errors):.1%}, median {median(errors):.1%}, "
-        f"90th percentile {errors[len(errors) * 9 // 10]:.1%}, lowest {min(each.error for _, each in judged):+.1%}; "
-        f"the upper bound covers {sum(each.run.bytes <= bound for bound, each in bounds)} of {len(bounds)}, "
-        f"{median(bound / each.predicted - 1 for bound, each in bounds):.0%} above the estimate"
+def report_jobs(outcomes: Sequence[Outcome]) -> None:
+    for figure in ("allocated_bytes", "reserved_bytes", "process_bytes"):
+        print(f"  {figure}: {spread([each.error(figure) for each in outcomes if figure in each.job.measured])}")
+    real = [each.job.measured["reserved_bytes"] + each.estimate.parts["context"] for each in outcomes]
+    above = [each.estimate.high_bytes / size - 1 for each, size in zip(outcomes, real, strict=True)]
+    print(f"  the upper end covers {mean(each >= 0 for each in above):.1%}, and is {median(above):.1%} above")
+
+
+def report_limits(defaults: Defaults) -> None:
+    errors, lost = [], []
+    for job in h200.jobs("limits.csv"):
+        at, real = under_cap(job, left_out(job, defaults)), job.measured["largest_batch"]
+        largest = Search(lambda batch, at=at: fitting(at(batch)), 1, 2**20).run()
+        errors.append(largest / real - 1)
+        lost.append(1 - next(each for each in range(largest, 0, -1) if at(each).verdict == "fits") / real)
+    print(f'  largest batch: {spread(errors)}; "fits" ends {spread(lost)} below it, and {min(lost):.0%} at least')
+
+
+def published_margin(runs: Sequence[Published]) -> float:
+    """Nothing is fitted to these runs, so their misses show another chip, another cuDNN and an unknown script."""
+    load = cache(calc.load)
+    estimates = [calc.estimate(load(run.graph), replace(run.scenario, calibration="default")) for run in runs]
+    errors = [getattr(each, run.measure) / run.bytes - 1 for each, run in zip(estimates, runs, strict=True)]
+    print(f"Published runs: {spread(errors)}")
+    return round(float(np.quantile(np.abs(errors), 0.9)), 3)
+
+
+def derived(graphs: Path) -> Defaults:
+    defaults = replace(shipped(), **context_terms(), **measured_context_terms(shipped()))
+    outcomes = [outcome(job, left_out(job, defaults)) for job in h200.jobs()]
+    by_mode = {mode: margins([each for each in outcomes if each.job.scenario.mode == mode]) for mode in MODES}
+    return replace(
+        defaults,
+        margin_of_reserved={mode: each[0] for mode, each in by_mode.items()},
+        margin_of_scratch={mode: each[1] for mode, each in by_mode.items()},
+        margin_when_full=margin_when_full(defaults),
+        published_margin_of_reserved=published_margin(published_runs(graphs)),
     )
-    return mean(errors)
+
+
+def report(defaults: Defaults) -> None:
+    print("On the H200 with each model left out, as median / 90th percentile / worst (cases)")
+    outcomes = [outcome(job, left_out(job, defaults)) for job in h200.jobs()]
+    report_jobs(outcomes)
+    report_limits(defaults)
+    for mode in MODES:
+        print(f"Jobs with convolutions, {mode}")
+        report_jobs([each for each in outcomes if each.scratch_bytes and each.job.scenario.mode == mode])
+    print("Jobs without")
+    report_jobs([each for each in outcomes if not each.scratch_bytes])
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("graphs", type=Path, metavar="GRAPHS")
-    runs = published_runs(parser.parse_args().graphs)
-    without = report("No workspace", each_model_left_out(runs, [0]))
-    helps = report("A workspace, each model left out", each_model_left_out(runs, MULTIPLES)) < without
-    final = fit(runs, MULTIPLES if helps else [0])
-    report(
-        "As shipped, on the runs that it was fitted to",
-        [(final, outcome(run, final.workspace_multiple)) for run in runs],
-    )
-    SHIPPED.write_text(json.dumps(asdict(final), indent=2) + "\n", encoding="utf-8")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("graphs", type=Path, nargs="?", metavar="GRAPHS")
+    if graphs := parser.parse_args().graphs:
+        final = derived(graphs)
+        SHIPPED.write_text(json.dumps(asdict(final), indent=2) + "\n", encoding="utf-8")
+    report(final if graphs else shipped())

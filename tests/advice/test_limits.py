@@ -150,3 +150,11 @@ def test_the_largest_batch_does_not_depend_on_the_one_that_was_typed(name):
 def test_trying_cards_until_one_fits_names_the_same_card(resnet):
     job = Scenario(mode="train", batch=200, gpu="t4")
     assert advice.plan(resnet, job, every_card=False).cards.sentence == advice.plan(resnet, job).cards.sentence
+
+
+def test_the_recommended_batch_safely_fits_below_the_largest(resnet):
+    job = calc.Scenario(mode="train", gpu="t4")
+    batch = calc.recommended_batch(resnet, job)
+    assert 0.6 < batch / calc.largest_batch(resnet, job) <= 0.91
+    assert calc.estimate(resnet, calc.Scenario(mode="train", gpu="t4", batch=batch)).verdict == "fits"
+    assert calc.recommended_batch(resnet, calc.Scenario(mode="train", budget="100MiB")) == 0

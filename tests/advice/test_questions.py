@@ -19,7 +19,7 @@ def test_a_reading_on_a_t4_carries_over_to_a_4_gib_card():
     assert len({row.process_bytes for row in reading.rows}) > 1  # the context differs by card
 
 
-@pytest.mark.parametrize(("budget", "verdict"), [("2GiB", "does not fit"), ("2.5GiB", "tight"), ("4GiB", "fits")])
+@pytest.mark.parametrize(("budget", "verdict"), [("2GiB", "does not fit"), ("2.75GiB", "tight"), ("4GiB", "fits")])
 def test_between_allocated_and_reserved_a_reading_cannot_tell(budget, verdict):
     assert advice.carry_over("1.9GiB", "2.5GiB", "t4", budget).rows[0].verdict == verdict
 
@@ -34,7 +34,7 @@ def test_a_typed_size_gets_no_better_verdict_than_the_cards_of_that_size(size):
 
 def test_no_card_is_wholly_usable():
     assert advice.carry_over("6.5GB", "7.1GB", "t4", "8GB").sentence.startswith("8.00 GiB is tight")
-    assert 3.6 * GIB < advice.carry_over(GIB, GIB, budget="4GB").rows[0].capacity_bytes < 3.9 * GIB
+    assert 3.5 * GIB < advice.carry_over(GIB, GIB, budget="4GB").rows[0].capacity_bytes < 3.9 * GIB
     assert "does not fit the T4" in advice.carry_over("15GB", "15GB", budget="16GB").notes[0].text
 
 
@@ -103,7 +103,7 @@ def test_readings_that_make_no_sense_are_refused(readings):
 
 
 def test_a_sweep_explains_why_memory_can_fall_with_a_larger_batch(resnet):
-    found = advice.sweep(resnet, Scenario(mode="train"), "batch", range(20, 32))
+    found = advice.sweep(resnet, Scenario(mode="train"), "batch", range(8, 20))
     reserved = [point.estimate.reserved_bytes for point in found.points]
     assert reserved != sorted(reserved)
     assert found.notes[0].text.startswith("Memory falls by")

@@ -76,7 +76,7 @@ def test_the_report_has_the_verdict_the_command_and_the_remedies(resnet):
         ({"occupied": "14.5GiB"}, "It does not fit"),
         ({"budget": "8GiB"}, "the budget is 8.00 GiB"),
         ({"budget": "8GiB", "gpu": "t4"}, "the budget is 8.00 GiB"),
-        ({"budget": "16GB", "gpu": "t4"}, "the T4 has 14.7 GiB to use"),
+        ({"budget": "16GB", "gpu": "t4"}, "the T4 has 14.6 GiB to use"),
         ({"gpus": 2}, "on the fullest GPU"),
     ],
 )

@@ -4,10 +4,12 @@ from calc import Scenario
 from calc.allocators import tensorflow
 from calc.allocators.replay import ALLOCATORS, Replays
 from calc.core.units import GIB, MIB
+from calc.devices import Convolution
 from calc.devices.hardware import Hardware
 from calc.graph import example
 from calc.scenario import CHOICES
 from calc.traces.events import Buffer, Event, Moment, Part, Phase
+from calc.traces.recorder import recorded
 from tests.traces import replay, trace_of
 
 NOW = Moment(1, Phase.FORWARD)
@@ -52,6 +54,17 @@ def test_a_workspace_that_does_not_fit_is_skipped(allocator):
     workspace = buffers(100, optional=True)
     found = replay(take(*buffers(32), *workspace) + drop(*workspace), allocator, 100 * MIB)
     assert (found.fits, found.allocated) == (True, [32 * MIB] * 3)
+
+
+@pytest.mark.parametrize("allocator", ["pytorch", "pytorch-expandable"])
+def test_the_smaller_plan_is_kept_for_that_shape_once_there_is_room_again(allocator):
+    call = Convolution("forward", (1, 8, 8, 8), (8, 8, 3, 3), (1, 8, 8, 8), 1, (1, 1), (1, 1), 4)
+    calls = call, call, call._replace(direction="input-gradient")
+    first, again, other = (Buffer(0, Part.TEMPORARIES, optional=True, workspace=each) for each in calls)
+    tensor = buffers(60)
+    events = take(*tensor, first) + drop(first, *tensor) + take(again) + drop(again) + take(other)
+    found = Replays(recorded(events).requests(lambda _: 60 * MIB), allocator).under(100 * MIB)
+    assert [size // MIB for size in found.allocated] == [60, 60, 60, 0, 0, 0, 60]
 
 
 @pytest.mark.parametrize("allocator", ALLOCATORS)

@@ -28,7 +28,9 @@ def findings_in(file):
 
 def test_a_card_that_the_default_misjudges_fails_the_check_until_it_is_calibrated(tmp_path):
     check = "check", "--quick", "--report", (file := tmp_path / "report.json")
-    with Machine(tmp_path, cards=["3070"], context_mib=2000, conv_workspace=1, desktop=1, others_mib=900) as machine:
+    with Machine(
+        tmp_path, cards=["3070"], context_mib=2000, conv_workspace=1, rnn_space=7, desktop=1, others_mib=900
+    ) as machine:
         status, out, _ = machine.calibrate(*check)
         assert status == 1 and "ran out of memory, though vramplan says that it fits" in out
         assert findings_in(file)["wrongly_fits"]
@@ -39,11 +41,12 @@ def test_a_card_that_the_default_misjudges_fails_the_check_until_it_is_calibrate
     findings = findings_in(file)
     assert (status, findings["complete"], findings["wrongly_fits"]) == (0, True, 0)
     assert all(title in out for title in ("Allocated", "Reserved", "Whole process", "Step time", "Default", "Profile"))
-    assert len({(job["model"], job["mode"]) for job in findings["jobs"]}) == 8
+    assert len({(job["model"], job["mode"]) for job in findings["jobs"]}) == 12
     for job in findings["jobs"]:
         measured, predicted = job["measured"], job["predicted"]
         assert measured["step_seconds"] > 0 and measured["process_bytes"] - measured["reserved_bytes"] == 2000 * MIB
-        assert predicted["profile"]["process_bytes"] == pytest.approx(measured["process_bytes"], rel=0.05)
+        within = 0.2 if job["model"] == "lstm" else 0.05  # its plant doesn't follow a real card's formulas
+        assert predicted["profile"]["process_bytes"] == pytest.approx(measured["process_bytes"], rel=within)
         assert predicted["default"]["process_bytes"] < 0.8 * measured["process_bytes"]
     assert len(findings["largest_batches"]) == 2
     for search in findings["largest_batches"]:
@@ -53,11 +56,11 @@ def test_a_card_that_the_default_misjudges_fails_the_check_until_it_is_calibrate
 
 def test_a_busy_card_is_checked_only_by_force_and_then_never_filled(tmp_path):
     check = "check", "--quick", "--report", (file := tmp_path / "report.json")
-    with Machine(tmp_path, busy_percent=80) as machine:
+    with Machine(tmp_path, busy_percent=80, rnn_space=7) as machine:
         status, _, errors = machine.calibrate(*check)
         assert (status, "--force" in errors, file.exists()) == (3, True, False)
         assert machine.calibrate(*check, "--force")[0] == 0
-    assert (len(findings_in(file)["jobs"]), findings_in(file)["largest_batches"]) == (8, [])
+    assert (len(findings_in(file)["jobs"]), findings_in(file)["largest_batches"]) == (12, [])
 
 
 def test_this_machines_memory_is_checked_for_real(tmp_path, monkeypatch):

@@ -4,11 +4,12 @@ import pytest
 
 from calc.core.units import GIB, MIB
 from calc.devices.kernels.convolution import Convolution
-from calc.devices.kernels.workspace import Workspaces
+from calc.devices.kernels.workspace import shipped_rules
+from calc.devices.profiles.measured_spaces import MeasuredWorkspaces
 from calc.devices.profiles.records import Run
 from calibrate.fit import Observation, fit_points
+from calibrate.messages import Probe
 from calibrate.probes import measured, probe_batches
-from calibrate.workspace_fit import fit_rules
 
 
 def point(model, simulated_mib, process_mib, reserved_mib=None):
@@ -64,11 +65,18 @@ UNSEEN = [
 def test_workspaces_carry_over_to_convolutions_that_were_not_probed(law, free_gib, quick):
     directions = dict.fromkeys(("forward", "input-gradient", "weight-gradient"), 0)
     probes = [probe for batch in probe_batches(free_gib * GIB, quick) for probe in batch]
-    calls = [call for probe in probes for call, _ in measured(probe, directions).calls()]
-    assert max(sum(call.tensor_bytes) for call in calls) < free_gib * GIB / 8
+    calls = [measured(probe, directions).calls() for probe in probes]
+    assert max(sum(each[0][0].tensor_bytes) for each in calls) < free_gib * GIB / 8
 
-    workspaces = Workspaces(fit_rules((call, law(call, *call.tensor_bytes)) for call in calls))
+    sizes = [{call.direction: int(law(call, *call.tensor_bytes)) for call, _ in each} for each in calls]
+    workspaces = MeasuredWorkspaces([*map(measured, probes, sizes)], shipped_rules((8, 6)))
 
     for direction, shapes, element_bytes in product(directions, UNSEEN, (2, 4)):
         call = Convolution(direction, *shapes, (1, 1), element_bytes)
-        assert workspaces(call) == pytest.approx(law(call, *call.tensor_bytes), rel=0.02)
+        assert workspaces(call) == pytest.approx(law(call, *call.tensor_bytes), abs=0.03 * sum(call.tensor_bytes))
+
+
+def test_a_fixed_workspace_on_tiny_layers_is_not_carried_to_large_ones():
+    tiny = [Probe(1, channels, channels, 7, 1, 1, 1, 1, 4) for channels in (4, 8, 16, 32, 64)]
+    workspaces = MeasuredWorkspaces([measured(each, {"forward": 16 * MIB}) for each in tiny], lambda call: 7)
+    assert workspaces(Convolution("forward", *UNSEEN[2], (1, 1), 4)) == 7

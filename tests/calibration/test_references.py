@@ -22,7 +22,8 @@ def structure(content):
 
 
 def measure_all():
-    jobs = [Workload(*each, 24, "pytorch") for each in product(JOBS, ("train", "infer"), ("fp32", "amp-fp16"))]
+    on_double = JOBS.keys() - {"lstm"}  # its spaces are cuDNN's, which tests/devices has from a real card
+    jobs = [Workload(*each, 24, "pytorch") for each in product(on_double, ("train", "infer"), ("fp32", "amp-fp16"))]
     with Children() as children:
         card = find_targets(["cuda:0"], children)[0].device.card()
         return card, {job: children.call(Task("calibrate.frameworks.pytorch:run", (job,))) for job in jobs}

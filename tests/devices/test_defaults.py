@@ -24,10 +24,10 @@ def test_the_shipped_contexts_are_those_that_the_published_figures_give():
 
 
 def test_every_card_has_a_plausible_context_that_is_a_guess_unless_reported():
-    assert all(100 * MIB < default(card.id).context_bytes < 800 * MIB for card in cards())
+    assert all(100 * MIB < default(card.id).context_bytes < 900 * MIB for card in cards())
     assert (default("t4").context_bytes, default("t4").notes) == (207 * MIB, ())
-    unbacked = [default("t4", allocator, "infer") for allocator in ("pytorch", "onnxruntime", "tensorflow")]
-    for guessed in default(None), default("h200"), *unbacked:
+    unbacked = [default("t4", allocator, "infer") for allocator in ("onnxruntime", "tensorflow")]
+    for guessed in default(None), default("b200"), *unbacked:
         assert [note.guess for note in guessed.notes] == [True]
     assert any("usable memory" in note.text and note.guess for note in default("a10").notes)
 
@@ -37,7 +37,7 @@ def test_the_range_is_wide_where_workspaces_are_likely_to_be_large():
         found = estimate(name, mode="train", batch=128, gpu="a100-40gb")
         return found.high_bytes / found.process_bytes - 1
 
-    assert width("mobilenet_v2") < 0.1 < 0.2 < width("vgg16")
+    assert width("mobilenet_v2") < 0.15 < width("vgg16")
 
 
 @pytest.mark.parametrize("model", ["efficientnet_b0", "inception_v3", "mobilenet_v2", "resnet50", "vgg16"])

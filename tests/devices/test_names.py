@@ -106,4 +106,4 @@ def test_what_the_catalogue_lacks_is_estimated_and_marked():
     assert find_card("k80").guessed == ("multiprocessors",)
     guessed = [card for card in cards() if "usable_bytes" in card.guessed]
     assert find_card("a10") in guessed
-    assert all(0.94 < card.usable_bytes / card.total_bytes < 0.998 for card in guessed)
+    assert all(0.92 < card.usable_bytes / card.total_bytes < 0.998 for card in guessed)

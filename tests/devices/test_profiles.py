@@ -12,6 +12,7 @@ from calc import advice, estimate
 from calc.core.errors import Error
 from calc.core.units import GIB, MIB
 from calc.devices import Convolution, card_of, cards, correction_for, find_card, profile_folder, stored
+from calc.devices.kernels.workspace import shipped_rules
 from calc.devices.profiles.store import save
 from calc.graph import mlp
 from calc.scenario import Scenario
@@ -47,10 +48,8 @@ def test_a_version_1_profile_opens_however_windows_saved_it(folder, encoding):
     assert card == cards()[-1]
     assert (card.id, card.calibrated, card.multiprocessors) == ("Invented X1", date(2026, 3, 14), 48)
     assert (found.capacity_bytes, found.context_bytes, found.factor) == (16000 * MIB, 500 * MIB, 1.02)
-    assert found.range(1000 * MIB, [CALL]) == (1490 * MIB, 1590 * MIB)
-    assert found.workspace(CALL) == 2 * (32 + 16) * 64 * 4
-    assert found.workspace(CALL._replace(weight=(16, 32, 1, 1))) == 0
-    assert found.workspace(CALL._replace(direction="weight-gradient")) == 16 * 32 * 25 * 4 // 2
+    assert (found.below.context_bytes, found.above.context_bytes) == (10 * MIB, 20 * MIB)
+    assert found.workspace(CALL) == shipped_rules((8, 6))(CALL)  # one probe is no evidence against those
     assert "2026-03-14" in found.description
     assert correction("Invented X1", mode="infer").context_bytes == 450 * MIB
     assert (stored().profiles[0].error_before, stored().profiles[0].error_after) == pytest.approx((0.1, 0.01))
@@ -65,6 +64,12 @@ def test_a_profile_is_written_with_all_that_version_1_had_and_keeps_fields_from_
     old = json.loads(VERSION_1.read_text())
     assert as_far_as(old, json.loads(save(profile()).read_text())) == old
     assert json.loads(save(profile(later={"a": 1})).read_text())["later"] == {"a": 1}
+
+
+def test_a_profile_that_is_far_worse_on_one_model_is_not_used_whatever_its_median():
+    runs = json.loads(VERSION_1.read_text())["runs"]
+    runs[0]["after_bytes"] = 2 * runs[0]["process_bytes"]
+    assert "its worst error is 100%" in profile(runs=runs).why_unused
 
 
 def test_a_catalogue_card_takes_its_own_profile_under_every_name():
@@ -196,7 +201,7 @@ def test_a_host_profile_is_never_applied_to_a_gpu():
         json.dumps(document({"usable_bytes": 0})),
         json.dumps(document({"name": "\x1b[2J"})),
         VERSION_1.read_text().replace('"factor": 1.02', '"factor": NaN'),
-        VERSION_1.read_text().replace('"largest": 0.5', '"largest": -0.5'),
+        VERSION_1.read_text().replace('"of_reserved": 0.02', '"of_reserved": -0.5'),
     ],
     ids=range(10),
 )

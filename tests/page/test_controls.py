@@ -205,8 +205,8 @@ def test_the_starting_card_gives_way_to_a_budget_and_a_chosen_one_does_not():
     assert "the budget is 24.0 GiB" in page.verdict
     assert page.app.get_by_key("gpu").value == controls.NO_CARD
     assert "--gpu" not in page.command
-    assert "the T4 has 14.7 GiB" in page.set("budget", "").verdict
-    assert "the T4 has 14.7 GiB" in page.set("budget", "24 GB").set("gpu", "t4").verdict
+    assert "the T4 has 14.6 GiB" in page.set("budget", "").verdict
+    assert "the T4 has 14.6 GiB" in page.set("budget", "24 GB").set("gpu", "t4").verdict
 
 
 @pytest.mark.parametrize("settings", [TINY, {"model": "resnet18", "beside": "mobilenet_v2", "mobilenet_v2.batch": 9}])

@@ -119,7 +119,7 @@ def of_plan(plan: Plan) -> Iterator[Block]:
     yield from of_comparison(plan.cards) if searched else [Paragraph(plan.cards.sentence)]
     if plan.limits:
         yield Heading("Limits, one size at a time")
-        yield _without_empty_columns(("Size", ">Limit", ">Recommended", ""), [*map(_limit_row, plan.limits)])
+        yield _without_empty_columns(("Size", ">Recommended", ">Limit", ""), [*map(_limit_row, plan.limits)])
         yield Paragraph(f"Recommended sizes leave {MARGIN:.0%} free, and fit at the top of the range.", "aside")
     yield from _of_remedies(plan.remedies)
 
@@ -222,7 +222,7 @@ def _of_remedies(remedies: Remedies) -> Iterator[Block]:
 
 def _limit_row(limit: Limit) -> tuple[str, ...]:
     largest, recommended = (format_size(size) if size else "none" for size in (limit.largest, limit.recommended))
-    return limit.title, largest, recommended, BOUNDS.get(limit.bound_by, "")
+    return limit.title, recommended, largest, BOUNDS.get(limit.bound_by, "")
 
 
 def _without_empty_columns(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Grid:

@@ -44,12 +44,20 @@ class Limit:
         return f"{limit}." if self.recommended == self.largest else f"{limit}; use {format_size(self.recommended)}."
 
 
+def recommended_batch(model: Model, scenario: Scenario) -> int:
+    """The batch to use: a round one that safely fits, and leaves a tenth of the card free; 0 where none does.
+
+    It is `limit(model, scenario, "batch").recommended`, and `largest_batch` is where the job stops fitting.
+    """
+    return amount_of(limit(model, scenario, "batch").recommended or 0)
+
+
 def largest_batch(model: Model, scenario: Scenario) -> int:
     """A batch that fits the scenario's card or budget while the next does not; 0 where nothing fits.
 
         calc.largest_batch(model, calc.Scenario(mode="train", gpu="t4"))
 
-    It leaves no margin, and does not depend on the scenario's own batch.
+    It leaves no margin, so run `recommended_batch` instead. Neither depends on the scenario's own batch.
     """
     estimator = Estimator(model, ())
     grid = grid_for(model, scenario, "batch")

@@ -20,6 +20,7 @@ class Convolution(NamedTuple):
     dilations: Shape
     element_bytes: int
     channels_last: bool = False
+    bfloat16: bool = False  # it has fewer engines than float16
 
     @property
     def tensor_bytes(self) -> tuple[int, int, int]:
@@ -28,11 +29,10 @@ class Convolution(NamedTuple):
         return prod(self.input) * size, prod(self.weight) * size, prod(self.output) * size
 
     @property
-    def likely_scratch_bytes(self) -> int:
-        """The scale of the workspace on a card that nobody has measured.
+    def depthwise(self) -> bool:
+        return self.groups > 1 and self.weight[1] == 1
 
-        The fast engines for a dense spatial kernel work on transformed copies of the tensors. A 1×1 kernel is a plain
-        matrix product, and groups or an image's few channels leave those engines too little to work on.
-        """
-        spatial = self.groups == 1 and self.weight[1] > 4 and prod(self.weight[2:]) > 1
-        return sum(self.tensor_bytes) if spatial else 0
+    @property
+    def pointwise(self) -> bool:
+        """An unstrided 1×1 kernel, which makes it a plain matrix product."""
+        return prod(self.weight[2:]) == prod(self.strides) == 1

@@ -1,94 +1,141 @@
-"""cuDNN's workspace for any convolution, from rules fitted to the ones that were measured."""
+"""cuDNN's workspace for any convolution, without cuDNN. data/scripts/derive_workspaces.py derives the rules.
 
+Tensor cores want channels last, in multiples of 16 bytes. So most engines copy some of the call's tensors into their
+workspace, and some also split a long sum into partial results. A `Plan` says how many of each such thing an engine
+holds. Which engine cuDNN picks is up to its heuristics, and a decision tree for each architecture imitates those.
+
+For example, 3×3 on 64×64×56×56 in float16 takes the plan `input=1, weight=1, output=1`, which is 51.5 MB, and the
+same call on channels-last tensors takes the empty plan.
+"""
+
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from math import log, prod
-from typing import Literal
+from functools import cache
+from math import gcd, prod
+from operator import mul
+from typing import Any, NamedTuple, TypeAlias
 
-from calc.devices.kernels.convolution import Convolution, Direction
+from calc.core.bundled import DATA
+from calc.core.units import MIB
+from calc.devices.kernels.convolution import Convolution
 
-Grouping = Literal["dense", "grouped", "depthwise"]
+RULES = DATA / "workspaces"
+ARCHITECTURES = ((7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0))  # compute capabilities with rules
+
+# A plan's number, or [trait, threshold, the tree up to that threshold, the tree above it].
+Tree: TypeAlias = int | list[Any]
 
 
-@dataclass(frozen=True, slots=True)
-class ConvolutionClass:
-    """What decides which engine cuDNN picks, as far as one rule can follow it."""
+class Plan(NamedTuple):
+    """What a workspace holds: how many of each, or from `Plan.units` the bytes of one."""
 
-    direction: Direction
-    element_bytes: int
-    grouping: Grouping
-    kernel_area: int
-    strided: bool
-    dilated: bool
-    channels: int  # of the input
-    dimensions: int = 2
-    channels_last: bool = False
+    input: float = 0
+    input_in_fours: float = 0  # with its channels padded to a multiple of 4
+    aligned_input: float = 0  # or to one of 16 bytes
+    weight: float = 0  # aligned too
+    output: float = 0
+    aligned_output: float = 0
+    sample_gradients: float = 0  # the weight's gradient in float32, for each sample
+    patches: float = 0  # the input unfolded, as by im2col
+    tiles: float = 0  # MiB of partial sums, whose size follows the card more than the call
 
-    @staticmethod
-    def of(call: Convolution) -> "ConvolutionClass":
-        return ConvolutionClass(
-            call.direction,
-            call.element_bytes,
-            grouping="dense" if call.groups == 1 else "depthwise" if call.weight[1] == 1 else "grouped",
-            kernel_area=prod(call.weight[2:]),
-            strided=prod(call.strides) > 1,
-            dilated=prod(call.dilations) > 1,
-            channels=call.weight[1] * call.groups,
-            dimensions=len(call.weight) - 2,
-            channels_last=call.channels_last,
-        )
-
-    def distance(self, other: "ConvolutionClass") -> tuple[float, ...]:
-        """The properties that change the engine most come first."""
-        return (
-            self.direction != other.direction,
-            self.grouping != other.grouping,
-            self.element_bytes != other.element_bytes,
-            self.dimensions != other.dimensions,
-            self.channels_last != other.channels_last,
-            (self.kernel_area == 1) != (other.kernel_area == 1),
-            self.strided != other.strided,
-            _ratio(self.kernel_area, other.kernel_area),
-            self.dilated != other.dilated,
-            _ratio(self.channels, other.channels),
+    @classmethod
+    def units(cls, call: Convolution) -> "Plan":
+        x, weight, y = call.tensor_bytes
+        inputs, outputs = _packed_channels(call)
+        vector = max(16 // call.element_bytes, 1)
+        padded_inputs = _padding(inputs, vector)
+        return cls(
+            x,
+            x * _padding(inputs, 4),
+            x * padded_inputs,
+            weight * padded_inputs,
+            y,
+            y * _padding(outputs, vector),
+            4 * prod(call.weight) * call.input[0],
+            x * prod(call.weight[2:]) / prod(call.strides),
+            MIB,
         )
 
 
-@dataclass(frozen=True, slots=True)
-class Rule:
-    """Engines copy or transform the tensors of the call, so a workspace is a sum of multiples of their bytes."""
+def traits(call: Convolution) -> dict[str, float]:
+    """What a tree may ask about. Channels are those of one group."""
+    inputs, outputs = max(call.weight[1], 1), call.weight[0] // call.groups
+    batch, area, pixels = call.input[0], prod(call.weight[2:]), prod(call.output[2:])
+    packed_inputs, packed_outputs = _packed_channels(call)
+    return {
+        "forward": call.direction == "forward",
+        "input_gradient": call.direction == "input-gradient",
+        "weight_gradient": call.direction == "weight-gradient",
+        "element_bytes": call.element_bytes,
+        "bfloat16": call.bfloat16,
+        "channels_last": call.channels_last,
+        "dimensions": len(call.input) - 2,
+        "depthwise": call.depthwise,
+        "groups": call.groups,
+        "inputs": inputs,
+        "outputs": outputs,
+        "channel_pairs": inputs * outputs,
+        "widening": outputs / inputs,
+        "batch": batch,
+        "kernel_area": area,
+        "kernel_width": call.weight[-1],
+        "stride": prod(call.strides),
+        "reach": area * prod(call.strides),
+        "dilation": prod(call.dilations),
+        "input_pixels": prod(call.input[2:]),
+        "output_pixels": pixels,
+        "input_elements": prod(call.input),
+        "weight_elements": prod(call.weight),
+        "output_elements": prod(call.output),
+        # As a matrix product: its rows, the length of its sums, and its work.
+        "rows": batch * pixels,
+        "depth": inputs * area,
+        "rows_per_depth": batch * pixels / (inputs * area),
+        "products": prod(call.output) * inputs * area,
+        "input_alignment": gcd(packed_inputs, 64),
+        "output_alignment": gcd(packed_outputs, 64),
+        "alignment": gcd(packed_inputs, packed_outputs, 64),
+        "pixel_alignment": gcd(pixels, 16),
+        "width_alignment": gcd(call.input[-1], 16),
+    }
 
-    kind: ConvolutionClass
-    largest: float = 0.0
-    input: float = 0.0
-    weight: float = 0.0
-    output: float = 0.0
 
+@dataclass(frozen=True, eq=False)
+class WorkspaceRules:
+    """Call it with a convolution for the bytes of its workspace."""
 
-def terms(call: Convolution) -> tuple[int, int, int, int]:
-    """The bytes that a rule's four multiples apply to."""
-    sizes = call.tensor_bytes
-    return max(sizes), *sizes
-
-
-class Workspaces:
-    """Applies to each convolution the rule of the most similar kind."""
-
-    def __init__(self, rules: Sequence[Rule]) -> None:
-        self._rules = rules
-        self._nearest = lru_cache(4096)(self._search)
+    cudnn: str  # the release that they imitate
+    plans: Sequence[Sequence[float]]  # each in the order of `Plan`'s fields
+    tree: Tree
 
     def __call__(self, call: Convolution) -> int:
-        if not self._rules:
-            return 0
-        rule = self._nearest(ConvolutionClass.of(call))
-        largest, input_, weight, output = terms(call)
-        return round(rule.largest * largest + rule.input * input_ + rule.weight * weight + rule.output * output)
-
-    def _search(self, kind: ConvolutionClass) -> Rule:
-        return min(self._rules, key=lambda rule: kind.distance(rule.kind))
+        known, node = traits(call), self.tree
+        while not isinstance(node, int):
+            trait, threshold, up_to, above = node
+            node = up_to if known[trait] <= threshold else above
+        return round(sum(map(mul, self.plans[node], Plan.units(call))))
 
 
-def _ratio(one: int, other: int) -> float:
-    return abs(log(max(one, 1) / max(other, 1)))
+def nearest_architecture(capability: tuple[int, int]) -> tuple[int, int]:
+    """The latest one with rules that is no newer, or else the oldest."""
+    return max((each for each in ARCHITECTURES if each <= capability), default=ARCHITECTURES[0])
+
+
+def rules_file(architecture: tuple[int, int]) -> str:
+    return "sm_{}{}.json".format(*architecture)
+
+
+@cache
+def shipped_rules(capability: tuple[int, int]) -> WorkspaceRules:
+    return WorkspaceRules(**json.loads((RULES / rules_file(nearest_architecture(capability))).read_bytes()))
+
+
+def _packed_channels(call: Convolution) -> tuple[int, int]:
+    """The input and output channels that a kernel reads as one run: a group's, or in a depthwise one all."""
+    return (call.input[1], call.output[1]) if call.depthwise else (call.weight[1], call.weight[0] // call.groups)
+
+
+def _padding(channels: int, multiple: int) -> float:
+    return 1 + -channels % multiple / max(channels, 1)

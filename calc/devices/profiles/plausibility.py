@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 
 from calc.core.units import GIB, MIB, TIB, format_bytes
-from calc.devices.profiles.records import Device, StoredRule, Terms
+from calc.devices.profiles.records import Device, Terms
 
 _EARLIEST = datetime(2023, 1, 1, tzinfo=UTC)  # calibrate needs PyTorch 2.0, of that year
 _CLOCK_SKEW = timedelta(days=1)
@@ -12,12 +12,10 @@ _LEAST_USABLE = 0.75  # of the total. The catalogue's drivers keep under 5%, and
 _FACTORS = {"gpu": (0.7, 2.5), "cpu": (0.7, 5.0)}  # an arena that doubles can take twice what was simulated
 _CONTEXTS = {"gpu": (16 * MIB, 4 * GIB), "cpu": (0, 16 * GIB)}  # reported CUDA contexts are 207 to 1,343 MiB
 _MOST_MARGIN = 10  # times the reserved bytes
-_MOST_WORKSPACE = 1000  # times a convolution's largest tensor
+_MOST_WORKSPACE = 1000  # times a convolution's tensors
 
 
-def implausibilities(
-    measured: datetime, device: Device, fits: Iterable[Terms], workspace_rules: Iterable[StoredRule]
-) -> Iterator[str]:
+def implausibilities(measured: datetime, device: Device, fits: Iterable[Terms]) -> Iterator[str]:
     """Each as a clause."""
     if measured > datetime.now(UTC) + _CLOCK_SKEW:
         yield f"its date, {measured.date()}, is in the future"
@@ -27,8 +25,6 @@ def implausibilities(
         yield from _of_gpu(device)
     for terms in fits:
         yield from _of_terms(terms, device)
-    if (most := max((rule.largest for rule in workspace_rules), default=0)) > _MOST_WORKSPACE:
-        yield f"a convolution's workspace is {most:g} times its largest tensor"
 
 
 def _of_gpu(device: Device) -> Iterator[str]:

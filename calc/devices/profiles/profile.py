@@ -13,8 +13,6 @@ from pydantic import AwareDatetime, Field, ValidationError
 
 from calc.core.errors import Error
 from calc.devices.kernels.rates import Rates
-from calc.devices.kernels.recurrence import RecurrentSpaces
-from calc.devices.kernels.workspace import Workspaces
 from calc.devices.profiles.measured_rates import impossibilities, measured_rates
 from calc.devices.profiles.plausibility import implausibilities
 from calc.devices.profiles.records import (
@@ -24,13 +22,14 @@ from calc.devices.profiles.records import (
     MeasuredRecurrence,
     Name,
     Record,
-    StoredRule,
     Terms,
     TimedKernel,
 )
 
 FORMAT = "vramplan-profile"
 VERSION = 1
+
+_FAR_WORSE = 0.15  # of the process: more than fragmentation makes of two equally good fits
 
 
 class DamagedProfile(Error):
@@ -49,7 +48,6 @@ class Profile(Record):
     allocator: Name
     software: Mapping[Name, Name | None]  # versions: driver, cuda, cudnn, torch, ...
     modes: Mapping[str, Terms]
-    workspace_rules: tuple[StoredRule, ...] = ()
     runs: Annotated[tuple[JudgedRun, ...], Field(min_length=1)]
     convolutions: tuple[MeasuredConvolution, ...] = ()
     recurrences: tuple[MeasuredRecurrence, ...] = ()
@@ -73,7 +71,7 @@ class Profile(Record):
     @property
     def implausibility(self) -> str | None:
         """Why this can't be a real measurement, as a clause. Such a profile opens, but nothing is taken from it."""
-        reasons = implausibilities(self.measured, self.device, self.modes.values(), self.workspace_rules)
+        reasons = implausibilities(self.measured, self.device, self.modes.values())
         return next(reasons, None) or self._impossible_rate
 
     @cached_property
@@ -85,19 +83,22 @@ class Profile(Record):
         """As a clause."""
         if reason := self.implausibility:
             return f"it is implausible: {reason}"
-        return None if self.error_after < self.error_before else "it is no better than the shipped default"
+        if self.error_after >= self.error_before:
+            return "it is no better than the shipped default"
+        before = max(abs(run.before_bytes / run.process_bytes - 1) for run in self.runs)
+        after = max(abs(run.after_bytes / run.process_bytes - 1) for run in self.runs)
+        if after > before + _FAR_WORSE:  # a median hides one kind of job
+            return f"its worst error is {after:.0%}, where the shipped default's is {before:.0%}"
+        return None
 
     @property
     def used(self) -> bool:
         return self.why_unused is None
 
-    @cached_property
-    def workspaces(self) -> Workspaces:
-        return Workspaces([each.rule() for each in self.workspace_rules])
-
-    @cached_property
-    def recurrent_spaces(self) -> RecurrentSpaces:
-        return RecurrentSpaces(call for recurrence in self.recurrences for call in recurrence.calls())
+    @property
+    def had_own_rules(self) -> bool:
+        """Whether its misses are those of workspace rules that an earlier release fitted, and that nothing uses now."""
+        return bool((self.model_extra or {}).get("workspace_rules"))
 
     @cached_property
     def rates(self) -> Rates | None:

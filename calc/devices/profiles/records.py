@@ -8,8 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from calc.devices.card import HOST, Card
 from calc.devices.correction import Margin
 from calc.devices.kernels.convolution import Convolution, Direction
-from calc.devices.kernels.recurrence import Recurrence, Space
-from calc.devices.kernels.workspace import ConvolutionClass, Grouping, Rule
+from calc.devices.kernels.recurrence import CELLS, Recurrence, Space
 
 MOST_BYTES = 2**50
 
@@ -98,8 +97,9 @@ class MeasuredRecurrence(Record):
 
     def calls(self) -> list[tuple[Recurrence, int]]:
         values, sizes = self.steps * self.batch * self.hidden, self.space_bytes
-        spaces = [each for each in get_args(Space) if each in sizes]
-        return [(Recurrence(each, self.cell, values, self.element_bytes), sizes[each]) for each in spaces]
+        layer = self.cell, values, self.element_bytes, self.steps, self.inputs, self.hidden
+        spaces = [each for each in get_args(Space) if each in sizes and self.cell in CELLS]
+        return [(Recurrence(each, *layer), sizes[each]) for each in spaces]
 
 
 class TimedKernel(Record):
@@ -108,32 +108,6 @@ class TimedKernel(Record):
     operations: Bytes
     bytes: Bytes
     seconds: Annotated[float, Field(gt=1e-12, lt=1e6)]
-
-
-class StoredClass(Record):
-    """A `ConvolutionClass`."""
-
-    direction: Direction
-    element_bytes: int
-    grouping: Grouping
-    kernel_area: int
-    strided: bool
-    dilated: bool
-    channels: int
-    dimensions: int = 2
-    channels_last: bool = False
-
-
-class StoredRule(Record):
-    kind: StoredClass
-    largest: Multiple = 0.0
-    input: Multiple = 0.0
-    weight: Multiple = 0.0
-    output: Multiple = 0.0
-
-    def rule(self) -> Rule:
-        kind = ConvolutionClass(**{name: getattr(self.kind, name) for name in StoredClass.model_fields})
-        return Rule(kind, self.largest, self.input, self.weight, self.output)
 
 
 class StoredMargin(Record):

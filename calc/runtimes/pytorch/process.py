@@ -7,10 +7,13 @@ from typing import Any
 from calc.core.assumptions import Assumptions
 from calc.core.dtypes import FLOAT16, FLOAT32, DType
 from calc.core.notes import Note
+from calc.core.units import MIB
 from calc.devices.hardware import Feature, Hardware
 from calc.devices.kernels.convolution import Convolution
-from calc.traces.events import Cublas
+from calc.traces.events import Cublas, Workspace
 from calc.traces.recorder import Recorder
+
+_SHARED_LT_WORKSPACE = (2, 12)  # 2.11 has its own on the H200, and the change is from just after it
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -34,7 +37,7 @@ class Process(Recorder):
 
     saved_by: dict[int | None, int] = field(default_factory=dict)  # the moment at which each buffer was first saved
     notes: dict[Note, None] = field(default_factory=dict)
-    _cublas_handles: set[tuple[int, str]] = field(default_factory=set)
+    _handles: set[tuple[str, int, str]] = field(default_factory=set)
 
     def has(self, feature: Feature) -> bool:
         """The only way to read the card, so that the trace knows which others it serves."""
@@ -42,9 +45,17 @@ class Process(Recorder):
 
     def use_cublas(self) -> None:
         """Each thread takes a workspace at its first matrix product, and keeps it."""
-        if (self.gpu, self.thread) not in self._cublas_handles:
-            self._cublas_handles.add((self.gpu, self.thread))
-            self.request(Cublas(), self.gpu)
+        self._take_once("cublas", Cublas())
+
+    def use_cublaslt(self) -> None:
+        """A product with a bias. In older releases that library has a workspace of its own, kept like cuBLAS's."""
+        if self.torch_version and self.torch_version < _SHARED_LT_WORKSPACE and self.has("gpu"):
+            self._take_once("cublaslt", MIB)
+
+    def _take_once(self, library: str, workspace: int | Workspace) -> None:
+        if (library, self.gpu, self.thread) not in self._handles:
+            self._handles.add((library, self.gpu, self.thread))
+            self.request(workspace, self.gpu)
 
     def use_cudnn(self, call: Convolution) -> None:
         """Where its workspace doesn't fit, it picks an engine that needs none."""

@@ -5,6 +5,7 @@ from math import prod
 
 from calc.allocators.allocator import round_up
 from calc.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT8, Shape
+from calc.devices.kernels.attention import CudnnAttention
 from calc.devices.kernels.work import KernelKind, Work
 from calc.runtimes.pytorch import aten
 from calc.runtimes.pytorch.autograd import needs_grad, record
@@ -21,9 +22,9 @@ _MASK_ALIGNMENT = _FLASH_ALIGNMENT = 8
 _HALVES = (FLOAT16, BFLOAT16)
 # The releases from which the call takes grouped keys and values, and from which the memory-efficient kernel does.
 _GROUPED_CALL, _GROUPED_EFFICIENT = (2, 5), (2, 14)
-# The releases whose usual wheel has a cuDNN above 9.15, which PyTorch then prefers, and one that takes heads up to 256.
-_PREFERS_CUDNN, _WIDE_CUDNN = (2, 11), (2, 14)
-_CUDNN_MOST_BATCH = 65_535
+# The releases whose usual wheel has a cuDNN above 9.15, which PyTorch then prefers, and that revise what it takes.
+_PREFERS_CUDNN, _REVISED_CUDNN = (2, 11), (2, 14)
+_CUDNN_MOST_BATCH, _CUDNN_FLAGS_BYTES = 65_535, 256
 _MOST_SPLITS = 200  # of the keys, over all heads and samples, in the memory-efficient kernel's backward
 
 
@@ -70,16 +71,20 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drops
 
 
 def _suits_cudnn(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drops: bool) -> bool:
-    """It takes dropout only in sixteenths, which the usual 0.1 is not."""
     process, widths = query.process, (query.shape[-1], value.shape[-1])
-    version = process.torch_version or _WIDE_CUDNN
-    if query.dtype not in _HALVES or drops or version < _PREFERS_CUDNN or (mask and needs_grad(mask)):
+    version = process.torch_version or _REVISED_CUDNN
+    if query.dtype not in _HALVES or version < _PREFERS_CUDNN or (mask and needs_grad(mask)):
         return False
     if any(width % 8 for width in widths) or key.shape[2] == 1 or query.shape[0] > _CUDNN_MOST_BATCH:
         return False
+    if max(widths) > 256 or (drops and version >= _REVISED_CUDNN):  # then only in sixteenths, which 0.1 is not
+        return False
+    if max(widths) <= 128 or widths == (192, 128):
+        return process.has("cudnn attention")
+    if version < _REVISED_CUDNN:
+        return process.has("only hopper")
     trains = any(map(needs_grad, (query, key, value)))
-    wide = version >= _WIDE_CUDNN and (widths == (256, 256) if trains else max(widths) <= 256)
-    return (max(widths) <= 128 or widths == (192, 128) or wide) and process.has("cudnn attention")
+    return (widths == (256, 256) or not trains) and process.has("cudnn attention")
 
 
 def _suits_flash(query: Tensor, key: Tensor, value: Tensor, drops: bool, causal: bool) -> bool:
@@ -134,17 +139,18 @@ def _cudnn(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causa
         gradients = [x.empty_like() for x in (query, key, value)]
         _fused(KernelKind.FLASH_ATTENTION, causal, (*saved, grad, *gradients), backward=True)
         float_sums = 4 * batch * heads * tokens * (width + 1)  # the query's gradient, and a sum for each row
-        # A guess: as in FlashAttention, shared keys and values get a gradient for each head, to be summed.
+        # As in FlashAttention, shared keys and values get a gradient for each head, to be summed.
         grouped = sum(x.bytes * heads // x.shape[1] for x in (key, value) if x.shape[1] != heads)
-        grad.process.scratch(float_sums + grouped)
+        grad.process.scratch(float_sums + grouped + _CUDNN_FLAGS_BYTES)
         return [*gradients, None]
 
-    query.process.note("cuDNN's attention kernel runs on this card, and what its engine needs of its own is a guess.")
+    query.process.note("PyTorch runs this attention in cuDNN's kernel on this card.", guess=False)
     output = (
         query.empty_like() if value.shape[-1] == width else _tokens_first(query, (*query.shape[:3], value.shape[-1]))
     )
     _fused(KernelKind.FLASH_ATTENTION, causal, (query, key, value, mask, output))
     sums = query.new_empty((batch, heads, tokens * any(map(needs_grad, (query, key, value)))), FLOAT32)
+    query.process.scratch(CudnnAttention(batch, heads, tokens, key.shape[2], value.shape[-1]))
     return record(output, [query, key, value, mask], backward, saved=[query, key, value, mask, output, sums])
 
 

@@ -6,7 +6,7 @@ from math import prod
 from typing import Any
 
 from calc.allocators.allocator import round_up
-from calc.core.dtypes import FLOAT16, DType, Shape
+from calc.core.dtypes import BFLOAT16, FLOAT16, DType, Shape
 from calc.devices import Convolution
 from calc.devices.kernels.convolution import Direction
 from calc.devices.kernels.work import KernelKind, Work
@@ -35,7 +35,7 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
     groups, ones = call.attribute("group", 1), (1,) * (x.rank - 2)
     steps = tuple(call.attribute("strides") or ones), tuple(call.attribute("dilations") or ones)
     ends = (shape, x.shape) if transposed else (x.shape, shape)
-    geometry = ends[0], weight.shape, ends[1], groups, *steps, x.dtype.bits // 8, last
+    geometry = ends[0], weight.shape, ends[1], groups, *steps, x.dtype.bits // 8, last, x.dtype == BFLOAT16
     native = groups == x.shape[1] > 1 and not transposed and not last and not _suits_cudnn(x, weight, steps[0])
 
     dtype = x.dtype
@@ -74,11 +74,11 @@ def _cudnn_call(dtype: DType, direction: Direction, geometry: tuple[Any, ...]) -
     call = Convolution(direction, *geometry)
     outputs, inputs, area = call.weight[0] // call.groups, call.weight[1], prod(call.weight[2:])
     flops, moved = 2 * prod(call.output) * inputs * area, sum(call.tensor_bytes)
-    if call.groups > 1 and inputs == 1:
+    if call.depthwise:
         return call, [(Work(KernelKind.DEPTHWISE, dtype), flops, moved)]
     padding = round_up(inputs, _TILE_INPUTS) * round_up(outputs, _TILE_OUTPUTS) / max(inputs * outputs, 1)
     product = Work(KernelKind.CONVOLUTION, dtype, padding), flops, moved
-    if call.channels_last or (direction == "forward" and area == prod(call.strides) == 1):
+    if call.channels_last or (direction == "forward" and call.pointwise):
         return call, [product]
     return call, [(Work(KernelKind.RELAYOUT, dtype, launches=0), 0, 2 * moved), product]
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from calc.core.dtypes import FLOAT32, INT64, Shape
 from calc.core.units import MIB
+from calc.devices.kernels.experts import ExpertCopies
 from calc.devices.kernels.work import KernelKind, Work
 from calc.runtimes.pytorch import aten
 from calc.runtimes.pytorch.autograd import needs_grad, record
@@ -40,6 +41,8 @@ def experts(call: Call, x: Tensor, shares: Tensor, chosen: Tensor, *weights: Ten
     assert gate_up and down
     order, owners = chosen.new_result((chosen.elements,)), chosen.new_result((chosen.elements,))
     selected = _rows(x, order)
+    if gate_up.dtype.floating and not any(map(needs_grad, (x, *weights))):
+        _copy_for_each_token(chosen, gate_up, down)
     gate_up = _adapted(gate_up, *lora[:2])
     biases = gate_up_bias and _rows(gate_up_bias, owners)
     rows = _grouped(selected, gate_up, biases)
@@ -52,6 +55,13 @@ def experts(call: Call, x: Tensor, shares: Tensor, chosen: Tensor, *weights: Ten
         aten.reshape(rows, (shares.elements // shares.shape[-1], shares.shape[-1], x.shape[-1])), shares
     )
     return aten.reshape(aten.cast(mixed, x.dtype), x.shape)
+
+
+def _copy_for_each_token(chosen: Tensor, *projections: Tensor) -> None:
+    count, top_k, dtype = projections[0].shape[0], chosen.shape[-1], projections[0].dtype
+    sizes = [each.bytes // count for each in projections]
+    routing = chosen.elements // top_k, top_k, count
+    chosen.process.scratch(*(ExpertCopies(size, sum(sizes), dtype, *routing) for size in sizes))
 
 
 def _adapted(weight: Tensor, down: Tensor | None = None, up: Tensor | None = None) -> Tensor:

@@ -103,6 +103,8 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         return [edges[0] and b and _gradient(edges[0], grad, b), edges[1] and a and _gradient(edges[1], grad, a), grad]
 
     output = _gemm((*a.shape[:-1], b.shape[-1]), None, a, b)
+    if bias:
+        output.process.use_cublaslt()
     return record(output, [a, b, bias], backward, saved=[a if needs_grad(b) else None, b if needs_grad(a) else None])
 
 
