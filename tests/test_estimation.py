@@ -192,7 +192,7 @@ def test_recurrent_layers_keep_their_gates_and_are_marked_as_approximate():
     result = calc.estimate(model, calc.Scenario(mode="train", batch=16))
     (lstm,) = (row for row in result.activations if row.kind == "LSTM")
     assert lstm.saved_bytes >= 50 * 16 * 64 * 4 * 6
-    assert any(note.guess and "approximate" in note.text for note in result.notes)
+    assert any(note.guess and "LSTM layers" in note.text for note in result.notes)
 
 
 def test_an_operator_without_a_rule_is_counted_and_said():

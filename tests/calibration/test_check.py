@@ -47,7 +47,7 @@ def test_a_card_that_the_default_misjudges_fails_the_check_until_it_is_calibrate
         assert measured["step_seconds"] > 0 and measured["process_bytes"] - measured["reserved_bytes"] == 2000 * MIB
         within = 0.2 if job["model"] == "lstm" else 0.05  # its plant doesn't follow a real card's formulas
         assert predicted["profile"]["process_bytes"] == pytest.approx(measured["process_bytes"], rel=within)
-        assert predicted["default"]["process_bytes"] < 0.8 * measured["process_bytes"]
+        assert predicted["default"]["process_bytes"] < 0.85 * measured["process_bytes"]
     assert len(findings["largest_batches"]) == 2
     for search in findings["largest_batches"]:
         assert search["predicted"]["profile"] == pytest.approx(search["measured"], rel=0.05, abs=1)

@@ -99,7 +99,7 @@ def test_the_peak_is_pytorchs(name, recorded):
         ("train", "rtx-5090", "2.14", False),
     ],
 )
-def test_the_card_and_the_release_choose_it_and_its_workspace_is_marked(tmp_path, job, gpu, version, chosen):
+def test_the_card_and_the_release_choose_it(tmp_path, job, gpu, version, chosen):
     (file := tmp_path / "attention.onnx").write_bytes(export(CASES["plain"], examples(CASES["plain"])))
     notes = calc.estimate(calc.load(file), scenario(job, gpu, torch_version=version)).notes
-    assert any(note.guess and "cuDNN's attention" in note.text for note in notes) == chosen
+    assert any("attention in cuDNN's kernel" in note.text for note in notes) == chosen

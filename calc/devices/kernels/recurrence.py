@@ -51,10 +51,15 @@ class Recurrence(NamedTuple):
         widths = self.inputs + (self.layers - 1) * self.directions * self.hidden + self.layers * self.hidden
         return self.directions * CELLS[self.cell].gates * self.hidden * widths
 
+    @property
+    def reserve_bytes(self) -> int:
+        """What each layer keeps for backward, and the output of each but the last."""
+        return ((CELLS[self.cell].reserved + 1) * self.layers - 1) * self.values * self.element_bytes
+
     def bytes_on(self, hardware: Hardware) -> int:
         cell, stacks = CELLS[self.cell], self.layers * self.directions
-        if self.space == "reserve":  # and the output of each layer but the last
-            return ((cell.reserved + 1) * self.layers - 1) * self.values * self.element_bytes
+        if self.space == "reserve":
+            return self.reserve_bytes
         persistent = self._is_persistent(hardware)
         per_sample = self._forward_values(persistent) + stacks * cell.states * self.hidden
         if self.space != "inference":  # training asks for one size, which serves both passes

@@ -83,9 +83,10 @@ def _in_cudnn(
 
     packed = x.contiguous()
     outputs = [x.new_empty(shape) for shape in (tuple(shapes[0][axis] for axis in order), *shapes[1:])]
-    scratch, reserve = process.request(workspace, process.gpu), x.new_empty((int(trains),), UINT8)
+    scratch, reserved = process.request(workspace, process.gpu), stack._replace(space="reserve")
+    reserve = x.new_empty((reserved.reserve_bytes * trains,), UINT8)
     if reserve.storage.buffer is not None:
-        process.buffers.workspaces[reserve.storage.buffer] = stack._replace(space="reserve")
+        process.buffers.workspaces[reserve.storage.buffer] = reserved  # a profile may know better
     process.launch(work, flops, moved)
     process.free(scratch, process.gpu)
     del packed
