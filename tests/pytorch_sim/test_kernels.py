@@ -179,7 +179,7 @@ def test_a_small_result_costs_all_that_is_read_for_it(module, example):
 def test_blocks_that_are_left_out_count_as_if_each_were_simulated(name, monkeypatch):
     job = replace(TRAINING, loss=None, optimizer="adamw", precision="amp-bf16", checkpointing="blocks", sequence=128)
     repeated_blocks = calc.estimate(example(name), job)
-    monkeypatch.setattr("calc.network.network.abridge", lambda *_: None)
+    monkeypatch.setattr("calc.network.network.find_repeated_blocks", lambda *_: None)
     whole = calc.estimate(example(name), job)
 
     assert len(repeated_blocks._trace.kernels[0].log) < 0.6 * len(whole._trace.kernels[0].log)
