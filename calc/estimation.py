@@ -25,6 +25,7 @@ from calc.traces.sharing import in_one_process
 from calc.traces.trace import Trace
 
 _IDLE_OPTIMIZER = Note("The optimizer counts only in training, and this is inference.", setting="mode")
+_MERGED_ADAPTER = Note("In inference, the adapter is taken to be merged into its base model.", setting="mode")
 
 Jobs = Sequence[tuple[Model, Scenario]]
 
@@ -99,7 +100,10 @@ def _placed(jobs: Jobs) -> tuple[list[Job], Placement]:
 
 def _settled(model: Model, scenario: Scenario) -> Job:
     runtime = runtime_for(model, scenario)
+    scenario = model.with_adapter(scenario)
     shapes = runtime.shapes(model, scenario)
+    if model.adapter and not scenario.training:
+        shapes = replace(shapes, notes=(*shapes.notes, _MERGED_ADAPTER))
     if scenario.optimizer and not scenario.training:
         shapes = replace(shapes, notes=(*shapes.notes, _IDLE_OPTIMIZER))
     return Job(model, replace(with_sizes_used(shapes, scenario), **runtime.defaults(scenario)), shapes)

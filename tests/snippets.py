@@ -55,5 +55,5 @@ if __name__ == "__main__":
     if "Qwen/" in sys.argv[1]:
         from calc.graph import gallery, loading
 
-        loading.fetch_config = lambda _: gallery()["Qwen3 0.6B"]
+        loading.Repository.file = lambda _, name: {"config.json": gallery()["Qwen3 0.6B"]}.get(name)
     exec(sys.argv[1], {"calc": calc} | users_variables(sys.argv[1]))

@@ -52,7 +52,9 @@ def users_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VRAMPLAN_HOME", str(tmp_path / "home"))
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(messages.CURRENT.encode())))
-    monkeypatch.setattr("calc.graph.loading.fetch_config", lambda _: gallery()["Qwen3 0.6B"])
+    monkeypatch.setattr(
+        "calc.sources.hub.Repository.file", lambda _, name: {"config.json": gallery()["Qwen3 0.6B"]}.get(name)
+    )
     for name in ("model", "resnet50", "det", "rec", "detector", "reader"):
         shutil.copy(gallery()["ResNet-18"], f"{name}.onnx")
     files = dict.fromkeys(("error.log", "error.txt"), messages.CURRENT) | {"train.py": USERS_TRANSFORMER}

@@ -95,7 +95,7 @@ def test_the_docs_name_every_field_and_choice():
     named = set(re.findall(r"`(\w+)`", "".join(row.split("|")[1] for row in rows)))
     assert not SETTINGS.keys() - named
     choices = {choice for name, each in SETTINGS.items() if name != "allocator" for choice in each.choices}
-    assert not choices - set(re.findall(r"`([\w-]+)`", "".join(rows)))  # the allocators have a page of their own
+    assert not choices - set(re.findall(r"`([\w.-]+)`", "".join(rows)))  # the allocators have a page of their own
 
 
 def test_it_is_a_plain_dataclass():

@@ -10,6 +10,7 @@ from calc.core.text import counted
 from calc.devices import HOST, Card, find_card, has_bf16
 from calc.engine.result import Verdict
 from calc.graph import example, gallery, gallery_names
+from calc.runtimes.interface import ServerRuntime
 from calc.runtimes.registry import RUNTIMES
 from calc.scenario import Scenario
 from calc.sources.transformers.model import LanguageModel
@@ -18,7 +19,7 @@ SHORTEST_SERVED, SHORTEST_TUNED = 4096, 1024  # tokens: a way that leaves room f
 HOW_IT_IS_RUN = (
     f"Each is the mildest way that leaves room for {SHORTEST_SERVED:,} tokens to serve or {SHORTEST_TUNED:,} to "
     "fine-tune, at batch 1. Serving is with vLLM, or with generate on a card too old for that. Fine-tuning is with "
-    "Trainer in half precision, with checkpointing. A tight server may need a lower --gpu-memory-utilization."
+    "Trainer in half precision, with checkpointing."
 )
 
 _LENGTHS = sorted(length << doublings for length in (1024, 1536) for doublings in range(18))
@@ -69,20 +70,22 @@ def fits(scenario: Scenario, progress: Progress = no_progress) -> Fits:
         progress(len(rows), len(names))
         model = example(name)
         assert isinstance(model, LanguageModel)
-        serving = _mildest(model, _ways_to_serve(place, card, bool(model.decoder.quantisation)), SHORTEST_SERVED)
-        tuning = _mildest(model, _ways_to_tune(place, card, bool(model.decoder.quantisation)), SHORTEST_TUNED)
+        serving = _mildest(model, _ways_to_serve(model, place, card), SHORTEST_SERVED)
+        tuning = _mildest(model, _ways_to_tune(place, card, bool(model.quantisation)), SHORTEST_TUNED)
         rows.append(ModelRow(name, model.name, model.parameters, serving, tuning))
     progress(len(names), len(names))
     return Fits(tuple(sorted(rows, key=lambda row: row.parameters)))
 
 
-def _ways_to_serve(place: Scenario, card: Card | None, quantised: bool) -> dict[str, Scenario]:
+def _ways_to_serve(model: LanguageModel, place: Scenario, card: Card | None) -> dict[str, Scenario]:
     job = replace(place, loop="vllm")
-    if not (card and RUNTIMES[job.runtime].refusal(card)):
+    server = RUNTIMES[job.runtime]
+    if isinstance(server, ServerRuntime) and not (card and server.refusal(card)):
+        job = server.suited(model, job)
         narrower = "fp8" if not card or has_bf16(card) else "int8", "gptq-int4"
     else:
         job, narrower = replace(place, generate=1, precision="fp16"), ("int8", "int4")
-    formats = {"as stored": None} | ({} if quantised else dict(zip(("8-bit", "4-bit"), narrower, strict=True)))
+    formats = {"as stored": None} | ({} if model.quantisation else dict(zip(("8-bit", "4-bit"), narrower, strict=True)))
     return {label: replace(job, quantize=each) for label, each in formats.items()}
 
 

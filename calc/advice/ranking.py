@@ -1,7 +1,7 @@
 """Try each change on a job, and rank those that help."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from math import inf
@@ -13,7 +13,7 @@ from calc.core.units import format_amount, format_bytes
 from calc.engine.result import Estimate, Verdict
 from calc.engine.timing import Timing
 from calc.network.model import Model
-from calc.runtimes.change import Change, Harm, Settings, combined_code, filled
+from calc.runtimes.change import Change, Harm, Settings, Snippet, combined_code, filled
 from calc.runtimes.registry import RUNTIMES
 from calc.scenario import Scenario
 
@@ -42,6 +42,7 @@ class Remedy:
 class Remedies:
     ranked: tuple[Remedy, ...]  # those that fit, mildest and then fastest first; then the others, by saving
     sentence: str
+    code: str = ""  # of the job as it stands, where its whole program is known
 
 
 class _Step(NamedTuple):
@@ -93,12 +94,12 @@ def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Pr
         return 0, more_cards, harm, _VERDICTS.index(outcome.verdict), speed, place, len(chosen)
 
     ranked = tuple(trials.remedy(chosen) for chosen in sorted(filter(trials.helps, found), key=rank))
-    return Remedies(ranked, _sentence(now, ranked, least))
+    return Remedies(ranked, _sentence(now, ranked, least), trials.program())
 
 
 class _Trials:
     def __init__(self, model: Model, scenario: Scenario, beside: Beside, now: Estimate) -> None:
-        self._now, self._asked = now, scenario
+        self._model, self._now, self._asked = model, now, model.with_adapter(scenario)
         self.short = now.verdict in (Verdict.TIGHT, Verdict.DOES_NOT_FIT)
 
         estimator = Estimator(model, beside)
@@ -133,7 +134,7 @@ class _Trials:
 
     def helps(self, steps: Sequence[_Step]) -> bool:
         outcome, now = self.outcome(steps), self._now
-        if outcome is None or outcome.needed_bytes > now.needed_bytes:
+        if outcome is None or (outcome.needed_bytes > now.needed_bytes and not now.server):  # a refusal may be lifted
             return False
         improves = _VERDICTS.index(outcome.verdict) < _VERDICTS.index(now.verdict)  # perhaps by narrowing the range
         return improves or outcome.needed_bytes <= (1 - _WORTH_SAYING) * now.needed_bytes
@@ -204,6 +205,17 @@ class _Trials:
             return None
         return after.seconds / (after.samples or 1) / (before.seconds / (before.samples or 1))
 
+    def program(self) -> str:
+        return combined_code(self._statements(self._asked), self._asked)
+
+    def _statements(self, job: Scenario) -> Iterable[Snippet]:
+        return RUNTIMES[self._now.scenario.runtime].statements(self._model, job)
+
+    def _rewritten(self, job: Scenario) -> list[Snippet]:
+        """A change can reach statements beside its own: fp16 is both how a model loads and how it trains."""
+        before = {each.written_for(self._asked) for each in self._statements(self._asked)}
+        return [each for each in self._statements(job) if each.written_for(job) not in before]
+
     def remedy(self, steps: Sequence[_Step]) -> Remedy:
         outcome = self.outcome(steps)
         assert outcome
@@ -217,7 +229,7 @@ class _Trials:
         return Remedy(
             title=" and ".join(filter(None, (", ".join(titles[:-1]), titles[-1]))),
             cost=" ".join([*in_time, *(costs or ["The results stay the same."])]),
-            code=combined_code((step.change.code for step in steps), job),
+            code=combined_code([*(step.change.code for step in steps), *self._rewritten(job)], job),
             scenario=job,
             saved_bytes=self._now.needed_bytes - outcome.needed_bytes,
             process_bytes=outcome.needed_bytes,

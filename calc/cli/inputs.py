@@ -33,7 +33,7 @@ def request_from(names: Sequence[str], settings: Settings) -> Request:
     shared = {name: value for name, value in settings.items() if name != "each"}
     shared["shapes"] = dict(map(_shape, settings.get("shapes", ())))
     models = [graph.load(name) for name in names]
-    controls = [adjustable_sizes(model) for model in models]
+    controls = [adjustable_sizes(model) if len(models) > 1 else () for model in models]
     owned = {size for sizes in controls for size in sizes}
     # A size goes to the models that have it. One that none has is left in, to be refused.
     each = [{name: value for name, value in shared.items() if name in sizes or name not in owned} for sizes in controls]

@@ -7,7 +7,7 @@ from typing import Literal
 from calc.core.units import MIB
 from calc.devices.card import Card
 
-Feature = Literal["gpu", "maxwell", "volta", "ampere", "only hopper", "little shared memory", "cudnn attention"]
+Feature = Literal["gpu", "maxwell", "volta", "ampere", "ada", "only hopper", "little shared memory", "cudnn attention"]
 
 _FEATURES: Mapping[Feature, Callable[[tuple[int, int]], bool]] = {
     "gpu": lambda capability: capability > (0, 0),
@@ -15,6 +15,7 @@ _FEATURES: Mapping[Feature, Callable[[tuple[int, int]], bool]] = {
     "volta": lambda capability: capability >= (7, 0),
     "ampere": lambda capability: capability >= (8, 0),
     "only hopper": lambda capability: capability == (9, 0),
+    "ada": lambda capability: capability >= (8, 9),
     "little shared memory": lambda capability: (8, 6) <= capability <= (8, 9) or capability >= (12, 0),
     "cudnn attention": lambda capability: capability[0] in (9, 10),  # where PyTorch tries that kernel first
 }

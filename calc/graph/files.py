@@ -18,12 +18,12 @@ from calc.sources.onnx.reading.builder import build, opset_versions
 from calc.sources.onnx.reading.stored_tensors import Store
 from calc.sources.onnx.reading.validation import damaged
 from calc.sources.onnx.reading.wire_format import Buffer, FileBuffer, Truncated, parse_without_weights
+from calc.sources.transformers.checkpoint import Files, Folder
 from calc.sources.transformers.config import LARGEST_FILE, Config
-from calc.sources.transformers.model import LanguageModel
+from calc.sources.transformers.loading import ADAPTER_CONFIG, CONFIG, model_of
 
 _IR_VERSION_TAG = b"\x08"  # every exporter writes this field first
 _JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,64}\{[\s\0]*[\"}]")  # in any Unicode encoding
-_CONFIG = "config.json"
 
 
 def read_bytes(source: bytes | bytearray | memoryview, name: str | None) -> Model:
@@ -31,10 +31,11 @@ def read_bytes(source: bytes | bytearray | memoryview, name: str | None) -> Mode
         return _read(content, name or "model.onnx", name or "The file", folder=None)
 
 
-def read_path(source: str | os.PathLike[str], name: str | None) -> Model:
+def read_path(source: str | os.PathLike[str], name: str | None, beside: Files | None = None) -> Model:
+    """`beside` is where a config's checkpoint lies, if not in its folder."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path's own raises where the user is unknown
     try:
-        return _read_file(path, name or _title(path))
+        return _read_file(path, name or title_of(path), beside)
     except FileNotFoundError:
         raise Error(f"There is no file {path}.{_suggestion(path) or ' Check the path.'}") from None
     except (OSError, ValueError) as error:
@@ -42,17 +43,17 @@ def read_path(source: str | os.PathLike[str], name: str | None) -> Model:
         raise Error(f"{path} can't be read: {reason}. Check the path and its permissions.") from None
 
 
-def _title(path: Path) -> str:
+def title_of(path: Path) -> str:
     """Every config has the same name, so it goes by its folder's."""
     place = Path(os.path.abspath(path))  # noqa: PTH100 - resolve would follow the Hub cache's links
-    return place.parent.name or place.name if place.name == _CONFIG else place.name
+    return place.parent.name or place.name if place.name in (CONFIG, ADAPTER_CONFIG) else place.name
 
 
-def _read_file(path: Path, name: str) -> Model:
+def _read_file(path: Path, name: str, beside: Files | None = None) -> Model:
     status = path.stat()
     if stat.S_ISDIR(status.st_mode):
         models = _models_in(path) or [f"onnx/{each}" for each in _models_in(path / "onnx")]
-        if config := next((path / each for each in (_CONFIG, "adapter_config.json") if (path / each).is_file()), None):
+        if config := Folder(path).file(CONFIG):
             return _read_config_beside(config, name, models)
         remedy = f"Give one of the files in it: {', '.join(models[:5])}." if models else "Give an .onnx file."
         raise Error(f"{path} is a folder without a config.json. {remedy}")
@@ -60,27 +61,29 @@ def _read_file(path: Path, name: str) -> Model:
         raise Error(f"{path} is a device or a pipe, not an ordinary file. Save the model to a file, and give that.")
     with path.open("rb") as file:
         subject = f"{name}'s {path.name}" if path.suffix == ".json" and name != path.name else name
-        return _read(FileBuffer(file, status.st_size), name, subject, folder=path.parent.resolve())
+        beside = beside or (Folder(path.parent) if path.name == CONFIG else None)
+        return _read(FileBuffer(file, status.st_size), name, subject, path.parent.resolve(), beside)
 
 
 def _read_config_beside(config: Path, name: str, exports: list[str]) -> Model:
-    """An export's folder has a config too, often of a family that is not built here."""
+    """An export's folder has a config too. Unless its family is built here, the export is what is meant."""
     try:
-        return _read_file(config, name)
-    except Error as error:
+        if (model := _read_file(config, name)).from_config or not exports:
+            return model
+    except Error:
         if not exports:
             raise
-        raise Error(f"{config.parent} is a folder. Give one of the files in it: {', '.join(exports[:5])}.") from error
+    raise Error(f"{config.parent} is a folder. Give one of the files in it: {', '.join(exports[:5])}.")
 
 
-def _read(content: Buffer, name: str, subject: str, folder: Path | None) -> Model:
+def _read(content: Buffer, name: str, subject: str, folder: Path | None, beside: Files | None = None) -> Model:
     if not len(content):
         raise Error(f"{subject} is empty. Export or download the model again.")
     head = bytes(content[: file_types.HEAD_BYTES])
     if _JSON.match(head) or (subject.lower().endswith(".json") and not file_types.by_content(subject, head)):
         if len(content) > LARGEST_FILE:
             raise Error(f"{subject} is too large to be a model's config. Give the config.json beside it.")
-        return LanguageModel(name, Config.parse(bytes(content[: len(content)]), subject))
+        return model_of(name, Config.parse(bytes(content[: len(content)]), subject), beside)
     starts_like_onnx = head.startswith(_IR_VERSION_TAG)
     try:
         if not starts_like_onnx and (mistake := file_types.by_content(subject, head)):

@@ -2,14 +2,17 @@
 
 import os
 import re
-from pathlib import Path
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
 
 from calc.core.errors import Error
 from calc.graph.examples import example, gallery, stand_in_for
-from calc.graph.files import read_bytes, read_path
+from calc.graph.files import read_bytes, read_path, title_of
 from calc.network.model import Model
+from calc.sources.hub import Address, NotFetched, Repository, is_on_the_hub
 from calc.sources.perceptron import mlp
-from calc.sources.transformers.hub import NotFetched, fetch_config, is_hub_id, looks_like_id
+from calc.sources.transformers.config import Config
+from calc.sources.transformers.loading import ADAPTER_CONFIG, CONFIG, base_of, lora_settings
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -19,8 +22,8 @@ _WIDTHS = re.compile(r"[\d\s,x×>-]+")
 def load(source: Source, name: str | None = None) -> Model:
     """Read a model without its weights, from whatever the command line takes.
 
-        calc.load("model.onnx")  # an ONNX file, a capture, a config.json or its folder; or their bytes
-        calc.load("Qwen/Qwen3-8B")  # a Hub id
+        calc.load("model.onnx")  # an ONNX file, a capture, a config.json or its folder, or an adapter's folder
+        calc.load("Qwen/Qwen3-8B")  # a Hub id, perhaps with @revision, or the address of its page
         calc.load("resnet50")  # the gallery's
         calc.load("784,100,10")  # a fully connected network
 
@@ -31,7 +34,8 @@ def load(source: Source, name: str | None = None) -> Model:
     if not isinstance(source, str | os.PathLike):
         raise Error(f"A model is loaded from a path or from bytes, not from {type(source).__name__}.")
     if not isinstance(source, str) or _is_path(source):
-        return read_path(source, name)
+        adapter = _adapter_at(Path(os.path.expanduser(source)))  # noqa: PTH111 - Path's own raises for unknown users
+        return _adapted(adapter, name or title_of(adapter), _local_base) if adapter else read_path(source, name)
     try:
         model = named(source)
     except Error as error:
@@ -54,15 +58,49 @@ def is_remote(name: str) -> bool:
 
 
 def _is_path(typed: str) -> bool:
-    if os.path.lexists(typed) or not typed.isprintable() or Path(typed).suffix.lower() in (".onnx", ".json"):
+    if os.path.lexists(typed) or not typed.isprintable():
         return True
-    return Path(typed).name != typed and typed not in gallery() and not is_hub_id(typed)
+    if is_on_the_hub(typed) or "://" in typed:
+        return False
+    return Path(typed).suffix.lower() in (".onnx", ".json") or (Path(typed).name != typed and typed not in gallery())
 
 
-def _from_hub(model_id: str) -> Model:
-    if not looks_like_id(model_id):
-        raise Error(f"{model_id!r} is not a Hub id. Write it as owner/name, like Qwen/Qwen3-8B.")
+def _from_hub(typed: str, may_be_adapter: bool = True) -> Model:
+    if not (address := Address.parse(typed)):
+        raise Error(f"{typed!r} is not a Hub id. Write it as owner/name, like Qwen/Qwen3-8B.")
+    path = PurePosixPath(address.path)
+    files = Repository(address, "/".join(path.parent.parts if path.suffix else path.parts))
     try:
-        return read_path(fetch_config(model_id), model_id)
+        if config := files.file(CONFIG):
+            return read_path(config, str(address), files)
+        adapter = files.file(ADAPTER_CONFIG) if may_be_adapter else None
     except NotFetched as error:
-        raise NotFetched(f"{error}{stand_in_for(model_id)}") from None
+        raise NotFetched(f"{error}{stand_in_for(address.repo)}") from None
+    if not adapter:
+        raise NotFetched(f"{address} has no config.json: for a GGUF file, give the model that it was made from.")
+    return _adapted(adapter, str(address), lambda base: _from_hub(base, may_be_adapter=False))
+
+
+def _adapter_at(path: Path) -> Path | None:
+    """As in transformers, a folder's own config.json comes first."""
+    adapter = path if path.name == ADAPTER_CONFIG else path / ADAPTER_CONFIG
+    return adapter if os.path.isfile(adapter) and not os.path.isfile(path / CONFIG) else None  # noqa: PTH113 - it never raises
+
+
+def _local_base(base: str) -> Model:
+    return read_path(base, None) if _is_path(base) else _from_hub(base, may_be_adapter=False)
+
+
+def _adapted(path: Path, name: str, load_base: Callable[[str], Model]) -> Model:
+    """The adapter's base model, which trains with the adapter's settings."""
+    try:
+        adapter = Config.read(path, f"{name}'s {ADAPTER_CONFIG}")
+    except OSError as error:
+        raise Error(f"{path} can't be read: {error.strerror}. Check its permissions.") from None
+    base, settings = base_of(adapter), lora_settings(adapter)
+    try:
+        model = load_base(base)
+    except Error as error:
+        raise Error(f"{name} is an adapter for {base!r:.200}. {error}") from None
+    model.name, model.adapter = name, settings
+    return model

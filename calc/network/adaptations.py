@@ -6,7 +6,7 @@ from calc.core.errors import Error
 from calc.core.notes import Note
 from calc.network.attention import before_repetition, spelt_out_attentions
 from calc.network.draft import Draft
-from calc.network.layers import Layer
+from calc.network.layers import OWN_LOSS, Layer
 from calc.network.naming import last_named
 
 _AFTER_LOGITS = frozenset({"Div", "Tanh", "Mul", "Add", "Cast", "Upcast"})  # soft-capping, a bias, a cast
@@ -48,6 +48,15 @@ def keep_last_logits(network: Draft) -> None:
     last = network.variant(head.inputs[0], "last position")
     select = Layer(f"{head.name}/LastPosition", "LastPosition", head.inputs[:1], (last,), head.scope)
     network.rewrite({head: [select, replace(head, inputs=(last, *head.inputs[1:]))]})
+
+
+def fuse_head_and_loss(network: Draft) -> None:
+    """As TRL does: the output layer and the loss run together, on a tile of the logits at a time."""
+    head = network.of_kind("Linear")[-1]
+    loss = network.variant(head.output, "loss")
+    network.layers.append(Layer(f"{head.name}/loss", "ChunkedCrossEntropy", head.inputs[:2], (loss,), head.scope))
+    network.outputs, network.loss = (loss,), OWN_LOSS
+    network.prune()
 
 
 def keep_cache(network: Draft, asked: bool | None) -> None:

@@ -30,7 +30,7 @@ class Architecture:
     knows_lifetimes: bool = False  # no variable can hold a tensor for longer than `releases` says
     checkpoints_itself: bool = False  # its own code checkpoints the blocks
     pretrained: bool = False  # a language model that transformers loads from a checkpoint
-    prequantised: bool = False  # whose weights are quantised already
+    prequantised: str = ""  # the method by which its weights are quantised already
 
     @cached_property
     def readers(self) -> Mapping[str, Sequence[int]]:

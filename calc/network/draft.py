@@ -28,7 +28,7 @@ class Draft:
     loss: str | None = None  # the one that this kind of network usually trains with
     is_decoder: bool = False  # whether transformers would keep a KV cache for it
     pretrained: bool = False  # a language model that transformers loads from a checkpoint
-    prequantised: bool = False  # whose weights are quantised already
+    prequantised: str = ""  # the method by which its weights are quantised already
     idle_linears: tuple[str, ...] = ()  # the weights of Linear layers that never run, as in a vision tower
     held: frozenset[str] = frozenset()  # outputs that the caller holds, and that no loss reads
     knows_lifetimes: bool = False  # whether `variables` has all that Python holds, arguments too

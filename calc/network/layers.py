@@ -80,8 +80,10 @@ class ParameterOrBuffer:
     dtype: DType
     parameter: bool
     frozen: bool = False
-    quantised: str | None = None  # one of Scenario's `quantize`, or mxfp4
+    quantised: str | None = None  # one of Scenario's `quantize`, or a checkpoint's format
     block: int = 0  # quantised weights for each scale, where that is not the format's usual number
+    stored_bits: float = 0  # for each quantised weight, scales included, where the checkpoint's headers say
+    expands: bool = False  # it is loaded quantised, and then decompressed for good
     unused: bool = False  # it asks for a gradient, but the loss does not depend on it
     keeps_type: bool = False  # it is not cast with the model
     merged_from: int = 0  # how many tensors the checkpoint has in its place, for each expert

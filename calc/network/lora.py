@@ -16,10 +16,10 @@ from calc.scenario import ALL_LINEAR
 _LINEAR = {"outputs_axis": 0}
 
 
-def add_lora(network: Draft, rank: int, targets: str | None, frozen: Iterable[str] = ()) -> None:
+def add_lora(network: Draft, rank: int, targets: str | None, frozen: Iterable[str] = (), dropout: bool = False) -> None:
     """`targets` is PEFT's target_modules, with commas. The `frozen` weights get no adapter."""
     names = () if targets in (None, ALL_LINEAR) else tuple(filter(None, map(str.strip, (targets or "").split(","))))
-    adapters = _Adapters(network, rank, names)
+    adapters = _Adapters(network, rank, names, dropout)
     linears = network.of_kind("Linear") if names else inner_linears(network, "LoRA adapts")
     left_out = {*frozen}
     network.freeze(network.state_dict)
@@ -41,6 +41,7 @@ class _Adapters:
     network: Draft
     rank: int
     names: Sequence[str]  # none for all-linear
+    dropout: bool
     _pairs: dict[str, tuple[str, str]] = field(default_factory=dict)  # A and B, by the weight that they adapt
     _matched: set[str] = field(default_factory=set)
     _known: dict[str, None] = field(default_factory=dict)
@@ -83,10 +84,12 @@ class _Adapters:
             layers.append(Layer(f"{base.name}/lora_{part}", kind, inputs, (output,), base.scope, attributes))
             return output
 
-        result = call("clone", "Clone", base.output) if weight.quantised else base.output
-        x = call("upcast", "UpcastUnlessAutocast" if weight.quantised else "Upcast", base.inputs[0])
+        quantised = weight.quantised and not weight.expands and self.network.prequantised != "fp8"  # PEFT's own layer
+        result = call("clone", "Clone", base.output) if quantised else base.output
+        x = call("upcast", "UpcastUnlessAutocast" if quantised else "Upcast", base.inputs[0])
+        x = call("dropout", "Dropout", x) if self.dropout else x
         scaled = call("scale", "Mul", call("B", "Linear", call("A", "Linear", x, down), up), NUMBER)
-        if weight.quantised:
+        if quantised:
             call("add", "Add", result, call("downcast", "ToLinearType", scaled))
         else:
             call("downcast", "ToLinearType", call("add", "Add", result, scaled))

@@ -2,13 +2,21 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from calc.core.errors import Error
 from calc.core.memo import Memo
 from calc.core.notes import Note
-from calc.network.adaptations import cut_after, freeze_through, keep_cache, keep_last_logits, quantise
+from calc.network.adaptations import (
+    cut_after,
+    freeze_through,
+    fuse_head_and_loss,
+    keep_cache,
+    keep_last_logits,
+    quantise,
+)
 from calc.network.architecture import Architecture
 from calc.network.draft import Draft
 from calc.network.lora import add_lora
@@ -24,9 +32,11 @@ class Model(ABC):
     """A loaded model. Pass it to `calc.estimate`; its attributes other than `name` and `save` are not public."""
 
     from_config: ClassVar[bool] = False  # a language model, which can generate and be served
+    has_heads: ClassVar[bool] = False  # a transformers model, among whose heads `task` chooses
 
     def __init__(self, name: str, inputs: tuple[Input, ...], torch_version: str | None = None) -> None:
-        self.name, self.inputs, self.torch_version = name, inputs, torch_version
+        self.name, self._inputs, self.torch_version = name, inputs, torch_version
+        self.adapter: Mapping[str, Any] = {}  # the LoRA settings of the adapter by which it was named
         self.simulated: Memo[Any] = Memo(64)  # what later stages have worked out about it
         self.replayed: Memo[Any] = Memo(8)  # these are large
         self._drafts: Memo[Draft] = Memo(8)
@@ -34,6 +44,20 @@ class Model(ABC):
 
     def __repr__(self) -> str:
         return f"Model(name={self.name!r})"
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return self._inputs
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether a job may add an image, although it has no image size of its own."""
+        return False
+
+    def with_adapter(self, scenario: Scenario) -> Scenario:
+        """Training goes on with the adapter's settings, where the scenario has none of its own."""
+        unset = {name: value for name, value in self.adapter.items() if getattr(scenario, name) is None}
+        return replace(scenario, **unset) if unset and scenario.training else scenario
 
     @property
     @abstractmethod
@@ -92,7 +116,9 @@ class Model(ABC):
         if scenario.quantize:
             quantise(draft, scenario.quantize)
         if scenario.lora:
-            add_lora(draft, scenario.lora, scenario.lora_targets, frozen)
+            add_lora(draft, scenario.lora, scenario.lora_targets, frozen, bool(scenario.lora_dropout))
+        if scenario.loop == "sft":
+            fuse_head_and_loss(draft)
         if scenario.last_logits or scenario.generate:
             keep_last_logits(draft)
         if not (scenario.training or draft.pretrained):

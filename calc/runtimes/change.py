@@ -62,4 +62,5 @@ def filled(text: str, job: Scenario) -> str:
 
 def combined_code(snippets: Iterable[Snippet], job: Scenario) -> str:
     """Changes that rewrite the same statement share its snippet, which is printed once."""
-    return "\n".join(each.written_for(job) for each in sorted(dict.fromkeys(snippets), key=lambda each: each.section))
+    in_order = sorted(dict.fromkeys(snippets), key=lambda each: each.section)
+    return "\n".join(filter(None, (each.written_for(job) for each in in_order)))

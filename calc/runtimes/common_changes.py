@@ -25,13 +25,15 @@ def smaller_batch(job: Scenario) -> Change:
 
 def mixed_precision(now: Estimate, code: Snippet) -> Change:
     job, half = now.scenario, half_type(now)
+    unscaled = half == "fp16" and not job.lora  # fp16 weights don't train
     options = when(job.training and in_fp32(now), precision=f"amp-{half}")
     return Change(
         "Use mixed precision ({precision})",
         Harm.SPEED,
         "Mixed precision rounds differently; in fp16 it needs torch.amp.GradScaler.",
         code,
-        options or when(job.loop == "trainer" and not job.precision, precision=half),  # for the adapters' inputs
+        options
+        or when(job.loop == "trainer" and not (job.precision or unscaled), precision=half),  # for the adapters' inputs
     )
 
 

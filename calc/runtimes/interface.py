@@ -12,7 +12,7 @@ from calc.engine.result import Estimate
 from calc.engine.serving import Deployment
 from calc.network.model import Model
 from calc.network.shapes import Shapes
-from calc.runtimes.change import Change, Settings
+from calc.runtimes.change import Change, Settings, Snippet
 from calc.scenario import Scenario
 from calc.traces.trace import Trace
 
@@ -56,6 +56,10 @@ class Runtime(ABC):
     def changes(self, model: Model, now: Estimate) -> Iterable[Change]:
         """What might save memory, mildest first. Which of them do is left to the simulation."""
 
+    def statements(self, model: Model, scenario: Scenario) -> Iterable[Snippet]:
+        """The lines that run this job, where the whole program is known. One may come out empty."""
+        return ()
+
 
 class Framework(Runtime):
     """It allocates what the job needs, on any card."""
@@ -79,6 +83,10 @@ class ServerRuntime(Runtime):
 
     def activity(self, scenario: Scenario) -> str:
         return f"serving with {self.title}"
+
+    def suited(self, model: Model, scenario: Scenario) -> Scenario:
+        """With the settings that it needs to start in this place at all."""
+        return scenario
 
     @abstractmethod
     def deploy(self, job: Job, placement: Placement) -> Deployment: ...

@@ -28,7 +28,7 @@ def runtime_for(model: Model, scenario: Scenario) -> Runtime:
 
 
 def at_sizes(model: Model, scenario: Scenario) -> Shapes:
-    return runtime_for(model, scenario).shapes(model, scenario)
+    return runtime_for(model, scenario).shapes(model, model.with_adapter(scenario))
 
 
 def tensors(model: Model, scenario: Scenario | None = None) -> Mapping[str, TensorInfo]:

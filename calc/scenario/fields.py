@@ -16,8 +16,11 @@ from calc.scenario.kinds import (
     Fraction,
     ImageSize,
     LayerName,
+    Length,
     Memory,
     ModuleNames,
+    Probability,
+    Release,
     Shapes,
     Switch,
     TorchVersion,
@@ -25,15 +28,21 @@ from calc.scenario.kinds import (
 from calc.scenario.setting import OFF, STAGES, Group, Setting, Stage, setting
 
 ALL_LINEAR = "all-linear"
-VLLM_FRACTION = 0.9  # its default gpu_memory_utilization
+VLLM_VERSIONS = ("0.36", "0.19")  # those that are modelled, the newest first
 NOTHING_FROZEN = "none"  # as `freeze`, it overrules the guess that part of a detector is frozen
 
 _MOST_GPUS, _HIGHEST_RANK = 65536, 4096
 _TRAINING, _INFERENCE = {"mode": ("train",)}, {"mode": ("infer",)}
 _VLLM: Condition = {"loop": ("vllm",)}
-_NOT_VLLM: Condition = {"loop": (None, "trainer")}
+_NOT_VLLM: Condition = {"loop": (None, "trainer", "sft")}
+_WITH_LORA: Condition = {"lora": range(1, _HIGHEST_RANK + 1)}
 _WAYS_TO_TRAIN = ("ddp", "fsdp", "zero1", "zero2")
 _AUTOMATIC = "automatic"
+_TASKS = (
+    *("text-generation", "image-text-to-text", "text-classification", "token-classification", "question-answering"),
+    *("fill-mask", "feature-extraction", "image-classification", "image-segmentation", "object-detection"),
+    *("audio-classification", "automatic-speech-recognition"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,10 +55,17 @@ class Scenario:
                synonyms={"inference": "infer", "eval": "infer", "training": "train"}),
         "Mode", "Whether the model is run or trained.", Group.JOB, "network", default="infer")
     loop: str | None = setting(
-        Choice({"trainer": "transformers' Trainer", "vllm": "A vLLM server"}, synonyms={"plain": None},
-               when={"trainer": _TRAINING, "vllm": _INFERENCE}),
-        "Loop", "What runs the model: a loop written by hand, transformers' Trainer, or a vLLM server.",
+        Choice({"trainer": "transformers' Trainer", "sft": "TRL's SFTTrainer", "vllm": "A vLLM server"},
+               synonyms={"plain": None, "trl": "sft", "sfttrainer": "sft"},
+               when={"trainer": _TRAINING, "sft": _TRAINING, "vllm": _INFERENCE}),
+        "Loop", "What runs the model: a loop written by hand, Trainer, TRL's SFTTrainer, or a vLLM server.",
         Group.MACHINE, "network", unset="a plain loop", models=["config"], pytorch_only=True)
+    task: str | None = setting(
+        Choice({name: name.replace("-", " ").capitalize() for name in _TASKS},
+               synonyms={"sequenceclassification": "text-classification", "causallm": "text-generation",
+                         "text2textgeneration": "text-generation", "sentencesimilarity": "feature-extraction"}),
+        "Head", "Which head a transformers model has, by the Hub's name for its task.", Group.SHAPES, "network",
+        unset="its own", when=_NOT_VLLM, models=["heads"], pytorch_only=True)
 
     # Sizes, per GPU and per micro-step. What is left out comes from the file, or is chosen and reported.
     batch: int | None = setting(
@@ -59,14 +75,14 @@ class Scenario:
         ImageSize(), "Image", "Height by width, like 540x960. A depth, or a clip's frames, goes first: 16x224x224.",
         Group.JOB, "sizes", models=["image"])
     sequence: int | None = setting(
-        Count(), "Sequence", "Tokens in each sample, or in the prompt.", Group.JOB, "sizes", models=["sequence"],
+        Length(), "Sequence", "Tokens in each sample, or in the prompt.", Group.JOB, "sizes", models=["sequence"],
         when=_NOT_VLLM)
     generate: int | None = setting(
-        Count(), "New tokens", "Tokens that transformers' generate adds to the prompt.", Group.JOB, "network",
+        Length(), "New tokens", "Tokens that transformers' generate adds to the prompt.", Group.JOB, "network",
         unset="one forward pass", when={**_INFERENCE, **_NOT_VLLM}, models=["config"], pytorch_only=True,
         sweep=(1, 256, 1024, 4096))
     context: int | None = setting(
-        Count(least=0), "Context", "Tokens already in the KV cache. Under vLLM, the longest request.",
+        Length(least=0), "Context", "Tokens already in the KV cache. Under vLLM, the longest request.",
         Group.JOB, "sizes", models=["context"])
     shapes: Mapping[str, Shape] = setting(
         Shapes(), "Shapes", "The shape of an input, or of a tensor whose size the file leaves open, like x=1x3x48x320.",
@@ -110,9 +126,9 @@ class Scenario:
         Count(), "Accumulation steps", "Micro-batches for each optimizer step.", Group.TRAINING, "trace",
         default=1, when=_TRAINING, sweep=(1, 2, 4, 8))
     checkpointing: str | None = setting(
-        Choice({"blocks": "Each block"}, synonyms={"true": "blocks", "on": "blocks", "false": None, "off": None}),
+        Choice({OFF: "Off", "blocks": "Each block"}, synonyms={"true": "blocks", "on": "blocks", "false": OFF}),
         "Activation checkpointing", "Recompute activations in the backward pass.", Group.TRAINING, "trace",
-        unset=OFF, when=_TRAINING)
+        unset=OFF, when=_TRAINING, sweep=(None, "blocks"))
     freeze: str | None = setting(
         LayerName(besides={NOTHING_FROZEN: "Nothing"}), "Freeze up to",
         "The last module or layer that is frozen, or none.", Group.TRAINING, "network",
@@ -122,7 +138,10 @@ class Scenario:
         Group.TRAINING, "network", unset="no LoRA", when=_TRAINING, sweep=(None, 4, 16, 64))
     lora_targets: str | None = setting(
         ModuleNames(), "LoRA targets", "The modules with an adapter, like q_proj,v_proj: PEFT's target_modules.",
-        Group.TRAINING, "network", unset=ALL_LINEAR, when={"lora": range(1, _HIGHEST_RANK + 1)})
+        Group.TRAINING, "network", unset=ALL_LINEAR, when=_WITH_LORA)
+    lora_dropout: float | None = setting(
+        Probability(), "LoRA dropout", "PEFT's lora_dropout. Above 0, each adapter keeps a copy of its input.",
+        Group.TRAINING, "network", unset="0", when=_WITH_LORA, sweep=(0.0, 0.05))
     ema: bool = setting(
         Switch(), "EMA copy of the weights", "Keep a moving average of the weights.", Group.TRAINING, "trace",
         default=False, when=_TRAINING)
@@ -148,7 +167,14 @@ class Scenario:
         "KV cache precision", "vLLM's kv_cache_dtype.", Group.INFERENCE, "network", unset=OFF, when=_VLLM)
     memory_fraction: float | None = setting(
         Fraction(), "Memory fraction", "vLLM's gpu_memory_utilization: the share of the card that it fills.",
-        Group.INFERENCE, "card", unset=str(VLLM_FRACTION), when=_VLLM, sweep=(0.8, 0.85, 0.9, 0.95))
+        Group.INFERENCE, "card", unset="vLLM's default", when=_VLLM, sweep=(0.8, 0.85, 0.9, 0.95))
+    max_num_seqs: int | None = setting(
+        Count(), "Requests in a step", "vLLM's max_num_seqs. A model with recurrent layers may start only with fewer.",
+        Group.INFERENCE, "card", unset="vLLM's default", when=_VLLM, sweep=(16, 64, 256, 1024))
+    vllm_version: str | None = setting(
+        Release({each: each for each in VLLM_VERSIONS}), "vLLM version",
+        "The release. It decides the default share, and how the cache is sized.", Group.INFERENCE, "card",
+        unset=VLLM_VERSIONS[0], when=_VLLM)
 
     # Where it runs
     gpus: int = setting(
@@ -214,6 +240,10 @@ class Scenario:
             values[each.name] = each.read(values[each.name])
         if self.gpus > 1 and self.strategy is None and not self.serving:
             values["strategy"] = "ddp" if self.training else "split"
+        if self.loop == "sft" and self.training:  # TRL's defaults
+            values |= {"precision": self.precision or "amp-bf16", "checkpointing": self.checkpointing or "blocks"}
+        elif self.checkpointing == OFF:
+            values["checkpointing"] = None
         self._check_strategy()  # these first, since they say more than the declarations could
         if self.serving and self.sequence:
             raise Error("vLLM takes no sequence. For the longest request, prompt and answer together, set context.")
@@ -237,8 +267,17 @@ class Scenario:
         return self.loop == "vllm"
 
     @property
+    def with_trainer(self) -> bool:
+        """transformers' own, or TRL's subclass of it."""
+        return self.loop in ("trainer", "sft")
+
+    @property
+    def checkpoints(self) -> bool:
+        return self.checkpointing == "blocks"
+
+    @property
     def optimizer_used(self) -> str:
-        return self.optimizer or ("adamw-fused" if self.loop == "trainer" else "adamw")
+        return self.optimizer or ("adamw-fused" if self.with_trainer else "adamw")
 
     @property
     def effective_batch(self) -> int | None:
@@ -296,6 +335,8 @@ class Scenario:
             raise Error(
                 "Quantised weights don't train. Add lora, to train adapters beside them, or leave quantize out."
             )
+        if self.loop == "sft" and (self.loss or self.cut):
+            raise Error("SFTTrainer runs the whole model, with a loss of its own. Leave loss and cut out.")
         if self.forget_no_grad and self.quantize:
             raise Error("Quantised weights take no gradients, so no_grad changes nothing. Leave one of the two out.")
         if self.gpu == "cpu" and self.framework != "pytorch":

@@ -83,6 +83,16 @@ class Count(_Scalar):
 
 
 @dataclass(frozen=True)
+class Length(Count):
+    """Tokens. As in vLLM's flags, `32K` is 32,768 and `32k` is 32,000."""
+
+    def _tidied(self, typed: Any) -> Any:
+        if isinstance(typed, str) and (match := re.fullmatch(r"\s*(\d{1,9}(?:\.\d{1,9})?) ?([kKmM])\s*", typed)):
+            return round(float(match[1]) * {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}[match[2]])
+        return super()._tidied(typed)
+
+
+@dataclass(frozen=True)
 class Memory(Count):
     """Bytes, or an amount like `8GiB`."""
 
@@ -117,6 +127,16 @@ class Fraction(_Scalar):
 
     def _complaint(self, name: str, value: Any) -> str:
         return f"{name} takes a fraction above 0 and at most 1, like 0.9 or 90%, not {value!r}."
+
+
+class Probability(Fraction):
+    """From 0, and below 1."""
+
+    def _schema(self) -> tuple[Any, dict[str, Any]]:
+        return float, {"ge": 0, "lt": 1}
+
+    def _complaint(self, name: str, value: Any) -> str:
+        return f"{name} takes a probability from 0 to below 1, like 0.05, not {value!r}."
 
 
 @dataclass(frozen=True)
@@ -161,6 +181,15 @@ class Choice(_Scalar):
     def _complaint(self, name: str, value: Any) -> str:
         suggestion = did_you_mean(str(value), self.labels)
         return f"There is no {name} {value!r}.{suggestion} Choose from {', '.join(self.labels)}."
+
+
+@dataclass(frozen=True)
+class Release(Choice):
+    """`v0.19.1` is `0.19`."""
+
+    def _tidied(self, typed: Any) -> Any:
+        version = re.fullmatch(r"\s*v?(\d+\.\d+)(\.\w+)*\s*", str(typed))
+        return version[1] if version else typed
 
 
 class Text(_Scalar):

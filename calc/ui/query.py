@@ -61,13 +61,15 @@ class Query:
 
 def traits_of(model: Model, loop: str | None = None) -> set[str]:
     """What a field's `models` can ask for: each size that it has, "no cache" if it takes none, "graph" or "config"."""
-    sizes = advice.adjustable_sizes(model)
+    sizes = (*advice.adjustable_sizes(model), *["heads"] * model.has_heads)
     if model.from_config:
         return {
             "batch",
             "sequence",
             "config",
             "no cache",
+            "heads",
+            *["image"] * (model.takes_images and loop not in RUNTIMES),
             *(RUNTIMES[loop].sizes(model, Scenario()) if loop and loop in RUNTIMES else ()),
         }
     return {"graph", *sizes, *(() if "context" in sizes else ("no cache",))}

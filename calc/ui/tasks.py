@@ -34,7 +34,7 @@ def task_of(draft: Draft) -> str:
 
 
 def picker(draft: Draft) -> None:
-    widgets.segments("task", "Task", _labels(TASKS), task_of(draft), save=_choose_task, **LOOKS)
+    widgets.segments("activity", "Task", _labels(TASKS), task_of(draft), save=_choose_task, **LOOKS)
     if task_of(draft) == "fine-tune":
         method = "full" if not draft.values.get("lora") else "qlora" if draft.values.get("quantize") else "lora"
         widgets.segments("method", "Method", _labels(METHODS), method, save=_choose_method, **LOOKS)

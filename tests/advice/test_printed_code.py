@@ -7,6 +7,7 @@ import pytest
 from calc import Scenario, advice, estimate
 from calc.graph import example, mlp
 from calc.runtimes.change import combined_code
+from calc.runtimes.pytorch.language_model import TRAINING_PASS
 from calc.runtimes.registry import RUNTIMES
 from calc.scenario import CHOICES
 from tests import drycuda
@@ -22,7 +23,7 @@ JOBS_BY_SNIPPET = {
         *({"kv_cache": cache, "forget_no_grad": no} for cache in (None, False) for no in (False, True)),
         {"last_logits": True},
     ],
-    "causal_lm": [
+    "Loading": [
         {"gpus": 2, "precision": "fp16"},
         JOB | {"lora_targets": "q_proj, v_proj"},
         JOB | {"quantize": "int4-double", "precision": "amp-bf16"},
@@ -50,7 +51,7 @@ GRAPH, LANGUAGE_MODEL = mlp("8,8"), example("qwen3_0_6b")
 
 def jobs_for(code):
     if callable(code.source):
-        return JOBS_BY_SNIPPET.get(code.source.__name__, [JOB])
+        return JOBS_BY_SNIPPET.get(getattr(code.source, "__name__", type(code.source).__name__), [JOB])
     precisions = PRECISIONS[1:] if "{dtype}" in code.source else PRECISIONS
     return [JOB | {"validation_batch": 2, "precision": each} for each in precisions]
 
@@ -62,7 +63,9 @@ def changes_of(model, **settings):
 
 
 def printed(changes):
-    return {change.code.written_for(Scenario(**job)) for change in changes for job in jobs_for(change.code)}
+    """A language model's training pass is run with its whole program, in tests/language_models."""
+    snippets = {change.code for change in changes} - {TRAINING_PASS}
+    return {each.written_for(Scenario(**job)) for each in snippets for job in jobs_for(each)}
 
 
 PRINTED = {name: printed(changes_of(GRAPH, allocator=name)) for name in ("pytorch", "onnxruntime", "tensorflow")}

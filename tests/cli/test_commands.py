@@ -176,8 +176,9 @@ EVERY_FIELD = [
     ),
     Scenario(forget_no_grad=True, kv_cache=True, channels_last=True),
     Scenario(quantize="int4", kv_cache=False, torch_version="2.10", last_logits=True),
-    Scenario(mode="train", loop="trainer", lora=8, lora_targets="q_proj,v_proj", padding=False),
-    Scenario(loop="vllm", kv_precision="fp8", memory_fraction=0.85),
+    Scenario(mode="train", loop="trainer", lora=8, lora_targets="q_proj,v_proj", padding=False, lora_dropout=0.05),
+    Scenario(task="text-classification"),
+    Scenario(loop="vllm", kv_precision="fp8", memory_fraction=0.85, max_num_seqs=8, vllm_version="0.19"),
     Scenario(generate=9),
 ]  # fmt: skip
 

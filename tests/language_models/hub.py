@@ -1,27 +1,55 @@
 """A stand-in for the Hub on this machine."""
 
 import json
+import re
 from contextlib import contextmanager
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
+from threading import Event, Thread
 
+from tests.language_models.checkpoints import packed_mlps, safetensors
 from tests.language_models.configs import LLAMA
 
-CONFIGS = {"acme/tiny-llama": LLAMA, "acme/mamba": {"model_type": "mamba"}}
-REFUSALS = {"meta-llama/Llama-3.1-8B": (401, "GatedRepo"), "acme/adapter": (404, "EntryNotFound")}
+AWQ = LLAMA | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
+ADAPTER = {"peft_type": "LORA", "r": 4, "target_modules": ["q_proj"], "base_model_name_or_path": "acme/tiny-llama"}
+FILES = {  # by repository and revision
+    ("acme/tiny-llama", "main"): {"config.json": LLAMA},
+    ("acme/tiny-llama", "deep"): {"config.json": LLAMA | {"num_hidden_layers": 4}},
+    ("acme/unheard-of", "main"): {"config.json": {"model_type": "unheard_of"}},
+    ("acme/empty", "main"): {},
+    ("acme/adapter", "main"): {"adapter_config.json": ADAPTER},
+    ("acme/prying", "main"): {"adapter_config.json": ADAPTER | {"base_model_name_or_path": "."}},
+    ("acme/awq", "main"): {
+        "config.json": AWQ,
+        "model.safetensors.index.json": {"weight_map": {"a": "0.safetensors", "b": "1.safetensors"}},
+        **{f"{layer}.safetensors": safetensors(packed_mlps(layer)) for layer in range(2)},
+    },
+}
+GATED, HANGING = "meta-llama/Llama-3.1-8B", "acme/hanging"
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        self.server.asked.append(self.path)
-        model = self.path.removeprefix("/").removesuffix("/resolve/main/config.json")
-        status, code = (200, None) if model in CONFIGS else REFUSALS.get(model, (404, "RepoNotFound"))
-        body = json.dumps(CONFIGS.get(model, {})).encode()
+        self.server.asked.append((self.path, self.headers["Range"]))
+        match = re.fullmatch("/(.+)/resolve/(.+?)/(.+)", self.path)
+        repo, revision, name = match.groups() if match else ("", "", "")
+        if repo == HANGING:
+            self.server.closing.wait()
+        content = FILES.get((repo, revision), {}).get(name)
+        code = (
+            "EntryNotFound"
+            if (repo, revision) in FILES
+            else "RevisionNotFound"
+            if (repo, "main") in FILES
+            else "RepoNotFound"
+        )
+        status, code = (401, "GatedRepo") if repo == GATED else (200, None) if content else (404, code)
+        body = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
-        headers = {"ETag": f'"{sha1(body).hexdigest()}"', "X-Repo-Commit": "1" * 40, "Content-Length": len(body)}
-        for name, value in (headers | ({"X-Error-Code": code} if code else {})).items():
-            self.send_header(name, str(value))
+        commit = sha1(revision.encode()).hexdigest()
+        headers = {"ETag": f'"{sha1(body).hexdigest()}"', "X-Repo-Commit": commit, "Content-Length": len(body)}
+        for header, value in (headers | ({"X-Error-Code": code} if code else {})).items():
+            self.send_header(header, str(value))
         self.end_headers()
         return body
 
@@ -34,10 +62,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def stand_in(cache):
-    """The variables that point huggingface_hub at it, and the paths that it has been asked for."""
+    """The variables that point huggingface_hub at it, and the paths and ranges that it has been asked for."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.asked = []
+        server.asked, server.closing = [], Event()
+        server.handle_error = lambda *_: None  # a client that gave up
         Thread(target=server.serve_forever, daemon=True).start()
         variables = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(cache)}
         yield variables | {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}, server.asked
+        server.closing.set()
         server.shutdown()

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import tempfile
+from copy import deepcopy
 from pathlib import Path
 
 import peft
@@ -12,8 +13,14 @@ from transformers import Trainer  # slow to import: once, before the forks
 _OPTIMIZERS = {"adamw": "adamw_torch", "adamw-fused": "adamw_torch_fused", "adam-8bit": "adamw_bnb_8bit"}
 
 
-def built(config, auto_class=hf.AutoModelForCausalLM):
-    return auto_class.from_config(hf.AutoConfig.for_model(**config), dtype=torch.bfloat16)
+def auto_class_for(config, towers=False):
+    is_causal = type(hf.AutoConfig.for_model(**deepcopy(config))) in hf.AutoModelForCausalLM._model_mapping
+    return hf.AutoModelForCausalLM if is_causal and not towers else hf.AutoModelForImageTextToText
+
+
+def built(config, auto_class=None):
+    auto_class = auto_class or auto_class_for(config)
+    return auto_class.from_config(hf.AutoConfig.for_model(**deepcopy(config)), dtype=torch.bfloat16)
 
 
 def with_lora(model, job):
@@ -21,27 +28,31 @@ def with_lora(model, job):
     return peft.get_peft_model(model, peft.LoraConfig(r=job.lora, target_modules=targets, task_type="CAUSAL_LM"))
 
 
-def peaks(cases):
+def peaks(cases, measure=None):
     """The allocated peak of each (config, scenario), in a process of its own."""
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
-    for config, _ in cases:
-        hf.AutoModelForCausalLM._model_mapping[type(hf.AutoConfig.for_model(**config))]  # imports its module
+    for config, *_ in cases:
+        auto_class_for(config)._model_mapping[type(hf.AutoConfig.for_model(**deepcopy(config)))]  # imports its module
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        return pool.starmap(_peak, cases, chunksize=1)
+        return pool.starmap(measure or _peak, cases, chunksize=1)
+
+
+def answer_questions_about_values(job):
+    """No kernel runs, so transformers can't find them out."""
+    hf.masking_utils.find_packed_sequence_indices = lambda position_ids: None
+    hf.masking_utils.fast_all = lambda mask: not job.padding
 
 
 def _peak(config, job):
-    # No kernel runs, so transformers' questions about values are answered here.
-    hf.masking_utils.find_packed_sequence_indices = lambda position_ids: None
-    hf.masking_utils.fast_all = lambda mask: not job.padding
+    answer_questions_about_values(job)
     with tempfile.TemporaryDirectory() as folder:
         built(config).save_pretrained(folder)
-        (_train if job.training else generate)(_loaded(folder, job), job, Path(folder))
+        (_train if job.training else generate)(_loaded(folder, config, job), job, Path(folder))
     return torch.cuda.max_memory_allocated()
 
 
-def _loaded(folder, job):
+def _loaded(folder, config, job):
     options = {"dtype": torch.float32 if job.autocast and not job.quantize else torch.bfloat16, "device_map": 0}
     if job.quantize:
         options["quantization_config"] = hf.BitsAndBytesConfig(
@@ -50,7 +61,7 @@ def _loaded(folder, job):
             bnb_4bit_use_double_quant=job.quantize == "int4-double",
             bnb_4bit_compute_dtype=torch.bfloat16,
         )
-    model = hf.AutoModelForCausalLM.from_pretrained(folder, attn_implementation=job.attention, **options)
+    model = auto_class_for(config).from_pretrained(folder, attn_implementation=job.attention, **options)
     if job.quantize and job.autocast:
         model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     return with_lora(model, job) if job.lora else model

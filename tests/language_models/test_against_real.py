@@ -20,11 +20,10 @@ pytestmark = pytest.mark.frameworks
 TUNE = {"mode": "train", "loop": "trainer", "batch": 4, "sequence": 1024, "precision": "bf16"}
 GENERATE = {"batch": 16, "sequence": 1024, "generate": 3}
 QLORA = TUNE | {"lora": 16, "quantize": "int4-double", "checkpointing": "blocks"}
+OWN_DECODERS = [name for name, each in CONFIGS.items() if "text_config" not in each or name in ("gemma3", "gemma4")]
 CASES = {
-    **{
-        f"{family} generates": (family, GENERATE) for family in CONFIGS if family not in ("qwen3_5", "qwen3_5_moe_text")
-    },
-    **{f"{family} trains": (family, TUNE) for family in CONFIGS if family not in ("qwen3_5", "gemma3_text", "qwen2")},
+    **{f"{family} generates": (family, GENERATE) for family in OWN_DECODERS if family != "qwen3_5_moe_text"},
+    **{f"{family} trains": (family, TUNE) for family in OWN_DECODERS if family not in ("gemma3_text", "qwen2")},
     "a cache that outgrows the prompt": ("olmo2", {"batch": 512, "sequence": 8, "generate": 100}),
     "padding, autocast and accumulation": ("llama", TUNE | {"padding": True, "precision": "amp-bf16", "accumulate": 2}),
     "eager attention and 8-bit Adam": ("qwen3", TUNE | {"attention": "eager", "optimizer": "adam-8bit"}),
@@ -69,17 +68,26 @@ def test_parameters_have_transformers_names_and_sizes(config):
     assert {row.name: row.parameters for row in calc.estimate(model_of(config)).weights} == expected
 
 
-def test_vllm_loads_the_tower_that_transformers_leaves_out():
+@pytest.mark.parametrize("family", ["qwen3_5", "llama4"])
+def test_vllm_loads_the_tower_that_transformers_leaves_out(family):
     with torch.device("meta"):
-        whole = real.built(CONFIGS["qwen3_5"], hf.AutoModelForImageTextToText)
-    expected = {name: each.numel() for name, each in whole.named_parameters() if "visual" in name}
-    rows = calc.estimate(model_of(CONFIGS["qwen3_5"]), Scenario(loop="vllm")).weights
-    assert {row.name: row.parameters for row in rows if "visual" in row.name} == expected
+        whole = real.built(CONFIGS[family], hf.AutoModelForImageTextToText)
+    expected = {name: each.numel() for name, each in whole.named_parameters() if "vis" in name}
+    rows = calc.estimate(model_of(CONFIGS[family]), Scenario(loop="vllm")).weights
+    assert {row.name: row.parameters for row in rows if "vis" in row.name} == expected
+
+
+# PEFT refuses Mamba's out_proj, and the wrappers in Gemma 4's tower.
+OWN_TARGETS = {
+    ("nemotron_h", None): "in_proj,q_proj",
+    ("gemma4", "o_proj,gate_proj,up_proj"): "o_proj.linear,language_model.layers.0.mlp.up_proj",
+}
 
 
 @pytest.mark.parametrize("targets", [None, "o_proj,gate_proj,up_proj"])
 @pytest.mark.parametrize("family", CONFIGS)
 def test_lora_adapts_what_peft_does(family, targets):
+    targets = OWN_TARGETS.get((family, targets), targets)
     job = Scenario(mode="train", sequence=8, lora=4, lora_targets=targets)
     with torch.device("meta"):
         expected = real.with_lora(real.built(CONFIGS[family]), job).get_nb_trainable_parameters()[0]

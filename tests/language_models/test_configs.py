@@ -42,9 +42,11 @@ def test_a_file_its_folder_and_its_bytes_are_one_model(tmp_path, encoding):
         ({"layer_types": ["full_attention"]}, "for each of the 2 layers"),
         ({"layer_types": ["linear_attention"] * 2}, "layer_types must be"),
         ({"rope_scaling": [2]}, "rope_scaling must be an object"),
-        ({"model_type": "mamba"}, "model_type 'mamba', which vramplan does not build. Run `vramplan capture`"),
         ({"model_type": 3}, "model_type must be a name"),
-        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "quantised with gptq in 3 bits"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 5}}, "quantised with gptq in 5 bits"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, "quantised with aqlm. From a config alone"),
+        ({"quantization_config": {"quant_algo": "INT2_X"}}, "quantised with modelopt as INT2_X"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4, "dynamic": {"-:(": {}}}}, "no valid pattern"),
     ],
 )
 def test_a_wrong_value_is_named(changes, message):
@@ -67,7 +69,7 @@ def test_no_wrong_value_in_any_family_escapes_as_a_traceback(family):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"peft_type": "LORA", "r": 8}', "an adapter's config, not a model's. Give the base model"),
+        ('{"peft_type": "LORA", "r": 8}', "an adapter's config, not a model's. Give its folder"),
         ('{"tokenizer_class": "Qwen2Tokenizer"}', "a tokenizer's file, not a model's. Give the config.json"),
         ('{"do_sample": true}', "a generation config"),
         ('{"model_type": "llama",}', "not valid JSON at line 1, column 2[34]"),
@@ -103,13 +105,13 @@ def test_past_its_positions_it_runs_with_a_note():
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, 0.5 + 4 / 64),
         ({"quant_method": "awq", "bits": 4, "group_size": 32}, 0.5 + 2.5 / 32),
         ({"quant_method": "fp8"}, 1 + 4 / 512),
-        ({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 4}}}}, 0.5 + 2.5 / 128),
+        ({"quant_method": "gptq", "bits": 3, "group_size": 64}, 3 / 8 + (2 + 3 / 8) / 64),
     ],
 )
 @pytest.mark.parametrize("loop", [None, "vllm"])
 def test_a_checkpoints_own_quantisation_counts(stored, bytes_each, loop):
     model = model_of(quantization_config=stored | {"ignore": ["re:.*layers\\.1\\..*o_proj$"]})
-    sizes = {row.name: row.bytes for row in calc.estimate(model, Scenario(loop=loop)).weights}
+    sizes = {row.name: row.bytes for row in calc.estimate(model, Scenario(loop=loop, gpu="l4")).weights}
     assert sizes["model.layers.0.self_attn.o_proj.weight"] == 512 * 512 * bytes_each
     assert sizes["model.layers.1.self_attn.o_proj.weight"] == 512 * 512 * 2
     with pytest.raises(Error, match="Add lora"):
@@ -148,6 +150,9 @@ def test_a_long_generation_takes_no_more_simulating_than_a_short_one():
         ("qwen3_0_6b", {"mode": "train", "context": 5}, "this job keeps none"),
         ("qwen3_0_6b", {"mode": "train", "loop": "trainer", "precision": "fp16"}, "can't scale the gradients"),
         ("qwen3_0_6b", {"mode": "train", "lora": 8, "lora_targets": "qproj"}, "Did you mean q_proj"),
+        ("resnet18", {"task": "fill-mask"}, "task chooses a head for a transformers config"),
+        ("qwen3_0_6b", {"task": "fill-mask"}, "Set task to text-generation or"),
+        ("qwen3_0_6b", {"image": 224}, "image doesn't apply"),
         ("qwen3_0_6b", {"loop": "vllm", "gpus": 3}, "Set gpus to one of 1, 2, 4, 8, 16"),
         ("qwen3_0_6b", {"loop": "vllm", "context": 40961}, "beyond the model's 40,960 tokens"),
     ],
@@ -155,3 +160,48 @@ def test_a_long_generation_takes_no_more_simulating_than_a_short_one():
 def test_a_job_that_cannot_run_says_why(model, settings, message):
     with pytest.raises(Error, match=message):
         calc.estimate(example(model), Scenario(**settings))
+
+
+@pytest.mark.parametrize(("typed", "tokens"), [("32K", 32_768), ("32k", 32_000), (" 1.5 K", 1536), ("1M", 2**20)])
+def test_a_length_is_read_as_vllm_reads_it(typed, tokens):
+    assert Scenario(context=typed).context == Scenario(sequence=typed).sequence == tokens
+
+
+def test_sft_has_trls_defaults_until_it_is_told_otherwise():
+    job = Scenario(mode="train", loop="sft")
+    assert (job.precision, job.checkpoints, job.optimizer_used) == ("amp-bf16", True, "adamw-fused")
+    assert not Scenario(mode="train", loop="sft", checkpointing=False).checkpoints
+    assert Scenario(mode="train", checkpointing="off") == Scenario(mode="train")
+
+
+def test_a_classifier_has_no_logits_for_the_vocabulary():
+    result = calc.estimate(model_of(num_labels=5), Scenario(mode="train", task="text-classification"))
+    shapes = {row.name: row.shape for row in result.weights}
+    assert shapes["score.weight"] == (5, 512)
+    assert "lm_head.weight" not in shapes
+
+
+@pytest.mark.parametrize("family", [name for name, each in CONFIGS.items() if "vision_config" in each])
+def test_an_image_runs_the_tower_in_the_prompts_pass(family):
+    model, job = model_of(CONFIGS[family]), {"sequence": 8, "batch": 2, "gpu": "t4"}
+    for more in ({"generate": 4}, {"mode": "train", "loop": "sft", "lora": 4}):
+        text, seeing = (calc.estimate(model, Scenario(**job, **more, image=image)) for image in (None, (448, 896)))
+        assert seeing.scenario.sequence > 8
+        assert seeing.allocated_bytes > text.allocated_bytes
+        assert any(row.kind == "EncoderAttention" and row.output_bytes for row in seeing.layers)
+
+
+def test_an_adapters_folder_is_its_base_with_its_settings(tmp_path):
+    for name in ("base", "adapter"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "base/config.json").write_text(json.dumps(LLAMA))
+    adapter = {"peft_type": "LORA", "r": 4, "lora_dropout": 0.1, "target_modules": ["v_proj", "q_proj"]}
+    file = tmp_path / "adapter/adapter_config.json"
+    file.write_text(json.dumps(adapter | {"base_model_name_or_path": str(tmp_path / "base")}))
+    expected = calc.estimate(model_of(), Scenario(mode="train", lora=4, lora_dropout=0.1, lora_targets="q_proj,v_proj"))
+    for source in (file, file.parent):
+        assert calc.estimate(calc.load(source), Scenario(mode="train")).to_json() == expected.to_json()
+    assert calc.estimate(calc.load(file), Scenario(mode="train", lora=9)).scenario.lora == 9
+    file.write_text(json.dumps(adapter | {"base_model_name_or_path": str(file.parent)}))
+    with pytest.raises(Error, match="adapter is an adapter for"):
+        calc.load(file)

@@ -14,7 +14,7 @@ from calc.graph import example
 def test_each_way_is_the_mildest_and_its_length_the_longest():
     rows = {row.name: row for row in advice.fits(Scenario(gpu="rtx-3060")).rows}
     chosen = [rows[name] for name in ("qwen3_0_6b", "gemma3_4b", "llama3_1_8b", "llama3_3_70b")]
-    assert [row.serving and row.serving.label for row in chosen] == ["as stored", "as stored", "8-bit", None]
+    assert [row.serving and row.serving.label for row in chosen] == ["as stored", "8-bit", "4-bit", None]
     assert [row.fine_tuning and row.fine_tuning.label for row in chosen] == ["full", "QLoRA", "QLoRA", None]
     model, way = example("llama3_1_8b"), rows["llama3_1_8b"].fine_tuning
     assert calc.estimate(model, way.scenario).verdict == way.verdict == "fits"

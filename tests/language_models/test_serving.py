@@ -11,10 +11,11 @@ from calc.core.units import GIB
 from calc.graph import example
 
 model = cache(example)
+OLDER = {"loop": "vllm", "vllm_version": "0.19"}  # what the published logs are of
 
 
 def served(name="llama3_1_8b", **settings):
-    return calc.estimate(model(name), Scenario(**{"loop": "vllm", "gpu": "h100-sxm", "context": 8192} | settings))
+    return calc.estimate(model(name), Scenario(**OLDER | {"gpu": "h100-sxm", "context": 8192} | settings))
 
 
 # From the logs of H100 servers at a fraction of 0.95, as llm-d published them.
@@ -79,12 +80,12 @@ def test_it_does_not_start_where_its_share_is_not_free():
     assert "more than the 59.2 GiB that is free" in advice.verdict_sentence(result)
     best = advice.remedies(model("llama3_1_8b"), result.scenario).ranked[0]
     assert best.fits
-    assert "--gpu-memory-utilization 0.65" in best.code
+    assert "--gpu-memory-utilization 0.7" in best.code
 
 
 @pytest.mark.parametrize("gpu", ["rtx-4060", "rtx-3060"])
 def test_a_server_whose_graphs_may_overflow_a_small_card_is_offered_a_lower_share(gpu):
-    job = Scenario(loop="vllm", context=8192, gpu=gpu)
+    job = Scenario(**OLDER, context=8192, gpu=gpu)
     assert calc.estimate(model("qwen3_0_6b"), job).verdict == "tight"
     best = advice.remedies(model("qwen3_0_6b"), job).ranked[0]
     assert best.verdict == "fits"
@@ -94,7 +95,7 @@ def test_a_server_whose_graphs_may_overflow_a_small_card_is_offered_a_lower_shar
 
 @pytest.mark.parametrize(("name", "one_card"), [("qwen3_8b", True), ("qwen3_32b", False)])
 def test_a_share_that_overflows_a_small_card_does_not_hide_what_fits(name, one_card):
-    best = advice.remedies(model(name), Scenario(loop="vllm", gpu="rtx-4070")).ranked[0]
+    best = advice.remedies(model(name), Scenario(**OLDER, gpu="rtx-4070")).ranked[0]
     assert calc.estimate(model(name), best.scenario).fits
     assert (best.scenario.gpus == 1) == one_card
 

@@ -302,3 +302,15 @@ def test_a_hand_edited_link_never_crashes(seed):
 
 def test_the_gallery_is_all_there():
     assert Page(**TINY).app.get_by_key("model").options[:-1] == list(graph.gallery())
+
+
+def test_trls_checkpointing_is_shown_and_can_be_turned_off_and_a_tower_takes_an_image():
+    page = Page(model="gemma3_4b", loop="sft", lora=8, view="diagnose")
+    assert page.app.get_by_key("checkpointing").value == "blocks"
+    page.set("checkpointing", "off").set("image", "896x896")
+    job = calc.Scenario(mode="train", loop="sft", lora=8, checkpointing="off", image=896, gpu="t4")
+    assert (
+        page.verdict
+        == Page(**page.url).verdict
+        == calc.advice.verdict_sentence(calc.estimate(graph.example("gemma3_4b"), job))
+    )

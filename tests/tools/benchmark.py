@@ -32,6 +32,8 @@ UNIT = "estimate resnet50 --mode train --gpu t4"
 COMMANDS = (
     "plan {hybrid} --mode train --lora 16 --gpu a100-80gb",
     "plan qwen3_32b --mode train --gpus 8 --strategy fsdp --accumulate 4 --gpu a100-80gb",
+    "plan {hybrid} --loop vllm --context 32K --gpu h100-sxm",
+    "plan gemma3_27b --mode train --loop sft --lora 16 --image 896 --gpu h100-sxm",
     "fits --gpu rtx-4090",
     "sweep llama3_3_70b batch 1..100+1 --mode train --lora 16 --gpu h200",
 )

@@ -208,6 +208,9 @@ def of_extrapolation(extrapolation: Extrapolation) -> Iterator[Block]:
 
 
 def _of_remedies(remedies: Remedies) -> Iterator[Block]:
+    if remedies.code:
+        yield Heading("The job as it stands")
+        yield Code(remedies.code)
     yield Heading("Remedies")
     rows = []
     for place, remedy in enumerate(remedies.ranked, 1):

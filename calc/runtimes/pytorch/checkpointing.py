@@ -1,5 +1,6 @@
 """torch.utils.checkpoint, non-reentrant: a block keeps only its inputs, and runs again when backward reaches it."""
 
+from contextlib import suppress
 from functools import partial
 
 from calc.core.errors import Error
@@ -32,6 +33,10 @@ def _run_checkpointed(module: Module, values: Values, start: int, stop: int) -> 
     return None
 
 
+class _StopRecomputation(Exception):
+    """As PyTorch's own, it ends a layer in the middle."""
+
+
 class _Block:
     """The tape's functions hold it, so its inputs live until the last of them has run."""
 
@@ -62,12 +67,13 @@ class _Block:
             if any(function.saved):
                 recomputed.append(function.saved)
                 function.saved = ()
+                if len(recomputed) == self._forgotten:
+                    raise _StopRecomputation
 
         before = process.part, process.moment
         process.on_record, process.grad_enabled, process.autocast = collect, True, self._autocast
-        for position in self._span:
-            if len(recomputed) < self._forgotten:
-                self._module.run_layers(values, position, position + 1)
+        with suppress(_StopRecomputation):
+            self._module.run_layers(values, self._span.start, self._span.stop)
         process.on_record, process.grad_enabled = None, False
         process.leave_autocast()
         process.part, process.moment = before

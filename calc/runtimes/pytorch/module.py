@@ -39,7 +39,13 @@ class Module:
             name for name, stored in whole.state_dict.items() if not stored.parameter and name in self.shapes.tensors
         )
         resized = {name: self.shapes.tensors[name].shape for name in constants}
-        self.types = WeightTypes(whole.float_type, process.float_type, resized)
+        expands = whole.prequantised == "fp8" and not process.has("ada")  # quantizer_finegrained_fp8.py
+        if expands:
+            process.note("Below compute capability 8.9, transformers expands an fp8 checkpoint.", guess=False)
+        by_bitsandbytes = whole.prequantised == "bitsandbytes" or (scenario.quantize and not whole.prequantised)
+        narrows = scenario.loop == "sft" and by_bitsandbytes and scenario.float_type == BFLOAT16  # as QLoRA's paper did
+        self.types = WeightTypes(whole.float_type, process.float_type, resized, expands, BFLOAT16 if narrows else None)
+        self.loads_in_half = scenario.loop != "sft"  # beside quantised weights, whatever it is cast to afterwards
         self.state: Values = {}
         self.past: Values = {}  # the cache that the next pass finds, where a loop has handed one on
         self.accumulators: dict[str, Accumulator] = {}  # of the trainable parameters
@@ -77,7 +83,7 @@ class Module:
         stored = self.architecture.state_dict[name]
         shape, dtype = self.types.of(stored)
         tensor = self.state[name] = empty(self.process, shape, dtype, self._strides(shape))
-        if stored.quantised:
+        if self.types.is_quantised(stored):
             self._scales += (empty(self.process, *each) for each in scales_of(stored))
         elif stored.parameter and not stored.frozen:
             accumulator = Accumulator(tensor)

@@ -3,10 +3,11 @@
 from functools import lru_cache
 from math import prod
 
-from calc.core.dtypes import FLOAT32, DType
+from calc.core.dtypes import FLOAT32, UINT8, DType
 from calc.network.layers import ParameterOrBuffer
 from calc.runtimes.pytorch.module import Module
 from calc.runtimes.pytorch.tensor import Tensor, empty
+from calc.runtimes.pytorch.weights import packed_bytes
 from calc.traces.events import Part
 
 
@@ -15,13 +16,15 @@ def from_pretrained(module: Module) -> None:
     adapters = [name for name in stored if ".lora_" in name]
     names = sorted(stored.keys() - {*adapters}, key=_natural_order)
     # float32 beside quantised weights: the checkpoint is loaded in half precision, and PEFT widens the rest.
-    widens = process.float_type == FLOAT32 and any(each.quantised for each in stored.values())
+    widens = process.float_type == FLOAT32 and module.loads_in_half and any(each.quantised for each in stored.values())
     loaded_as = process.half_type if widens else process.float_type
     _warm_up(module, loaded_as)
     narrow: dict[str, Tensor] = {}
     for name in module.each(names):
         _source = _from_checkpoint(module, stored[name], loaded_as)
-        if widens and not stored[name].quantised:
+        if stored[name].expands:  # in the first pass, really, but that adds little to the weights
+            narrow[name] = empty(process, (packed_bytes(stored[name]),), UINT8)
+        elif widens and not stored[name].quantised:
             narrow[name] = empty(process, stored[name].shape, loaded_as)
         else:
             module.load(name)
@@ -37,7 +40,8 @@ def from_pretrained(module: Module) -> None:
 def _warm_up(module: Module, dtype: DType) -> None:
     """One request as large as all the weights, so that they are cut from one segment. It shrinks to what is free."""
     process, types = module.process, module.types._replace(float_type=dtype)
-    weights = (types.of(each) for name, each in module.network.architecture.state_dict.items() if ".lora_" not in name)
+    loaded = (each for name, each in module.network.architecture.state_dict.items() if ".lora_" not in name)
+    weights = (((packed_bytes(each),), UINT8) if each.expands else types.of(each) for each in loaded)
     number = process.allocate(sum(dtype.bytes_for(prod(shape)) for shape, dtype in weights), Part.WEIGHTS, 0)
     process.buffers.optional.add(number)
     process.free(number, 0)
@@ -48,7 +52,7 @@ def _from_checkpoint(module: Module, stored: ParameterOrBuffer, dtype: DType) ->
     process = module.process
     if stored.quantised and not module.architecture.prequantised:
         return [empty(process, stored.shape, dtype)]
-    if not stored.merged_from:
+    if stored.expands or not stored.merged_from:
         return []
     part, dtype = (prod(stored.shape) // stored.merged_from,), module.types.of(stored)[1] if stored.quantised else dtype
     pieces = [empty(process, part, dtype) for _ in range(stored.merged_from)]

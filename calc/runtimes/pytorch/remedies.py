@@ -4,58 +4,74 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from calc.engine.result import Estimate
+from calc.network.model import Model
 from calc.runtimes import common_changes as common
 from calc.runtimes.change import Change, Harm, Section, Settings, Snippet, when
-from calc.runtimes.pytorch import snippets
+from calc.runtimes.pytorch import language_model, snippets
+from calc.runtimes.pytorch.language_model import (
+    ARGUMENTS,
+    CHECKPOINTING,
+    EXPANDABLE,
+    INFERENCE_PASS,
+    OPTIMIZER,
+    TRAINING_PASS,
+)
+from calc.sources.transformers.model import LanguageModel
 
 _ADAM = (None, "adam", "adamw", "adamw-fused")
-_INFERENCE_PASS = Snippet(snippets.inference_pass, Section.LOOP)
-_ARGUMENTS = Snippet(snippets.training_arguments, Section.LOOP)
-_CAUSAL_LM = Snippet(snippets.causal_lm, Section.LOADING)
-_FULLY_SHARD = Snippet(
-    "from torch.distributed.fsdp import fully_shard\nfor part in (*blocks, model):\n    fully_shard(part)",
-    Section.DISTRIBUTION,
-)
 
 
 class _Script(NamedTuple):
     """The kind of program that the lines are pasted into."""
 
-    language_model: bool
+    model: Model
     trainer: bool
 
+    @property
+    def language_model(self) -> bool:
+        return self.model.from_config
+
     def loading(self, otherwise: Snippet = Snippet(snippets.from_pretrained, Section.LOADING)) -> Snippet:  # noqa: B008
-        return _CAUSAL_LM if self.language_model or self.trainer else otherwise
+        return language_model.loading(self.model) if isinstance(self.model, LanguageModel) else otherwise
 
     def training(self, otherwise: Snippet) -> Snippet:
-        return _ARGUMENTS if self.trainer else otherwise
+        return ARGUMENTS if self.trainer else otherwise
+
+    @property
+    def training_pass(self) -> Snippet:
+        return self.training(TRAINING_PASS if self.language_model else Snippet(snippets.training_pass, Section.LOOP))
+
+    @property
+    def inference_pass(self) -> Snippet:
+        return INFERENCE_PASS if self.language_model else Snippet(snippets.inference_pass, Section.LOOP)
 
     @property
     def optimizer(self) -> Snippet:
-        return self.training(Snippet(snippets.new_optimizer, Section.OPTIMIZER))
+        return self.training(OPTIMIZER)
 
 
-def changes(now: Estimate, language_model: bool) -> Iterator[Change]:
-    trainer = now.scenario.loop == "trainer"
-    script = _Script(language_model or trainer, trainer)
+def changes(now: Estimate, model: Model) -> Iterator[Change]:
+    script = _Script(model, now.scenario.with_trainer)
     for group in (_harmless, _to_speed, _to_results, _to_hardware, _to_the_job):
         yield from group(now, script)
 
 
 def _harmless(now: Estimate, script: _Script) -> Iterator[Change]:
     job = now.scenario
-    yield Change("Turn gradients off", Harm.NONE, None, _INFERENCE_PASS, when(job.forget_no_grad, forget_no_grad=False))
+    yield Change(
+        "Turn gradients off", Harm.NONE, None, script.inference_pass, when(job.forget_no_grad, forget_no_grad=False)
+    )
     yield Change(
         "Keep only the last position's logits",
         Harm.NONE,
         "It is faster too, and all that the next token needs; scoring a text needs every position's.",
-        _INFERENCE_PASS,
+        script.inference_pass,
         when(_is_decoder(now) and not (job.last_logits or job.generate), last_logits=True),
     )
 
 
 def _to_speed(now: Estimate, script: _Script) -> Iterator[Change]:
-    job, training_pass = now.scenario, script.training(Snippet(snippets.training_pass, Section.LOOP))
+    job, training_pass = now.scenario, script.training_pass
     loader = "validation_loader = torch.utils.data.DataLoader(validation_set, batch_size={validation_batch})"
     yield Change(
         "Validate at batch {validation_batch}",
@@ -70,7 +86,7 @@ def _to_speed(now: Estimate, script: _Script) -> Iterator[Change]:
             "Leave the choice of attention to transformers",
             Harm.SPEED,
             "It takes the fused kernel where it can, whose weights can't be read out.",
-            _CAUSAL_LM,
+            script.loading(),
             when(job.attention == "eager", attention=None),
         )
     else:
@@ -85,7 +101,7 @@ def _to_speed(now: Estimate, script: _Script) -> Iterator[Change]:
         "Use expandable segments",
         Harm.SPEED,
         "Expandable segments need Linux, and must be set before CUDA starts.",
-        Snippet('import os\nos.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"', Section.ENVIRONMENT),
+        EXPANDABLE,
         when(job.allocator == "pytorch", allocator="pytorch-expandable"),
     )
     fusing = when(job.training and job.optimizer == "adamw", optimizer="adamw-fused")
@@ -94,7 +110,7 @@ def _to_speed(now: Estimate, script: _Script) -> Iterator[Change]:
         "Use DDP instead of DataParallel",
         Harm.SPEED,
         "With DDP the program must be started with torchrun.",
-        Snippet("model = torch.nn.parallel.DistributedDataParallel(model)", Section.DISTRIBUTION),
+        language_model.DDP,
         when(job.training and job.strategy == "data-parallel", strategy="ddp"),
     )
     yield common.smaller_batch(job)
@@ -105,9 +121,17 @@ def _to_speed(now: Estimate, script: _Script) -> Iterator[Change]:
         "Checkpoint each block",
         Harm.SPEED,
         "Checkpointing runs each block's forward pass twice.",
-        script.training(Snippet("model.gradient_checkpointing_enable()" if script.language_model else checkpoint)),
-        when(job.training and not job.checkpointing, checkpointing="blocks"),
+        script.training(CHECKPOINTING if script.language_model else Snippet(checkpoint)),
+        when(job.training and not job.checkpoints, checkpointing="blocks"),
     )
+    if job.loop == "trainer" and script.language_model:
+        yield Change(
+            "Train with TRL's SFTTrainer",
+            Harm.SPEED,
+            "Its loss never holds all the logits, and it checkpoints each block.",
+            ARGUMENTS,
+            when(not job.task, loop="sft", **_in_half(now, always=True)),
+        )
     yield Change(
         "Keep the EMA copy on the CPU",
         Harm.SPEED,
@@ -127,7 +151,7 @@ def _to_speed(now: Estimate, script: _Script) -> Iterator[Change]:
         "Shard the model (FSDP)",
         Harm.SPEED,
         "FSDP gives the same results, but gathers each block's weights, which needs fast links.",
-        script.training(_FULLY_SHARD),
+        script.training(language_model.FULLY_SHARD),
         when(job.training and job.strategy not in (None, "fsdp", "split"), strategy="fsdp"),
     )
     converting = script.loading(Snippet("model.to(torch.{dtype})  # and the inputs"))
@@ -137,14 +161,14 @@ def _to_speed(now: Estimate, script: _Script) -> Iterator[Change]:
             "Load the weights in fp16",
             Harm.SPEED,
             "This card only emulates bf16. fp16 is far faster, but overflows in some models: check the outputs.",
-            _CAUSAL_LM,
+            script.loading(),
             when(_emulates_bf16(now) and (job.lora or not job.training), precision="fp16"),  # fp16 doesn't train
         )
     yield Change(
         "Drop the KV cache",
         Harm.SPEED,
         "A single pass needs no cache, but generating text without one is far slower.",
-        _INFERENCE_PASS,
+        script.inference_pass,
         when(_is_decoder(now) and job.kv_cache is not False, kv_cache=False),
         timed=False,
     )
@@ -193,7 +217,7 @@ def _to_results(now: Estimate, script: _Script) -> Iterator[Change]:
         Harm.RESULTS,
         "It needs bitsandbytes, and costs a little accuracy.",
         script.loading(),
-        when(job.lora and job.quantize != "int4-double", quantize="int4-double"),
+        when(job.lora and job.quantize != "int4-double", quantize="int4-double", **_in_half(now)),
     )
 
 
@@ -203,7 +227,7 @@ def _to_hardware(now: Estimate, script: _Script) -> Iterator[Change]:
         "Shard the model over {gpus} GPUs (FSDP)",
         Harm.HARDWARE,
         "It takes {gpus} such cards, each with a batch of its own, so the effective batch grows.",
-        script.training(_FULLY_SHARD),
+        script.training(language_model.FULLY_SHARD),
         common.more_gpus(job, "fsdp") if job.training else [],
     )
     yield Change(
@@ -229,14 +253,14 @@ def _to_the_job(now: Estimate, script: _Script) -> Iterator[Change]:
         "Train LoRA adapters of rank {lora} on 4-bit weights (QLoRA)",
         Harm.JOB,
         "QLoRA is for fine-tuning only. It needs bitsandbytes, and may learn less.",
-        _CAUSAL_LM,
-        when(trains_all and script.language_model, lora=16, quantize="int4-double"),
+        script.loading(),
+        when(trains_all and script.language_model, lora=16, quantize="int4-double", **_in_half(now, lora=True)),
     )
     yield Change(
         "Freeze the layers up to {freeze}",
         Harm.JOB,
         "Freezing is for fine-tuning only: the early layers stop learning.",
-        Snippet("early_layers.requires_grad_(False)"),
+        language_model.FREEZING,
         frozen_parts(now),
     )
     yield from common.smaller_inputs(job)
@@ -256,6 +280,14 @@ def frozen_parts(now: Estimate) -> Sequence[Settings]:
         return last.module if last.module and not reaches_further else last.name
 
     return [{"freeze": ending_at(len(layers) * quarters // 4)} for quarters in (2, 3) if len(layers) >= 4]
+
+
+def _in_half(now: Estimate, *, always: bool = False, lora: bool = False) -> Settings:
+    """The half type that the card has, for a job that names none and would be left in an emulated one, or in fp32."""
+    job, half = now.scenario, common.half_type(now)
+    if job.precision or not (always or _emulates_bf16(now)):
+        return {}
+    return {"precision": half if half == "bf16" or job.lora or lora else "amp-fp16"}
 
 
 def _is_decoder(now: Estimate) -> bool:

@@ -9,7 +9,7 @@ from calc.core.dtypes import BOOL, DType, Shape
 from calc.network.architecture import Architecture
 from calc.network.layers import OPAQUE
 from calc.network.shapes import TensorInfo
-from calc.runtimes.pytorch.weights import WeightTypes, scales_of
+from calc.runtimes.pytorch.weights import WeightTypes
 from calc.traces.events import LAYER, Part
 from calc.traces.repeats import Repeat
 from calc.traces.rows import LayerRun, WeightRow
@@ -34,7 +34,9 @@ class Tables:
             users = [self.architecture.layers[index] for index in self.architecture.readers.get(name, ())[:1]]
             module, layer = (users[0].module, users[0].name) if users else (name.rpartition(".")[0], "")
             shape, dtype = self.types.of(stored)
-            size = sum(each.bytes_for(prod(extents)) for extents, each in ((shape, dtype), *scales_of(stored)))
+            size = sum(
+                each.bytes_for(prod(extents)) for extents, each in ((shape, dtype), *self.types.scales_of(stored))
+            )
             is_quantised = len(shape) > 1 and dtype.bits <= 8 and dtype != BOOL
             parameters = prod(shape) if stored.parameter or is_quantised else 0  # as PyTorch counts: no buffers
             rows.append(WeightRow(name, module, layer, shape, dtype.name, parameters, size, stored.trainable))

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable
 
+from calc.core.errors import Error
 from calc.core.notes import Note
 from calc.devices.hardware import Hardware
 from calc.engine.result import Estimate
 from calc.network.model import Model
 from calc.network.shapes import Shapes
-from calc.runtimes.change import Change, Settings
+from calc.runtimes.change import Change, Settings, Snippet
 from calc.runtimes.interface import Framework, Job
 from calc.runtimes.onnxruntime.tracing import only_runs_here
-from calc.runtimes.pytorch import remedies
+from calc.runtimes.pytorch import language_model, remedies
 from calc.runtimes.pytorch.tracing import trace
 from calc.scenario import Scenario
+from calc.sources.transformers.model import LanguageModel
 from calc.traces.trace import Trace
 
 
@@ -22,6 +24,10 @@ class PyTorch(Framework):
     def shapes(self, model: Model, scenario: Scenario) -> Shapes:
         if scenario.generate:
             model.require_config("generate")
+        if scenario.loop == "sft":
+            model.require_config("SFTTrainer")
+        if scenario.task and not model.has_heads:
+            raise Error(f"task chooses a head for a transformers config, and {model.name} is a graph. Leave it out.")
         return model.shapes(scenario)
 
     def defaults(self, scenario: Scenario) -> Settings:
@@ -34,7 +40,9 @@ class PyTorch(Framework):
         return ("batch", "sequence") if empty else super().sizes(model, scenario)
 
     def activity(self, scenario: Scenario) -> str:
-        return super().activity(scenario) + " with Trainer" * (scenario.loop == "trainer")
+        return super().activity(scenario) + {"trainer": " with Trainer", "sft": " with SFTTrainer"}.get(
+            str(scenario.loop), ""
+        )
 
     def simulate(self, model: Model, scenario: Scenario, hardware: Hardware, worst_case: bool) -> Trace:
         return trace(model.network(scenario, worst_case), scenario, hardware)
@@ -47,4 +55,7 @@ class PyTorch(Framework):
         yield Note("Not modelled: torch.compile, CUDA graphs, and the trial runs of cudnn.benchmark.")
 
     def changes(self, model: Model, now: Estimate) -> Iterable[Change]:
-        return remedies.changes(now, language_model=model.from_config)
+        return remedies.changes(now, model)
+
+    def statements(self, model: Model, scenario: Scenario) -> Iterable[Snippet]:
+        return language_model.statements(model, scenario) if isinstance(model, LanguageModel) else ()

@@ -57,7 +57,7 @@ def _trace(network: Network, scenario: Scenario, hardware: Hardware) -> Trace:
 
 def _loop_for(scenario: Scenario) -> type[Loop]:
     if scenario.training:
-        return Trainer if scenario.loop == "trainer" else Training
+        return Trainer if scenario.with_trainer else Training
     return Generation if scenario.generate else Inference
 
 

@@ -1,151 +1,156 @@
-"""The model as vLLM builds it on one GPU: fused, and split by tensor parallelism (vllm/model_executor/models).
+"""The model as vLLM runs it on one GPU: the checkpoint's weights, divided by tensor parallelism, under fused kernels.
 
 It is sized for the profiling pass: `sequence` is the tokens of one step, and `batch` the requests that they belong to.
 """
 
-from dataclasses import replace
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from calc.allocators.allocator import round_up
-from calc.core.dtypes import FLOAT32, INT32, DType
-from calc.network.builder import Builder
-from calc.network.layers import NUMBER
-from calc.sources.transformers.decoder import Decoder, Experts, LatentAttention, LinearAttention, Quantisation
+from calc.core.dtypes import INT32, DType, Shape
+from calc.network.builder import Builder, Extents
+from calc.sources.transformers.decoder import ATTENDING, Tower
+from calc.sources.transformers.model import LanguageModel, stored_as
+from calc.sources.transformers.names import canonical
+from calc.sources.transformers.quantisation import Scheme
 
 _VOCABULARY_PADDING = 64
 _MXFP4_INNER, _MXFP4_HIDDEN = 128, 256  # what its kernels pad the experts' widths to
+_MLA_WORKSPACE = 65536  # tokens, at any usual context (layers/attention/mla_attention.py)
+_LAYER = re.compile(r"~\.layers\.(\d+)\.")
+_BY_WORDS = re.compile(r"~\.(embed_tokens\w*|embeddings|lm_head)\.")
+_BY_INPUTS = re.compile(r"\.(o_proj|out_proj|down_proj)\b")
+_REPLICATED = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa|fc\d_latent_proj|per_layer_\w+)\.")
+
+
+def divided(model: LanguageModel, name: str, gpus: int) -> Shape:
+    """One GPU's part of a weight. What there are fewer of than GPUs, such as KV heads, is repeated."""
+    shape, path, decoder = [*model.whole.state_dict[name].shape], canonical(name), model.decoder
+    if _BY_WORDS.match(path):
+        return -(-round_up(shape[0], _VOCABULARY_PADDING) // gpus), *shape[1:]
+    if name in model.matrices and not _REPLICATED.search(path):
+        if (layer := _LAYER.match(path)) and path.endswith((".k_proj.weight", ".v_proj.weight")):
+            gpus = min(gpus, decoder.heads_of(decoder.mixers[int(layer[1])])[0])
+        transposed = len(shape) == 3 and decoder.experts is not None and decoder.experts.style == "llama4"
+        axis = -1 if bool(_BY_INPUTS.search(path)) != transposed else -2
+        shape[axis] = -(-shape[axis] // gpus)
+    return tuple(shape)
 
 
 class Served(Builder):
-    def __init__(self, decoder: Decoder, gpus: int, dtype: DType, quantisation: Quantisation | None) -> None:
+    def __init__(
+        self, model: LanguageModel, gpus: int, dtype: DType, schemes: Mapping[str, Scheme], step_tokens: int
+    ) -> None:
         super().__init__(dtype)
-        self.decoder, self.gpus, self.quantisation = decoder, gpus, quantisation
-        self._write()
+        self.decoder, self.gpus = model.decoder, gpus
+        self._packs_experts = any(each.format == "mxfp4" for each in schemes.values())
+        by_layer: dict[int | None, list[str]] = defaultdict(list)
+        for name in model.whole.state_dict:
+            path, shape = canonical(name), divided(model, name, gpus)
+            scheme, layer = schemes.get(path), _LAYER.match(path)
+            if scheme and scheme.format == "mxfp4" and len(shape) == 3:
+                shape = _padded(shape, is_down=bool(_BY_INPUTS.search(path)))
+            self.parameter(name, shape, unused=not layer)
+            self.state_dict[name] = stored_as(self.state_dict[name], scheme) if scheme else self.state_dict[name]
+            by_layer[int(layer[1]) if layer else None].append(name)
+        head = next(layer.inputs[1] for layer in reversed(model.whole.layers) if layer.kind == "Linear")
+        self._write(by_layer, head, step_tokens)
 
-    def _write(self) -> None:
+    def _write(self, weights: Mapping[int | None, Sequence[str]], head: str, step_tokens: int) -> None:
         decoder, hidden = self.decoder, self.decoder.hidden
-        words = self._share(round_up(decoder.vocabulary, _VOCABULARY_PADDING))
-        tokens = self.input("input_ids", ("sequence",), INT32)
+        x = self._kernel("Embedding", self.input("input_ids", ("sequence",), INT32), shape=("sequence", hidden))
         with self.module("model"):
-            table = self.parameter("embed_tokens.weight", (words, hidden))
-            x = self.call("Embedding", table, tokens, shape=("sequence", hidden))
             self._rotary = [
-                self.parameter(f"rotary_emb.{index}.cos_sin_cache", (length, decoder.rotary_width), buffer=True)
+                self.parameter(f"rotary_emb.{index}.cos_sin_cache", (length, self._rotary_width(index)), buffer=True)
                 for index, length in enumerate(decoder.rotary_positions)
             ]
             x, *kept = self.several("Workspaces", x, shapes=[self.shape(x), ("sequence", self._workspace_width())])
-            for layer, mixer in enumerate(decoder.mixers):
+            x = self._encoder(x, decoder.tower, step_tokens) if decoder.tower else x
+            for layer in range(len(decoder.mixers)):
                 with self.module(f"layers.{layer}"):
-                    x = self._layer(x, mixer == "linear_attention", decoder.has_experts(layer))
-            x = self._norm("norm", x)
+                    x = self._feed_forward(self._mixer(x, layer, weights[layer]), layer)
         self.hold(x)
-        self.hold(rows := self.call("FusedKernel", self.call("FusedKernel", x, shape=("batch", hidden))))
+        self.hold(rows := self._kernel("Select", self._kernel("Select", x, shape=("batch", hidden))))
+        words = self.state_dict[head].shape[0]
         with self.module("lm_head"):
-            head = table if decoder.tied else self.parameter("weight", (words, hidden))
-            logits = self.call("Linear", rows, head, shape=("batch", words), outputs_axis=0)
+            logits = self.call("Linear", rows, head, shape=("batch", words), outputs_axis=0, own_kernel=True)
         if self.gpus > 1:
-            logits = self.call("AllGather", logits, shape=("batch", words * self.gpus))
+            logits = self._kernel("AllGather", logits, shape=("batch", words * self.gpus))
         self.outputs = self.call("Sampler", logits, shape=("batch", 1), dtype=INT32), *kept
-        for weight in decoder.tower:
-            rows_here = self._share(weight.shape[0]) if weight.linear else weight.shape[0]
-            self.parameter(weight.name, (rows_here, *weight.shape[1:]), unused=True)
+
+    def _rotary_width(self, table: int) -> int:
+        full_heads = self.decoder.full_heads
+        return full_heads[1] if full_heads and table == 0 else self.decoder.rotary_width
 
     def _workspace_width(self) -> int:
         """For each token: the fused experts' two buffers, and a vision tower's cached results and its inputs."""
         decoder, experts = self.decoder, self.decoder.experts
-        width = 2 * decoder.hidden if decoder.tower else 0
-        if experts and not (self.quantisation and self.quantisation.format == "mxfp4"):
-            inner = self._share(experts.width)
-            width += experts.active * (max(2 * inner, decoder.hidden) + max(inner, decoder.hidden))
+        width = (2 * decoder.hidden if decoder.tower else 0) + 2 * decoder.per_layer_width * len(decoder.mixers)
+        if experts and not self._packs_experts:
+            inner, hidden = self._share(experts.width), experts.latent_width or decoder.hidden
+            width += experts.active * (max(2 * inner, hidden) + max(inner, hidden))
         return width
 
-    def _layer(self, x: str, linear: bool, sparse: bool) -> str:
-        decoder = self.decoder
-        normed = self._norm("input_layernorm", x)
-        with self.module("linear_attn" if linear else "self_attn"):
-            if linear and decoder.linear:
-                mixed = self._linear_attention(normed, decoder.linear)
-            else:
-                mixed = self._latent_attention(normed, decoder.latent) if decoder.latent else self._attention(normed)
-        x = self._norm("post_attention_layernorm", mixed)
-        x = self._norm("pre_feedforward_layernorm", x) if decoder.norms == "sandwich" else x
-        with self.module("mlp"):
-            x = self._mixture(x, decoder.experts) if sparse and decoder.experts else self._mlp(x, decoder.intermediate)
-        return self._norm("post_feedforward_layernorm", x) if decoder.norms == "sandwich" else x
+    def _encoder(self, x: str, tower: Tower, step_tokens: int) -> str:
+        """The tower is profiled on as many of its largest images as a step's tokens allow, and on one at least.
 
-    def _attention(self, x: str) -> str:
-        decoder = self.decoder
-        queries, keys = (self._share(heads) * decoder.head_dim for heads in (decoder.heads, decoder.kv_heads))
-        width = queries * (1 + decoder.gated_attention) + 2 * keys
-        fused = self._linear("qkv_proj", x, width, bias=decoder.qkv_bias, stored_as="q_proj")
-        mixed = self.call("PagedAttention", fused, *self._rotary, shape=("sequence", queries))
-        return self._linear("o_proj", mixed, decoder.hidden, bias=decoder.output_bias)
+        Its MLP is the peak. Every layer is alike, so one stands for all.
+        """
+        patches = max(step_tokens * tower.merged // tower.most_patches, 1) * tower.most_patches
+        with self.module("vision_tower"):
+            pixels = self._kernel("Pixels", x, shape=(patches, tower.pixels))
+            states = [self._kernel("LayerNorm", pixels, shape=(patches, tower.width)) for _ in range(3)]
+            inner = self._kernel("Linear", *states, shape=(patches, self._share(tower.inner)))
+            self.hold(pixels, *states)
+            return self._kernel("Merger", self._kernel("Gelu", inner), x, shape=self.shape(x))
 
-    def _latent_attention(self, x: str, latent: LatentAttention) -> str:
-        """It never expands the cache. It multiplies queries and results by its own copy of kv_b_proj instead."""
-        heads, rotary = self._share(self.decoder.heads), self.decoder.rotary_width
-        source = self._linear("q_a_proj", x, latent.query_rank) if latent.query_rank else x
-        query = self._linear(
-            "q_b_proj" if latent.query_rank else "q_proj", source, heads * (latent.plain_width + rotary)
+    def _mixer(self, x: str, layer: int, weights: Sequence[str]) -> str:
+        decoder, mixer = self.decoder, self.decoder.mixers[layer]
+        x, heads = self._kernel("FusedAddRMSNorm", x, *weights), self._share(decoder.heads)
+        kv_heads, head_dim = decoder.heads_of(mixer)
+        projected, mixed = (
+            (heads * (1 + decoder.gated_attention) + 2 * self._share(kv_heads)) * head_dim,
+            heads * head_dim,
         )
-        compressed = self._linear("kv_a_proj_with_mqa", x, latent.rank + rotary)
-        shape = (heads * (latent.plain_width + latent.value_width), latent.rank)
-        weights = self._weight("kv_b_proj.weight", shape), self.parameter("absorbed", shape, buffer=True)
-        mixed = self.call(
-            "PagedAttention", query, compressed, *weights, *self._rotary, shape=("sequence", heads * latent.value_width)
-        )
-        return self._linear("o_proj", mixed, self.decoder.hidden)
+        beside = [*self._rotary]
+        if latent := decoder.latent:
+            # It never expands the cache, but multiplies by its own copy of kv_b_proj. A long prompt does get expanded.
+            expanded = heads * (latent.plain_width + latent.value_width)
+            beside.append(self.parameter("self_attn.absorbed", (expanded, latent.rank), buffer=True))
+            beside.append(self._kernel("PrefillWorkspace", x, shape=(_MLA_WORKSPACE, expanded)))
+            projected, mixed = heads * (latent.plain_width + decoder.rotary_width), heads * latent.value_width
+        elif mixer == "linear_attention" and (linear := decoder.linear):
+            mixed = self._share(linear.heads) * linear.width
+            projected = self._share(linear.channels) + mixed
+        elif mixer not in ATTENDING:
+            return x
+        fused = self._kernel("QKVLinear", x, shape=("sequence", projected))
+        attended = self._kernel("PagedAttention", fused, *beside, shape=("sequence", mixed))
+        return self._kernel("OutputLinear", attended, shape=self.shape(x))
 
-    def _linear_attention(self, x: str, linear: LinearAttention) -> str:
-        channels, heads = self._share(linear.channels), self._share(linear.heads)
-        fused = self._linear("in_proj_qkvz", x, channels + heads * linear.width, stored_as="in_proj_qkv")
-        rates = self._linear("in_proj_ba", x, 2 * heads, stored_as="in_proj_b")
-        weights = (
-            self.parameter("conv1d.weight", (channels, 1, linear.kernel)),
-            self.parameter("A_log", (heads,), FLOAT32),
-        )
-        mixed = self.call("FusedKernel", fused, rates, *weights, shape=("sequence", heads * linear.width))
-        return self._linear("out_proj", mixed, self.decoder.hidden)
+    def _feed_forward(self, x: str, layer: int) -> str:
+        decoder, experts = self.decoder, self.decoder.experts
+        if decoder.one_branch and decoder.mixers[layer] != "none":
+            return x
+        width, x = decoder.intermediate_of(layer), self._kernel("FusedAddRMSNorm", x)
+        if experts and experts.layers[layer]:
+            width, x = width if experts.style == "gemma" else experts.shared_width, self._kernel("FusedMoE", x)
+        halves = 1 if decoder.mlp == "plain" else 2
+        fused = self._kernel("GateUpLinear", x, shape=("sequence", halves * self._share(width)))
+        inner = self._kernel("ActivationAndMul", fused, shape=("sequence", self._share(width)))
+        return self._kernel("DownLinear", inner, x, shape=self.shape(x))
 
-    def _mlp(self, x: str, width: int) -> str:
-        fused = self._linear("gate_up_proj", x, 2 * self._share(width), stored_as="gate_proj")
-        gated = self.call("SiluAndMul", fused, shape=("sequence", self._share(width)))
-        return self._linear("down_proj", gated, self.decoder.hidden)
-
-    def _mixture(self, x: str, experts: Experts) -> str:
-        hidden, inner, shared = self.decoder.hidden, self._share(experts.width), NUMBER
-        if self.quantisation and self.quantisation.format == "mxfp4":
-            hidden, inner = round_up(hidden, _MXFP4_HIDDEN), round_up(inner, _MXFP4_INNER)
-        if experts.shared_width:
-            with self.module("shared_experts" if experts.style == "deepseek" else "shared_expert"):
-                shared = self._mlp(x, experts.shared_width)
-        weights = [self.parameter("gate.weight", (experts.total, self.decoder.hidden))]
-        for name, shape in ("w13", (2 * inner, hidden)), ("w2", (hidden, inner)):
-            weights.append(self._weight(f"experts.{name}_weight", (experts.total, *shape), of_experts=True))
-            if experts.style == "gpt-oss":
-                weights.append(self.parameter(f"experts.{name}_bias", (experts.total, shape[0]), FLOAT32))
-        return self.call("FusedMoE", x, shared, *weights)
-
-    def _linear(self, name: str, x: str, width: int, *, bias: bool = False, stored_as: str = "") -> str:
-        weight = self._weight(f"{name}.weight", (width, self.width(x)), stored_as=stored_as)
+    def _kernel(self, name: str, *inputs: str, shape: Extents | None = None) -> str:
         with self.module(name):
-            offset = self.parameter("bias", (width,)) if bias else NUMBER
-            return self.call("Linear", x, weight, offset, shape=("sequence", width), outputs_axis=0, own_kernel=True)
-
-    def _weight(self, name: str, shape: tuple[int, ...], *, stored_as: str = "", of_experts: bool = False) -> str:
-        """`stored_as` is the first of the checkpoint's modules that are fused into it."""
-        path, how = self.parameter(name, shape), self.quantisation
-        if (
-            how
-            and (how.experts if of_experts else how.linears)
-            and not how.skips(self.path(stored_as or name.rpartition(".")[0]))
-        ):
-            self.state_dict[path] = replace(self.state_dict[path], quantised=how.format, block=how.block)
-        return path
-
-    def _norm(self, name: str, x: str) -> str:
-        with self.module(name):
-            return self.call("FusedAddRMSNorm", x, self.parameter("weight", (self.decoder.hidden,)))
+            return self.call("FusedKernel", *inputs, shape=shape, dtype=self.dtype)
 
     def _share(self, extent: int) -> int:
-        """What there are fewer of than GPUs, such as KV heads, is repeated."""
         return -(-extent // self.gpus)
+
+
+def _padded(shape: Shape, is_down: bool) -> Shape:
+    experts, outputs, inputs = shape
+    if is_down:
+        return experts, round_up(outputs, _MXFP4_HIDDEN), round_up(inputs, _MXFP4_INNER)
+    return experts, round_up(outputs, 2 * _MXFP4_INNER), round_up(inputs, _MXFP4_HIDDEN)

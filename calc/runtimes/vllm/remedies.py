@@ -1,91 +1,131 @@
 """The changes that can make a vLLM server start, mildest first, and the command that makes them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
-from calc.devices import find_card, has_bf16
+from calc.devices import has_bf16
 from calc.engine.result import Estimate
 from calc.runtimes import common_changes as common
 from calc.runtimes.change import Change, Harm, Settings, Snippet, when
-from calc.scenario import VLLM_FRACTION, Scenario
+from calc.runtimes.vllm import support
+from calc.runtimes.vllm.releases import RELEASES, release_of, scheduler_for
+from calc.runtimes.vllm.share import fraction_of_card, placement_of, roomy_fraction
+from calc.scenario import Scenario
+from calc.sources.transformers.model import LanguageModel
 
-_METHODS = {"fp8": "fp8", "int4": "bitsandbytes", "int4-double": "bitsandbytes"}  # others come as a checkpoint
+_FEWEST_REQUESTS = 8  # in a step, that are worth offering
 
 
-def changes(now: Estimate) -> Iterator[Change]:
-    job, serve = now.scenario, Snippet(vllm_serve)
-    used = job.memory_fraction or VLLM_FRACTION
+def vllm_serve(job: Scenario) -> str:
+    release = release_of(job)
+    flags = {
+        "max-model-len": job.context,
+        "max-num-seqs": job.max_num_seqs,
+        "tensor-parallel-size": job.gpus > 1 and job.gpus,
+        "gpu-memory-utilization": fraction_of_card(job, placement_of(job)),
+        "dtype": job.float_type and job.float_type.name,
+        "kv-cache-dtype": job.kv_precision,
+        "quantization": release.online.get(job.quantize or ""),
+    }
+    line = " ".join(['vllm serve "$MODEL"', *(f"--{flag} {value}" for flag, value in flags.items() if value)])
+    remarks = [f"a checkpoint in {job.quantize}"] * bool(job.quantize and job.quantize not in release.online)
+    remarks += [f"with vLLM {release.name}"] * (release.name != max(RELEASES))
+    return f"{line}  # {', '.join(remarks)}" if remarks else line
+
+
+SERVE = Snippet(vllm_serve)
+
+
+def changes(model: LanguageModel, now: Estimate) -> Iterator[Change]:
+    yield from _to_be_accepted(model, now)
+    yield from _to_make_room(model, now)
+
+
+def _to_be_accepted(model: LanguageModel, now: Estimate) -> Iterator[Change]:
+    """Each is offered only where it lifts the refusal."""
+    job, refusal = now.scenario, support.refusal(model, now.scenario, now.card)
+
+    def lifting(**settings: Any) -> Sequence[Settings]:
+        changed = replace(job, **settings)
+        return when(refusal and not support.refusal(model, changed, now.card), **settings)
+
+    yield Change("Leave the type to vLLM", Harm.SPEED, "Types round differently.", SERVE, lifting(precision=None))
+    yield Change(
+        "Leave the cache's type to vLLM", Harm.SPEED, "It holds fewer tokens.", SERVE, lifting(kv_precision=None)
+    )
+    older = lifting(vllm_version=min(RELEASES))
+    yield Change("Install vLLM {vllm_version}", Harm.SPEED, "It lacks the newest models.", SERVE, older)
+
+
+def _to_make_room(model: LanguageModel, now: Estimate) -> Iterator[Change]:
+    job, serve, release = now.scenario, SERVE, release_of(now.scenario)
+    used = job.memory_fraction or release.fraction
     whole = "budget" if now.card and job.budget and job.budget < now.card.usable_bytes else "card"
     yield Change(
         "Give vLLM {memory_fraction:.0%} of the " + whole,
         Harm.SPEED,
-        "What is left must hold CUDA graphs and any other program.",
+        "Programs that start later get only what is left." if release.measures else "CUDA graphs need what is left.",
         serve,
-        _fractions(now, used),
+        when(used < 1, memory_fraction=1.0) if release.measures else _fractions(now, used),
         # A larger share, or NCCL beside the share, overflows a small card however little the model needs.
-        fallback=[{"memory_fraction": each} for each in (0.85, 0.8, 0.75) if each < used],
+        fallback=[{"memory_fraction": each} for each in (0.85, 0.8, 0.75) if each < used and not release.measures],
+    )
+    requests = scheduler_for(job, now.card).requests
+    fewer = (requests >> halvings for halvings in range(1, requests.bit_length()))
+    yield Change(
+        "Run at most {max_num_seqs} requests in a step",
+        Harm.SPEED,
+        "Further requests wait for their turn.",
+        serve,
+        [{"max_num_seqs": each} for each in fewer if each >= max(_FEWEST_REQUESTS, job.batch or 1)],
     )
     yield Change(
         "Keep the KV cache in fp8",
         Harm.RESULTS,
         "The cache holds twice the tokens, at a little accuracy.",
         serve,
-        when(not job.kv_precision, kv_precision="fp8"),
+        when(
+            not support.refusal(model, replace(job, kv_precision="fp8"), now.card) and not job.kv_precision,
+            kv_precision="fp8",
+        ),
     )
     yield Change(
         "Quantise the weights to fp8",
         Harm.RESULTS,
-        "fp8 costs a little accuracy, and needs a card of compute capability 8 or later.",
+        "fp8 costs a little accuracy.",
         serve,
-        when(not job.quantize and has_bf16(now.card), quantize="fp8"),
+        when(not (job.quantize or model.quantisation) and has_bf16(now.card), quantize="fp8"),
     )
     yield Change(
         "Serve a 4-bit checkpoint (GPTQ or AWQ)",
         Harm.RESULTS,
         "4 bits cost accuracy, in small models most, and somebody must have published such a checkpoint.",
         serve,
-        when(job.quantize in (None, "int8", "fp8"), quantize="gptq-int4"),
+        when(job.quantize != "gptq-int4" and not model.quantisation, quantize="gptq-int4"),
     )
     yield Change(
         "Serve on {gpus} GPUs",
         Harm.HARDWARE,
         "Tensor parallelism takes {gpus} such cards in one machine, with fast links.",
         serve,
-        common.more_gpus(job, None),
+        [each for each in common.more_gpus(job, None) if _divides(model, replace(job, **each))],
     )
     yield common.shorter_context(job, serve)
 
 
-def vllm_serve(job: Scenario) -> str:
-    flags = {
-        "max-model-len": job.context,
-        "tensor-parallel-size": job.gpus > 1 and job.gpus,
-        "gpu-memory-utilization": _share_of_card(job),
-        "dtype": job.float_type and job.float_type.name,
-        "kv-cache-dtype": job.kv_precision,
-        "quantization": _METHODS.get(job.quantize or ""),
-    }
-    line = " ".join(['vllm serve "$MODEL"', *(f"--{flag} {value}" for flag, value in flags.items() if value)])
-    return f"{line}  # a checkpoint in {job.quantize}" if job.quantize and job.quantize not in _METHODS else line
-
-
-def _share_of_card(job: Scenario) -> float | None:
-    """The job's share is of its budget, and vLLM's flag is of the whole card."""
-    whole = find_card(job.gpu, job.calibration).usable_bytes if job.gpu and job.budget else 0
-    if not job.budget or job.budget >= whole:
-        return job.memory_fraction
-    return int(100 * (job.memory_fraction or VLLM_FRACTION) * job.budget / whole) / 100
+def _divides(model: LanguageModel, job: Scenario) -> bool:
+    return support.divides_heads(model, job.gpus) and not support.cut_tile(model, job)
 
 
 def _fractions(now: Estimate, used: float) -> Sequence[Settings]:
     """More of the card where there is more, or else less."""
     if not now.server or now.capacity_bytes is None:
         return []
-    if now.fits and now.high_bytes > now.capacity_bytes:  # the graphs might overflow the card, whatever the model
-        excess = (now.high_bytes - now.capacity_bytes) / now.capacity_bytes
-        percent = int(100 * (used - excess)) - 1
-        return when(percent > 0, memory_fraction=percent / 100)
-    if now.server.allowed_bytes < now.capacity_bytes:
+    job = now.scenario
+    if now.server.allowed_bytes < now.capacity_bytes and not (now.fits and now.high_bytes > now.capacity_bytes):
         return [{"memory_fraction": each} for each in (0.92, 0.95) if each > used]
-    free = now.capacity_bytes / (now.capacity_bytes + now.scenario.occupied)
-    lower = min(int(20 * VLLM_FRACTION * free) / 20, round(used - 0.05, 2))
-    return when(lower > 0, memory_fraction=lower)
+    # The graphs might overflow the card, whatever the model.
+    placement = placement_of(job)
+    lower = {roomy_fraction(job, placement, above) for above in (0, now.high_bytes - now.process_bytes)}
+    return [{"memory_fraction": each} for each in sorted(lower, reverse=True) if 0 < each < used]

@@ -8,7 +8,7 @@ from calc.runtimes.pytorch.tensor import Tensor
 from calc.traces.events import PerMultiprocessor
 
 
-@rule("FusedAddRMSNorm", "PagedAttention", "SiluAndMul", "FusedMoE", "FusedKernel", "AllGather")
+@rule("FusedKernel")
 def fused(call: Call, *_: Tensor | None) -> Tensor:
     return call.new_result()
 

@@ -1,4 +1,4 @@
-"""A layer's ways to mix tokens: attention, DeepSeek's latent attention, and Qwen3.5's linear attention.
+"""A layer's ways to mix tokens: attention, DeepSeek's latent attention, Qwen's linear attention, and Mamba 2.
 
 Each returns its result, and what its caller gets beside that and holds on to.
 """
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from calc.core.dtypes import FLOAT32
 from calc.network.builder import Extents
+from calc.network.layers import NUMBER
 from calc.sources.transformers.decoder import LatentAttention, LinearAttention
 from calc.sources.transformers.writer import Keys, Writer, batch_if_cached
 
@@ -20,31 +21,44 @@ class Positions(NamedTuple):
     window: int
 
 
-def attention(net: Writer, x: str, positions: Positions) -> tuple[str, ...]:
-    decoder = net.decoder
-    queries, keys = decoder.heads * decoder.head_dim, decoder.kv_heads * decoder.head_dim
-    gate = ""
-    if decoder.fused_projections:
+def attention(net: Writer, x: str, layer: int, positions: Positions) -> tuple[str, ...]:
+    decoder, mixer, gate = net.decoder, net.decoder.mixers[layer], ""
+    kv_heads, head_dim = decoder.heads_of(mixer)
+    queries, keys = decoder.heads * head_dim, kv_heads * head_dim
+    table = () if layer in decoder.unrotated else positions.table
+    if decoder.fused_qkv:
         net.hold(fused := net.linear("qkv_proj", x, queries + 2 * keys))
         query, key, value = (
             net.call("Slice", fused, shape=(*net.shape(x)[:2], each)) for each in (queries, keys, keys)
         )
-        query, key = net.heads(query, decoder.heads), net.heads(key, decoder.kv_heads)
+        query, key = net.heads(query, decoder.heads), net.heads(key, kv_heads)
     else:
         query = net.linear("q_proj", x, queries * (1 + decoder.gated_attention), bias=decoder.qkv_bias)
         if decoder.gated_attention:
             query, gate = net.split(query, queries, queries)
             net.hold(gate := net.call("Contiguous", gate))
         query = _normed_heads(net, "q_norm", query, decoder.heads)
-        key = _normed_heads(net, "k_norm", net.linear("k_proj", x, keys, bias=decoder.qkv_bias), decoder.kv_heads)
-        value = net.linear("v_proj", x, keys, bias=decoder.qkv_bias)
-    value = net.heads(value, decoder.kv_heads)
-    query, key = _rotated(net, query, key, positions)
-    key, value = _cached(net, key, value, positions.window)
+        if decoder.shares_keys(layer):
+            query = net.several("Rotary", query, NUMBER, *table, shapes=[net.shape(query)], style=decoder.rotary)[0]
+            return _projected(net, query, *net.last_keys[mixer], positions=positions, gate=gate)
+        value = net.linear("k_proj", x, keys, bias=decoder.qkv_bias)
+        key = _normed_heads(net, "k_norm", value, kv_heads)
+        if not (decoder.keys_are_values and mixer == "full_attention"):
+            value = net.linear("v_proj", x, keys, bias=decoder.qkv_bias)
+    value = net.heads(value, kv_heads)
+    value = net.norm("v_norm", value, weighted=False) if decoder.full_heads else value
+    query, key = _rotated(net, query, key, positions) if table else (query, key)
+    if table and decoder.qk_norm == "unweighted":
+        query, key = (net.norm("qk_norm", each, weighted=False) for each in (query, key))
+    net.last_keys[mixer] = key, value = _cached(net, key, value, positions.window)
+    return _projected(net, query, key, value, positions=positions, gate=gate)
+
+
+def _projected(net: Writer, query: str, key: str, value: str, *, positions: Positions, gate: str) -> tuple[str, ...]:
     mixed, probabilities = _attended(net, query, key, value, positions)
     if gate:
         mixed = net.call("Mul", mixed, net.call("Sigmoid", gate))
-    return net.linear("o_proj", mixed, decoder.hidden, bias=decoder.output_bias), probabilities
+    return net.linear("o_proj", mixed, net.decoder.hidden, bias=net.decoder.output_bias), probabilities
 
 
 def latent_attention(net: Writer, x: str, positions: Positions, latent: LatentAttention) -> tuple[str, ...]:
@@ -79,8 +93,14 @@ def latent_attention(net: Writer, x: str, positions: Positions, latent: LatentAt
 def linear_attention(net: Writer, x: str, linear: LinearAttention) -> tuple[str, ...]:
     if net.variant.padding is not False:  # padded positions are zeroed
         net.hold(x := net.call("Mul", x, ""))
-    mixed, gate = net.linear("in_proj_qkv", x, linear.channels), net.linear("in_proj_z", x, linear.heads * linear.width)
-    rates = net.linear("in_proj_b", x, linear.heads), net.linear("in_proj_a", x, linear.heads)
+    values = linear.heads * linear.width
+    if linear.fused:
+        net.hold(fused := net.linear("in_proj_qkvz", x, linear.channels + values))
+        mixed, gate = (net.call("Contiguous", each) for each in net.split(fused, linear.channels, values))
+        rates = net.split(net.linear("in_proj_ba", x, 2 * linear.heads), linear.heads, linear.heads)
+    else:
+        mixed, gate = net.linear("in_proj_qkv", x, linear.channels), net.linear("in_proj_z", x, values)
+        rates = net.linear("in_proj_b", x, linear.heads), net.linear("in_proj_a", x, linear.heads)
     with net.module("conv1d"):
         weight = net.parameter("weight", (linear.channels, 1, linear.kernel))
         (mixed,) = _with_state(net, "CausalConv", (mixed, weight), [net.shape(mixed)], (linear.channels, linear.kernel))
@@ -93,13 +113,35 @@ def linear_attention(net: Writer, x: str, linear: LinearAttention) -> tuple[str,
     return (net.linear("out_proj", output, net.decoder.hidden),)
 
 
+def mamba(net: Writer, x: str, linear: LinearAttention) -> tuple[str, ...]:
+    if net.variant.padding is not False:
+        net.hold(x := net.call("Mul", x, NUMBER))
+    values = linear.heads * linear.width
+    net.hold(projected := net.linear("in_proj", x, values + linear.channels + linear.heads))
+    gate, mixed, steps = net.split(projected, values, linear.channels, linear.heads)
+    with net.module("conv1d"):
+        weight = net.parameter("weight", (linear.channels, 1, linear.kernel))
+        (mixed,) = _with_state(net, "CausalConv", (mixed, weight), [net.shape(mixed)], (linear.channels, linear.kernel))
+        net.parameter(
+            "bias", (linear.channels,), unused=True
+        )  # the kernel adds it, and its gradient is too small to count
+    net.hold(mixed)
+    learnt = (net.parameter(name, (linear.heads,)) for name in ("A_log", "dt_bias", "D"))
+    shape, state = ("batch", "sequence", linear.heads, linear.width), (linear.heads, linear.width, linear.key_width)
+    (output,) = _with_state(net, "MambaScan", (mixed, steps, *learnt), [shape], state)
+    with net.module("norm"):
+        output = net.call("MambaNorm", output, gate, net.parameter("weight", (values,)), shape=net.shape(gate))
+    return (net.linear("out_proj", output, net.decoder.hidden),)
+
+
 def _with_state(net: Writer, kind: str, inputs: Sequence[str], shapes: list[Extents], state: Extents) -> Sequence[str]:
     """A layer that keeps a state of fixed size in the cache, where there is a cache."""
-    assert net.decoder.linear
-    attributes = {"key_heads": net.decoder.linear.key_heads, "key_width": net.decoder.linear.key_width}
+    linear = net.decoder.linear
+    assert linear
+    attributes = {"key_heads": linear.key_heads, "key_width": linear.key_width, "chunk": linear.mamba_chunk}
     if not net.variant.cache:
         return net.several(kind, *inputs, shapes=shapes, **attributes)
-    past = net.cache("state", (batch_if_cached, *state), FLOAT32 if kind == "GatedDeltaRule" else None)
+    past = net.cache("state", (batch_if_cached, *state), None if kind == "CausalConv" else FLOAT32)
     *results, kept = net.several(kind, *inputs, past, shapes=[*shapes, ("batch", *state)], **attributes)
     net.carried[kept] = past
     return results
@@ -133,8 +175,8 @@ def _attended(net: Writer, query: str, key: str, value: str, positions: Position
     net.hold(query, key, value)
     sinks = [net.parameter("sinks", (decoder.heads,))] if decoder.sinks else []
     shapes: list[Extents] = [
-        ("batch", "sequence", decoder.heads * net.width(value)),
-        ("batch", decoder.heads, "sequence", Keys(positions.window)),
+        ("batch", net.shape(query)[2], decoder.heads * net.width(value)),
+        ("batch", decoder.heads, net.shape(query)[2], Keys(positions.window)),
     ]
     options = {"eager": variant.eager, "softcap": decoder.attention_softcap, "dropout": variant.dropout}
     return net.several("DecoderAttention", query, key, value, positions.mask, *sinks, shapes=shapes, **options)

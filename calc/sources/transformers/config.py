@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from calc.core.errors import Error
@@ -18,8 +19,9 @@ MOST_LAYERS, MOST_HEADS, MOST_EXPERTS, MOST_WIDTH, MOST_VOCABULARY, MOST_POSITIO
     2**28,
 )
 
+_PLURALS = {str: "names", int: "whole numbers", list: "lists"}
 _OTHER_FILES = (
-    (("peft_type", "lora_alpha"), "an adapter's config", "Give the base model that it names, and set lora to its r."),
+    (("peft_type", "lora_alpha"), "an adapter's config", "Give its folder, or its base model with lora set to its r."),
     (("tokenizer_class", "added_tokens_decoder", "added_tokens"), "a tokenizer's file", ""),
     (("weight_map",), "an index of weights", ""),
     (("image_processor_type", "processor_class", "feature_extractor_type"), "a preprocessor's config", ""),
@@ -35,14 +37,16 @@ class Config:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers' own, for keys that are left out
 
     @classmethod
+    def read(cls, path: Path, subject: str) -> "Config":
+        """Any JSON object."""
+        with path.open("rb") as file:
+            values = _decoded(file.read(LARGEST_FILE), subject)
+        return cls(subject, values if isinstance(values, dict) else {})
+
+    @classmethod
     def parse(cls, content: bytes, subject: str) -> "Config":
-        try:
-            values = json.loads(content)
-        except json.JSONDecodeError as error:
-            place = f"line {error.lineno}, column {error.colno}"
-            raise Error(f"{subject} is not valid JSON at {place}. Mend it there, or download it again.") from None
-        except (ValueError, RecursionError):
-            raise Error(f"{subject} is not valid JSON. Download it again.") from None
+        """A model's config, and no other file."""
+        values = _decoded(content, subject)
         if isinstance(values, dict) and "model_type" in values:
             return cls(subject, values)
         for keys, kind, remedy in _OTHER_FILES:
@@ -93,7 +97,7 @@ class Config:
     def items(self, key: str, kind: type) -> list[Any]:
         value = self.get(key)
         if value is not None and not (isinstance(value, list) and all(isinstance(each, kind) for each in value)):
-            raise self.wrong(key, f"a list of {'names' if kind is str else 'whole numbers'}")
+            raise self.wrong(key, f"a list of {_PLURALS[kind]}")
         return value or []
 
     def section(self, key: str) -> "Config":
@@ -102,5 +106,22 @@ class Config:
             raise self.wrong(key, "an object in braces")
         return Config(f"{self.subject}'s {key}", self.get(key) or {})
 
+    def dtype_name(self) -> Any:
+        return self.get("dtype") or self.get("torch_dtype")
+
+    def quantisation_section(self) -> "Config":
+        owner = self if self.get("quantization_config") else self.section("text_config")
+        return owner.section("quantization_config")
+
     def wrong(self, key: str, expected: str) -> Error:
         return Error(f"In {self.subject}, {key} must be {expected}, not {json.dumps(self.get(key)):.40}. Correct it.")
+
+
+def _decoded(content: bytes, subject: str) -> Any:
+    try:
+        return json.loads(content)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise Error(f"{subject} is not valid JSON at {place}. Mend it there, or download it again.") from None
+    except (ValueError, RecursionError):
+        raise Error(f"{subject} is not valid JSON. Download it again.") from None

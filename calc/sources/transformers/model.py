@@ -1,5 +1,6 @@
-"""A language model, known by its config alone."""
+"""A language model, known without its weights."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from math import prod
@@ -8,16 +9,19 @@ from calc.core.dtypes import INT64
 from calc.core.errors import Error
 from calc.core.memo import Memo
 from calc.core.notes import Note
-from calc.network.builder import Builder, draft_of, shapes_of, sizes_asked
+from calc.core.text import in_a_row
+from calc.network.builder import draft_of, shapes_of, sizes_asked
 from calc.network.draft import Draft
+from calc.network.layers import ParameterOrBuffer
 from calc.network.model import Model
 from calc.network.shapes import Input, Shapes, Sizes
 from calc.scenario import Scenario
-from calc.sources.transformers.causal_lm import causal_lm
-from calc.sources.transformers.config import Config
-from calc.sources.transformers.decoder import Quantisation
+from calc.sources.transformers.causal_lm import GENERATING, TASKS, causal_lm
+from calc.sources.transformers.checkpoint import Checkpoint
 from calc.sources.transformers.families import decoder_of
-from calc.sources.transformers.writer import Variant
+from calc.sources.transformers.names import canonical
+from calc.sources.transformers.quantisation import Kind, Quantisation, Scheme, quantisation_of
+from calc.sources.transformers.writer import Variant, Writer
 
 _USUAL_SEQUENCE = 1024
 _ROUTING = Note(
@@ -27,29 +31,79 @@ _ROUTING = Note(
 
 
 class LanguageModel(Model):
-    from_config = True
+    from_config = has_heads = True
 
-    def __init__(self, name: str, config: Config) -> None:
+    def __init__(self, name: str, checkpoint: Checkpoint) -> None:
         super().__init__(name, (Input("input_ids", INT64, ("batch", "sequence")),))
-        self.decoder = decoder_of(config)
-        self._nets: Memo[Builder] = Memo(8)
+        self.model_type = checkpoint.config.text("model_type")
+        self.decoder = decoder_of(checkpoint.config, checkpoint.float_type)
+        self.quantisation = quantisation_of(checkpoint)
+        self._nets: Memo[Writer] = Memo(8)
 
     @property
     def default_sizes(self) -> Sizes:
         return Sizes(batch=1, sequence=min(_USUAL_SEQUENCE, self.decoder.max_position_embeddings), context=0)
 
+    @property
+    def takes_images(self) -> bool:
+        return self.decoder.tower is not None
+
+    @cached_property
+    def whole(self) -> Writer:
+        """With every weight of the checkpoint, its towers' too."""
+        return self._net(self.variant(Scenario())._replace(towers=True))
+
     @cached_property
     def parameters(self) -> int:
-        return sum(prod(each.shape) for each in self._net(self._variant(Scenario(mode="train"))).state_dict.values())
+        return sum(prod(each.shape) for each in self.whole.state_dict.values())
+
+    @cached_property
+    def matrices(self) -> Mapping[str, Kind]:
+        """The weights that can be quantised."""
+        net, kinds = self.whole, dict[str, Kind]()
+        for layer in net.layers:
+            if layer.kind == "Linear" and "router" not in layer.module and "_gate" not in layer.module:
+                kinds[layer.inputs[1]] = "linear"
+            elif layer.kind.endswith("Experts"):
+                kinds |= {name: "experts" for name in layer.inputs if name in net.state_dict and "bias" not in name}
+        kinds |= dict.fromkeys(net.idle_linears, "tower")
+        head = next(layer.inputs[1] for layer in reversed(net.layers) if layer.kind == "Linear")
+        del kinds[head]
+        return kinds if self.decoder.tied else kinds | {head: "head"}
+
+    def schemes(self, quantisation: Quantisation) -> Mapping[str, Scheme]:
+        """Of the weights that are quantised, by their canonical names."""
+
+        def each() -> dict[str, Scheme]:
+            found = (
+                (name, quantisation.scheme(name.removesuffix(".weight"), kind, prod(self.whole.state_dict[name].shape)))
+                for name, kind in self.matrices.items()
+            )
+            return {canonical(name): scheme for name, scheme in found if scheme}
+
+        known: Mapping[str, Scheme] = self.simulated.get(quantisation, each)
+        return known
+
+    def storage_note(self) -> Note:
+        assert self.quantisation
+        formats = in_a_row(sorted({each.format for each in self.schemes(self.quantisation).values()}) or ["16 bits"])
+        source = "its tensors' headers" if self.quantisation.stored else "its config alone"
+        return Note(f"The checkpoint is stored by {self.quantisation.method} as {formats}, going by {source}.")
 
     def shapes(self, scenario: Scenario) -> Shapes:
-        stored = self.decoder.quantisation
-        if stored and stored.linears and scenario.training and not scenario.lora:
+        variant, stored = self.variant(scenario), self.quantisation
+        if stored and scenario.training and not (scenario.lora or variant.dequantised):
             raise Error(
                 "This checkpoint is quantised, so its weights don't train. Add lora, or give the unquantised model."
             )
-        variant = self._variant(scenario)
-        sizes, notes = sizes_asked(self, scenario)
+        if variant.task not in TASKS or (
+            variant.task not in GENERATING and (scenario.generate or scenario.loop == "sft")
+        ):
+            known = TASKS if variant.task not in TASKS else GENERATING
+            raise Error(
+                f"This job can't run {self.name} with a head for {variant.task}. Set task to {' or '.join(known)}."
+            )
+        sizes, notes = self._sizes(scenario)
         if sizes.context and not variant.cache:
             raise Error(
                 "context is what a KV cache holds, and this job keeps none. Set sequence for a sample's length."
@@ -61,29 +115,46 @@ class LanguageModel(Model):
         return shapes_of(self._net(variant), sizes, notes, variant)
 
     def draft(self, shapes: Shapes, scenario: Scenario, worst_case: bool) -> Draft:
-        decoder, draft = self.decoder, draft_of(self._net(self._variant(scenario)), shapes, worst_case)
-        draft.pretrained = True
-        draft.idle_linears = tuple(each.name for each in decoder.tower if each.linear and decoder.loads_tower)
-        draft.notes += self._notes(scenario)
-        if decoder.quantisation and self._stays_quantised(draft, decoder.quantisation, scenario):
-            _quantise_as_stored(draft, decoder.quantisation)
+        net = self._net(variant := self.variant(scenario))
+        draft = draft_of(net, shapes, worst_case)
+        draft.pretrained, draft.idle_linears = True, tuple(net.idle_linears)
+        draft.notes += self._notes(scenario, variant)
+        if self.quantisation:
+            self._load_quantised(draft, self.quantisation, variant)
         return draft
 
-    def _net(self, variant: Variant) -> Builder:
-        return self._nets.get(variant, lambda: causal_lm(self.decoder, variant))
+    def _sizes(self, scenario: Scenario) -> tuple[Sizes, tuple[Note, ...]]:
+        if not (scenario.image and (tower := self.decoder.tower)):
+            return sizes_asked(self, scenario)
+        if len(scenario.image) != 2:
+            raise Error("Videos are not simulated. Give image as height by width.")
+        sizes, notes = sizes_asked(self, replace(scenario, image=None))
+        tokens = tower.patches(scenario.image) // tower.merged
+        sequence = sizes.sequence if sizes.context else max(sizes.sequence or 0, tokens)
+        text = f"Each sample has one image, which is {tokens:,} of its {sequence:,} tokens."
+        return replace(sizes, image=scenario.image, sequence=sequence), (*notes, Note(text, setting="image"))
 
-    def _variant(self, scenario: Scenario) -> Variant:
-        decoder = self.decoder
+    def _net(self, variant: Variant) -> Writer:
+        return self._nets.get(variant._replace(dequantised=False), lambda: causal_lm(self.decoder, variant))
+
+    def variant(self, scenario: Scenario) -> Variant:
+        decoder, method = self.decoder, self.quantisation and self.quantisation.method
+        image = bool(scenario.image and decoder.tower)
         return Variant(
             cache=not scenario.training and scenario.kv_cache is not False,
             eager=scenario.attention == "eager" if scenario.attention else decoder.eager_only,
             padding=scenario.padding,
             own_positions=bool(scenario.generate),
+            last_logits=bool(decoder.sharing_layers and (scenario.generate or scenario.last_logits)),
             tied=decoder.tied if scenario.tied_embeddings is None else scenario.tied_embeddings,
             dropout=decoder.attention_dropout if scenario.dropout is None else scenario.dropout,
+            towers=decoder.loads_tower or image or scenario.loop == "sft" or scenario.task == "image-text-to-text",
+            image=image,
+            task=scenario.task or GENERATING[0],
+            dequantised=(method == "mxfp4" and scenario.training) or (method == "fp8" and scenario.loop == "sft"),
         )
 
-    def _notes(self, scenario: Scenario) -> list[Note]:
+    def _notes(self, scenario: Scenario, variant: Variant) -> list[Note]:
         decoder = self.decoder
         notes = [
             Note(f"Setting {name} overrules the config.", setting=name)
@@ -94,46 +165,42 @@ class LanguageModel(Model):
             text = "PyTorch's fused attention can't run this model. These are guesses for the flash-attn package."
             notes.append(Note(text, guess=True, setting="attention"))
         elif decoder.eager_only or scenario.attention:
-            notes.append(
-                Note(
-                    f"Attention is {scenario.attention or 'eager, as transformers runs this model'}.",
-                    setting="attention",
-                )
-            )
+            text = f"Attention is {scenario.attention or 'eager, as transformers runs this model'}."
+            notes.append(Note(text, setting="attention"))
         if scenario.padding:
             notes.append(Note("Batches hold padding, so attention takes a mask.", setting="padding"))
-        if decoder.experts:
+        if decoder.experts and decoder.experts.style != "llama4":
             notes.append(_ROUTING)
         if decoder.linear:
-            notes.append(Note("Linear attention runs as transformers' own code. flash-linear-attention needs less."))
-        if decoder.tower and decoder.loads_tower:
-            notes.append(Note("The vision tower's weights are loaded, but no images are counted."))
+            layers, package = ("Mamba", "mamba-ssm") if decoder.linear.mamba_chunk else ("Linear attention", "fla")
+            notes.append(Note(f"{layers} runs as transformers' own code. The {package} package's kernels need less."))
+        if decoder.tower and not variant.image:
+            notes.append(Note("The samples are text alone. To give each an image, set its size.", setting="image"))
         return notes
 
-    @staticmethod
-    def _stays_quantised(draft: Draft, stored: Quantisation, scenario: Scenario) -> bool:
-        if stored.format != "mxfp4":
-            return True
-        if scenario.training:
-            draft.notes.append(
-                Note("MXFP4 weights don't train, so they are expanded, as by Mxfp4Config(dequantize=True).")
-            )
-            return False
-        return not draft.assumptions.in_worst_case("MXFP4 weights being expanded, as they are without Triton's kernels")
+    def _load_quantised(self, draft: Draft, stored: Quantisation, variant: Variant) -> None:
+        """As transformers' quantizers do. What depends on the card is left to `runtimes.pytorch.pretrained`."""
+        if stored.method == "modelopt":
+            raise Error("transformers can't load ModelOpt's checkpoints. Set loop to vllm, or give the original model.")
+        if variant.dequantised:
+            draft.notes.append(Note(f"To train, the checkpoint's {stored.method} weights are expanded as they load."))
+            return
+        without_triton = "MXFP4 weights being expanded, as they are without Triton's kernels"
+        if stored.method == "mxfp4" and draft.assumptions.in_worst_case(without_triton):
+            return
+        schemes, expands = self.schemes(stored), stored.method == "compressed-tensors"
+        for name, weight in draft.state_dict.items():
+            if scheme := schemes.get(canonical(name)):
+                draft.state_dict[name] = replace(stored_as(weight, scheme), expands=expands)
+        draft.prequantised = stored.method
+        draft.notes.append(self.storage_note())
+        if expands:
+            draft.notes.append(Note("transformers decompresses the weights in the first pass. vLLM keeps them packed."))
+        elif stored.method != "bitsandbytes":
+            draft.notes.append(Note("What its kernels need beside the weights is a guess.", guess=True))
 
 
-def _quantise_as_stored(draft: Draft, stored: Quantisation) -> None:
-    names = [layer.inputs[1] for layer in draft.of_kind("Linear")[:-1] if stored.linears]
-    names += (name for layer in draft.of_kind("Experts") if stored.experts for name in layer.inputs[3::2])
-    names += draft.idle_linears if stored.tower else ()
-    for name in names:
-        if not stored.skips(name.rpartition(".")[0]):
-            draft.state_dict[name] = replace(
-                draft.state_dict[name], quantised=stored.format, block=stored.block, frozen=True
-            )
-    draft.prequantised = True
-    text = f"The checkpoint is stored as {stored.format}."
-    by_bitsandbytes = not stored.experts
-    draft.notes.append(
-        Note(text if by_bitsandbytes else f"{text} What its kernels need beside that is a guess.", not by_bitsandbytes)
+def stored_as(weight: ParameterOrBuffer, scheme: Scheme) -> ParameterOrBuffer:
+    return replace(
+        weight, quantised=scheme.format, block=prod(scheme.tile), stored_bits=scheme.stored_bits, frozen=True
     )

@@ -22,6 +22,9 @@ def show(query: Query) -> None:
     with st.container(gap="xsmall"):
         for place, remedy in enumerate(found.ranked):
             _remedy(query, remedy, place)
+    if found.code:
+        with st.expander("The job as it stands, in code"):
+            st.code(found.code, wrap_lines=True)
 
 
 def _remedy(query: Query, remedy: advice.Remedy, place: int) -> None:

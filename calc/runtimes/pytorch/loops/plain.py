@@ -40,7 +40,7 @@ class Loop(ABC):
 
     def prepare(self) -> None:
         self.strategy.load()
-        if self.scenario.checkpointing or self.module.architecture.checkpoints_itself:
+        if self.scenario.checkpoints or self.module.architecture.checkpoints_itself:
             checkpoint_blocks(self.module)
         self.strategy.wrap()
         self.inputs = self.strategy.new_inputs()
@@ -112,7 +112,10 @@ class Training(Loop):
         """Under no_grad, with the last gradients and training batch still on the card."""
         self.module.resize(replace(self.scenario, batch=self.scenario.validation_batch))
         self.enter(Phase.VALIDATION)
-        self.strategy.forward(self.strategy.new_inputs())
+        self.evaluate(self.strategy.forward(self.strategy.new_inputs()))
         self.module.shapes = self.module.network.shapes
         self.process.leave_autocast()
         self.strategy.after_validation()
+
+    def evaluate(self, outputs: Values) -> None:
+        """What validation does with the outputs."""

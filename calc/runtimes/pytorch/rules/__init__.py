@@ -2,6 +2,7 @@
 
 from calc.runtimes.pytorch.rules import (  # noqa: F401
     attention,
+    chunked_loss,
     convolution,
     decoder,
     delta_rule,
@@ -9,6 +10,8 @@ from calc.runtimes.pytorch.rules import (  # noqa: F401
     experts,
     indexing,
     linear,
+    mamba,
+    multimodal,
     normalisation,
     observed,
     pooling,

@@ -19,8 +19,10 @@ _WIDEST_GROUPED = 256  # beyond it, transformers repeats keys and values itself
 
 
 @rule("RMSNorm")
-def rms_norm(call: Call, x: Tensor, weight: Tensor) -> Tensor:
+def rms_norm(call: Call, x: Tensor, weight: Tensor | None) -> Tensor:
     """Llama casts back and then multiplies by the weight. Others multiply in float32."""
+    if weight is None:
+        return aten.cast(normalised(x), x.dtype)
     if call.attribute("weighs_in_float32"):
         return aten.cast(times(normalised(x), aten.cast(weight, FLOAT32)), x.dtype)
     wide = normalised(x)
@@ -74,9 +76,9 @@ def decoder_attention(
     drops = call.attribute("dropout") and call.process.training
     if call.attribute("eager"):
         key, value = _repeated(key, query), _repeated(value, query)
-        probabilities = _probabilities(query, key, mask, sinks, call.attribute("softcap"))
+        probabilities = probabilities_of(query, key, mask, sinks, call.attribute("softcap"))
         probabilities = dropout(probabilities) if drops else probabilities
-        return _joined(matmul(probabilities, value)), probabilities
+        return joined(matmul(probabilities, value)), probabilities
     shape = (*query.shape[:3], value.shape[-1])
     if mask.elements or not key.shape[-1] == value.shape[-1] <= _WIDEST_GROUPED:
         if query.shape[2] == 1:  # a group's heads stand in for positions
@@ -84,16 +86,16 @@ def decoder_attention(
         key, value = _repeated(key, query), _repeated(value, query)
     causal = not mask.elements and query.shape[2] == key.shape[2]
     output = attend(query, key, value, mask if mask.elements else None, drops, causal)
-    return _joined(aten.reshape(output, shape)), query.new_result((0,))
+    return joined(aten.reshape(output, shape)), query.new_result((0,))
 
 
-def _probabilities(query: Tensor, key: Tensor, mask: Tensor, sinks: Tensor | None, softcap: bool) -> Tensor:
+def probabilities_of(query: Tensor, key: Tensor, mask: Tensor | None, sinks: Tensor | None, softcap: bool) -> Tensor:
     scores = times(matmul(query, aten.transpose(key)))
     if softcap:
         scores = times(scores)
         scores = apply("Tanh", scores)
         scores = times(scores)
-    scores = plus(scores, mask)
+    scores = plus(scores, mask) if mask else scores
     if not sinks:
         return aten.cast(softmax(scores, widen=True), query.dtype)
     column = (*scores.shape[:-1], 1)
@@ -111,6 +113,6 @@ def _repeated(x: Tensor, query: Tensor) -> Tensor:
     return aten.reshape(spread, (batch, heads, *rest))
 
 
-def _joined(x: Tensor) -> Tensor:
+def joined(x: Tensor) -> Tensor:
     batch, heads, tokens, width = x.shape
     return aten.reshape(aten.contiguous(aten.permute(x, _HEADS_FIRST)), (batch, tokens, heads * width))

@@ -1,7 +1,7 @@
 """A mixture of experts, as transformers runs it: every token is copied for each of its experts, the copies are sorted,
 and one grouped product serves all the experts (transformers/integrations/moe.py). So routing changes no size."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from calc.core.dtypes import FLOAT32, INT64, Shape
 from calc.core.units import MIB
@@ -9,8 +9,8 @@ from calc.devices.kernels.experts import ExpertCopies
 from calc.devices.kernels.work import KernelKind, Work
 from calc.runtimes.pytorch import aten
 from calc.runtimes.pytorch.autograd import needs_grad, record
-from calc.runtimes.pytorch.rules.elementwise import apply, plus, times
-from calc.runtimes.pytorch.rules.linear import project
+from calc.runtimes.pytorch.rules.elementwise import apply, plus, square, times
+from calc.runtimes.pytorch.rules.linear import matmul, project
 from calc.runtimes.pytorch.rules.normalisation import softmax
 from calc.runtimes.pytorch.rules.reductions import summed
 from calc.runtimes.pytorch.rules.registry import Call, rule
@@ -46,7 +46,7 @@ def experts(call: Call, x: Tensor, shares: Tensor, chosen: Tensor, *weights: Ten
     gate_up = _adapted(gate_up, *lora[:2])
     biases = gate_up_bias and _rows(gate_up_bias, owners)
     rows = _grouped(selected, gate_up, biases)
-    rows = _clamped_gate(rows) if call.attribute("clamped") else _gate(rows)
+    rows = _ACTIVATIONS[call.attribute("activation")](rows)
     down = _adapted(down, *lora[2:])
     biases = down_bias and _rows(down_bias, owners)
     rows = _grouped(rows, down, biases)
@@ -62,6 +62,25 @@ def _copy_for_each_token(chosen: Tensor, *projections: Tensor) -> None:
     sizes = [each.bytes // count for each in projections]
     routing = chosen.elements // top_k, top_k, count
     chosen.process.scratch(*(ExpertCopies(size, sum(sizes), dtype, *routing) for size in sizes))
+
+
+@rule("DenseExperts")
+def dense_experts(call: Call, x: Tensor, scores: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """Llama 4's: every token is repeated for every expert. The weights are (experts, inputs, outputs)."""
+
+    def product(rows: Tensor, weight: Tensor) -> Tensor:
+        return matmul(rows, weight if weight.dtype.floating else rows.new_result(weight.shape))
+
+    shape = (gate_up.shape[0], x.elements // x.shape[-1], x.shape[-1])
+    rows = times(record(x.new_result(shape), [x]), record(scores.new_result((*shape[:2], 1)), [scores]))
+    both = product(rows, gate_up)
+    results = product(_gate(both), down)
+    return aten.reshape(summed(results, (0,), shape[1:]), x.shape)
+
+
+@rule("SquaredRelu")
+def squared_relu(call: Call, x: Tensor) -> Tensor:
+    return square(apply("Relu", x))
 
 
 def _adapted(weight: Tensor, down: Tensor | None = None, up: Tensor | None = None) -> Tensor:
@@ -109,6 +128,13 @@ def _clamped_gate(gate_up: Tensor) -> Tensor:
     gate, up = (apply("Clip", narrow(gate_up, gate_up.shape[-1] // 2)) for _ in range(2))
     gated = times(gate, apply("Sigmoid", times(gate)))
     return times(plus(up), gated)
+
+
+_ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
+    "gated": _gate,
+    "clamped": _clamped_gate,
+    "squared": lambda rows: square(apply("Relu", rows)),
+}
 
 
 def _weighted_sum(rows: Tensor, shares: Tensor) -> Tensor:

@@ -19,9 +19,9 @@ def rotary_table(call: Call, x: Tensor, *_: Tensor) -> Sequence[Tensor]:
 
 
 @rule("Rotary")
-def rotary(call: Call, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
+def rotary(call: Call, query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
     style = call.attribute("style")
-    rotated = [_STYLES[style](x, cos, sin) for x in (query, key)]
+    rotated = [_STYLES[style](x, cos, sin) for x in (query, key) if x]
     return [aten.cast(x, query.dtype) for x in rotated] if style == "float32" else rotated
 
 

@@ -51,7 +51,7 @@ class SplitByLayers(Strategy):
     def _boundaries(self) -> list[int]:
         """Where a stage may start: at a layer with weights, but never inside a block."""
         network = self.module.architecture
-        blocks = network.blocks if self.scenario.checkpointing else network.named_blocks
+        blocks = network.blocks if self.scenario.checkpoints else network.named_blocks
         inside = {index for block in blocks for index in range(block.start + 1, block.stop)}
         inside |= {index for loop, start in network.loop_bodies.items() for index in range(start + 1, loop + 1)}
         weighted = {index for index, layer in enumerate(network.layers) if network.state_dict.keys() & layer.inputs}
