@@ -25,6 +25,8 @@ def test_task_picks_the_head():
     own, classifier = (calc.estimate(model, Scenario(**job, task=task)) for task in (None, "text-classification"))
     assert own.allocated_bytes - classifier.allocated_bytes > 8 * 256 * 30522 * 4
     assert {row.name: row.shape for row in classifier.weights}["classifier.weight"] == (2, 64)
+    short = model_of(BERT, max_position_embeddings=300)
+    assert calc.advice.limit(short, Scenario(gpu="t4", task="text-classification"), "sequence").largest == 300
     with pytest.raises(Error, match=r"no bert for object-detection\. Set task to one of: text-generation, text-cl"):
         calc.estimate(model, Scenario(task="object-detection"))
     with pytest.raises(Error, match="'bert', for which vLLM is not simulated"):

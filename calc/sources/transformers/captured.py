@@ -14,7 +14,7 @@ from calc.network.network import Network
 from calc.network.shapes import Input, Shapes, Sizes
 from calc.scenario import Scenario
 from calc.sources.transformers.checkpoint import Checkpoint
-from calc.sources.transformers.config import MOST_LAYERS, Config
+from calc.sources.transformers.config import MOST_LAYERS, MOST_POSITIONS, Config
 
 
 class CapturedOnDemand(Model):
@@ -30,15 +30,16 @@ class CapturedOnDemand(Model):
         _check_depth(config)
         self._quantised = bool(checkpoint.sidecar or config.quantisation_section().values)
         self._heads: Memo[tuple[Model, tuple[Note, ...]] | Error] = Memo(4)
+        self._first: Model | None = None
         super().__init__(name, ())
 
     @property
     def inputs(self) -> tuple[Input, ...]:
-        return self._captured(None)[0].inputs
+        return self._any_head().inputs
 
     @property
     def default_sizes(self) -> Sizes:
-        return self._captured(None)[0].default_sizes
+        return self._any_head().default_sizes
 
     def shapes(self, scenario: Scenario) -> Shapes:
         model, notes = self._captured(scenario.task)
@@ -55,15 +56,22 @@ class CapturedOnDemand(Model):
         self._captured(None)[0].save(path)
 
     def largest_simulated(self, size: str) -> int:
-        return self._captured(None)[0].largest_simulated(size)
+        """A capture doesn't know where its table of positions ends."""
+        positions = self._config.optional_size("max_position_embeddings", MOST_POSITIONS) if size == "sequence" else 0
+        return min(each for each in (positions, self._any_head().largest_simulated(size)) if each)
 
     def require_config(self, user: str) -> None:
         raise Error(f"{self._family}, for which {user} is not simulated. Estimate one forward pass, or training.")
+
+    def _any_head(self) -> Model:
+        """They take the same inputs, so none is captured just to tell those."""
+        return self._first or self._captured(None)[0]
 
     def _captured(self, task: str | None) -> tuple[Model, tuple[Note, ...]]:
         found = self._heads.get(task, lambda: self._capture(task))
         if isinstance(found, Error):
             raise found
+        self._first = self._first or found[0]
         return found
 
     def _capture(self, task: str | None) -> tuple[Model, tuple[Note, ...]] | Error:
