@@ -75,7 +75,7 @@ def test_a_remedy_prints_every_line_that_differs_from_the_job_as_it_stands(setti
 
 def test_a_card_without_bf16_is_never_offered_it():
     job = Scenario(**TRAINER | {"gpu": "t4", "batch": 1})
-    for start in (job, replace(job, lora=16)):
+    for start in (job, replace(job, lora=16), replace(job, lora=16, loop="sft")):
         (qlora,) = (
             each
             for each in advice.remedies(calc.load("llama3_2_1b"), start).ranked

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from calc.core.dtypes import BFLOAT16
 from calc.engine.result import Estimate
 from calc.network.model import Model
 from calc.runtimes import common_changes as common
@@ -283,9 +284,9 @@ def frozen_parts(now: Estimate) -> Sequence[Settings]:
 
 
 def _in_half(now: Estimate, *, always: bool = False, lora: bool = False) -> Settings:
-    """The half type that the card has, for a job that names none and would be left in an emulated one, or in fp32."""
+    """The half type that the card has, for a job that is in an emulated one. `always` also where it names none."""
     job, half = now.scenario, common.half_type(now)
-    if job.precision or not (always or _emulates_bf16(now)):
+    if not (_emulates_bf16(now) or (always and not job.precision)):
         return {}
     return {"precision": half if half == "bf16" or job.lora or lora else "amp-fp16"}
 
@@ -298,4 +299,6 @@ def _is_decoder(now: Estimate) -> bool:
 
 def _emulates_bf16(now: Estimate) -> bool:
     """Such a card has no fused attention in it."""
-    return bool(now.card) and common.half_type(now) == "fp16" and any(row.dtype == "bfloat16" for row in now.weights)
+    if not now.card or common.half_type(now) == "bf16":
+        return False
+    return now.scenario.float_type == BFLOAT16 or any(row.dtype == "bfloat16" for row in now.weights)
