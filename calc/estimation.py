@@ -19,7 +19,7 @@ from calc.engine.serving import Deployment, evaluate_server
 from calc.network.model import Model
 from calc.network.shapes import Shapes
 from calc.runtimes.interface import Framework, Job, ServerRuntime
-from calc.runtimes.registry import RUNTIMES, runtime_for
+from calc.runtimes.registry import runtime_for
 from calc.scenario import Scenario
 from calc.traces.sharing import in_one_process
 from calc.traces.trace import Trace
@@ -92,8 +92,11 @@ def _placed(jobs: Jobs) -> tuple[list[Job], Placement]:
     first = _settled(*jobs[0])
     where = first.scenario
     others = [_settled(model, replace(each, allocator=where.allocator)) for model, each in jobs[1:]]
+    if sum(job.scenario.training for job in (first, *others)) > 1:
+        cause = "Two models that train share their backward passes in ways that only their script shows."
+        raise Error(f"{cause} Give that to vramplan run, or set mode to train for one of them alone.")
     card = find_card(where.gpu, where.calibration) if where.gpu else None
-    if card and (refusal := RUNTIMES[where.runtime].refusal(card)):
+    if card and (refusal := first.runtime.refusal(card)):
         raise Error(refusal)
     return [first, *others], Placement.of(card, correction_for(where, card), where)
 
@@ -106,7 +109,7 @@ def _settled(model: Model, scenario: Scenario) -> Job:
         shapes = replace(shapes, notes=(*shapes.notes, _MERGED_ADAPTER))
     if scenario.optimizer and not scenario.training:
         shapes = replace(shapes, notes=(*shapes.notes, _IDLE_OPTIMIZER))
-    return Job(model, replace(with_sizes_used(shapes, scenario), **runtime.defaults(scenario)), shapes)
+    return Job(model, replace(with_sizes_used(shapes, scenario), **runtime.defaults(model, scenario)), shapes, runtime)
 
 
 def _estimate(jobs: Sequence[Job], placement: Placement, when: WorstCase) -> Estimate:
@@ -131,7 +134,7 @@ def _estimate(jobs: Sequence[Job], placement: Placement, when: WorstCase) -> Est
 
 def _deployment(jobs: Sequence[Job], placement: Placement) -> Deployment | None:
     for job in jobs:
-        if isinstance(runtime := RUNTIMES[job.scenario.runtime], ServerRuntime):
+        if isinstance(runtime := job.runtime, ServerRuntime):
             if len(jobs) > 1:
                 remedy = "Estimate the others alone, and give what they need as occupied."
                 raise Error(f"A {runtime.title} server holds one model. {remedy}")
@@ -140,9 +143,8 @@ def _deployment(jobs: Sequence[Job], placement: Placement) -> Deployment | None:
 
 
 def _framework(job: Job) -> Framework:
-    runtime = RUNTIMES[job.scenario.runtime]
-    assert isinstance(runtime, Framework)
-    return runtime
+    assert isinstance(job.runtime, Framework)
+    return job.runtime
 
 
 def _trace(job: Job, placement: Placement, worst_case: bool = False) -> Trace:

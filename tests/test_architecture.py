@@ -28,8 +28,9 @@ LEVELS = [
     ("calc.cli", "calc.ui", "calc.app"),
     ("calibrate",),
 ]
+GUEST = "calc.sources.recordings.guest"  # it is imported under another name, in the user's Python
 ONLY_IN = {
-    "torch": ("calc.sources.capture.observing", "calibrate"),
+    "torch": ("calc.sources.capture.observing", GUEST, "calibrate"),
     "streamlit": ("calc.ui", "calc.app"),
     "pandas": ("calc.ui",),
     "altair": ("calc.ui",),
@@ -56,9 +57,10 @@ def imports_of(module):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{module} has a relative import"
-            names = (f"{node.module}.{alias.name}" for alias in node.names)
-            yield from (name if name in MODULES else node.module for name in names)
+            assert not node.level or module.startswith(GUEST), f"{module} has a relative import"
+            source = ".".join(filter(None, [GUEST * node.level, node.module]))
+            names = (f"{source}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else source for name in names)
 
 
 def test_imports_point_up():

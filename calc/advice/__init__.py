@@ -20,6 +20,7 @@ from calc.advice.reports.wording import (
     time_sentence,
     verdict_sentence,
 )
+from calc.advice.scripts import DryRun, run_script
 from calc.advice.searches.cards import CardComparison, CardRow, compare_cards
 from calc.advice.searches.frontier import Edge, frontier
 from calc.advice.searches.limits import Limit, largest_batch, limit, recommended_batch
@@ -29,10 +30,10 @@ from calc.network.grid import Size
 
 __all__ = [
     "FIGURE_NAMES", "PART_NAMES", "Beside", "CardComparison", "CardRow", "CarriedReading", "Curve", "DatasetMemory",
-    "Diagnosis", "Edge", "Epoch", "Extrapolation", "Fits", "Limit", "ModelRow", "Plan", "Progress", "Reading",
+    "Diagnosis", "DryRun", "Edge", "Epoch", "Extrapolation", "Fits", "Limit", "ModelRow", "Plan", "Progress", "Reading",
     "Remedies", "Remedy", "Size", "Sweep", "SweepPoint", "Way", "adjustable_sizes", "amount_of", "anchor",
     "carry_over", "command", "compare_cards", "dataset_memory", "describe", "difference", "epoch", "estimate_beside",
     "explain", "fits", "format_size", "frontier", "headroom_bytes", "largest_batch", "largest_tensor_sentence",
-    "limit", "peak_sentence", "plan", "recommended_batch", "remedies", "report", "sweep", "time_sentence",
+    "limit", "peak_sentence", "plan", "recommended_batch", "remedies", "report", "run_script", "sweep", "time_sentence",
     "verdict_sentence",
 ]  # fmt: skip

@@ -14,7 +14,7 @@ from calc.engine.result import Estimate, Verdict
 from calc.engine.timing import Timing
 from calc.network.model import Model
 from calc.runtimes.change import Change, Harm, Settings, Snippet, combined_code, filled
-from calc.runtimes.registry import RUNTIMES
+from calc.runtimes.registry import runtime_for
 from calc.scenario import Scenario
 
 _WORTH_SAYING = 0.02  # of the process: a smaller saving is listed only if it changes the verdict
@@ -43,6 +43,7 @@ class Remedies:
     ranked: tuple[Remedy, ...]  # those that fit, mildest and then fastest first; then the others, by saving
     sentence: str
     code: str = ""  # of the job as it stands, where its whole program is known
+    hints: tuple[str, ...] = ()  # changes that can't be simulated
 
 
 class _Step(NamedTuple):
@@ -64,7 +65,8 @@ def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Pr
     """Every saving is the difference between two estimates. For a job that fits, each change's gentlest form."""
     now = with_sizes(model, estimate_beside(model, scenario, beside))
     trials = _Trials(model, scenario, beside, now)
-    changes = [each for each in RUNTIMES[now.scenario.runtime].changes(model, now) if each.options]
+    runtime = runtime_for(model, scenario)
+    changes = [each for each in runtime.changes(model, now) if each.options]
     steps = [_Step(change, change.options[0]) for change in changes]
     found: list[list[_Step]] = []
     for done, step in enumerate(steps):
@@ -94,7 +96,7 @@ def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Pr
         return 0, more_cards, harm, _VERDICTS.index(outcome.verdict), speed, place, len(chosen)
 
     ranked = tuple(trials.remedy(chosen) for chosen in sorted(filter(trials.helps, found), key=rank))
-    return Remedies(ranked, _sentence(now, ranked, least), trials.program())
+    return Remedies(ranked, _sentence(now, ranked, least), trials.program(), tuple(runtime.hints(model, now)))
 
 
 class _Trials:
@@ -209,7 +211,7 @@ class _Trials:
         return combined_code(self._statements(self._asked), self._asked)
 
     def _statements(self, job: Scenario) -> Iterable[Snippet]:
-        return RUNTIMES[self._now.scenario.runtime].statements(self._model, job)
+        return runtime_for(self._model, job).statements(self._model, job)
 
     def _rewritten(self, job: Scenario) -> list[Snippet]:
         """A change can reach statements beside its own: fp16 is both how a model loads and how it trains."""

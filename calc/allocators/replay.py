@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from typing import Any
 
+import numpy as np
+
 from calc.allocators.allocator import Allocator, Ledger
 from calc.allocators.history import History
 from calc.allocators.host import HostAllocator
@@ -42,11 +44,13 @@ def replay(requests: Requests, allocator: str, capacity: int | None = None) -> H
             settled = events if len(ledger.levels) == levels else None
         return True
 
-    fits = run(requests.passes(requests.warm_up[: requests.emptied_at]))
-    if requests.emptied_at:
-        memory.release()
-        ledger.levels[len(ledger.changes)] = memory.reserved
-    fits = fits and run(requests.passes(requests.warm_up[requests.emptied_at :]))
+    first, *later = np.split(requests.warm_up, requests.emptied_at)
+    fits = run(requests.passes(first))
+    for events in later:
+        if fits:
+            memory.release()
+            ledger.levels[len(ledger.changes)] = memory.reserved
+            fits = run(requests.passes(events))
     steady_state, levels, repeated = requests.passes(requests.steady_state), 0, 0
     while fits and repeated < requests.repetitions and len(ledger.levels) > levels:
         levels, repeated = len(ledger.levels), repeated + 1

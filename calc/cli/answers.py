@@ -13,10 +13,12 @@ from calc.cli.flags import Settings
 from calc.cli.terminal import draw, write, write_json
 from calc.cli.waiting import progress_bar
 from calc.core.errors import Error, did_you_mean
+from calc.core.notes import Note
 from calc.devices import cards
 from calc.engine.result import Estimate, Verdict
 from calc.network.model import Model
 from calc.scenario import Scenario
+from calc.sources.recordings.model import RecordedModel
 
 _TABLES = {"weights": tables.weight_table, "activations": tables.activation_table}
 
@@ -33,6 +35,8 @@ def estimate(
 ) -> int:
     request, result = _estimated(names, settings)
     fields, extra = _estimate_document(result), list[Block]()
+    if isinstance(request.model, RecordedModel) and form != "markdown" and samples is None and price is None:
+        return of_a_recording(request, None, form, strict, result)
     if samples is not None:
         data = advice.dataset_memory(request.model, request.scenario, samples)
         fields["dataset"] = document(data)
@@ -51,6 +55,21 @@ def estimate(
     return _exit_code(result, strict)
 
 
+def of_a_recording(
+    request: inputs.Request, limit: advice.Limit | None, form: str, strict: bool, result: Estimate | None = None
+) -> int:
+    with progress_bar("Estimating"):
+        result = result or advice.estimate_beside(request.model, request.scenario, request.beside)
+        remedies = advice.remedies(request.model, request.scenario, request.beside)
+    found = {"holders": [each._asdict() for each in result.holders], "limit": limit, "remedies": remedies}
+    _show(
+        form,
+        _estimate_document(result) | document(found),
+        layout.of_recording(request.model.name, result, limit, remedies),
+    )
+    return _exit_code(result, strict)
+
+
 def plan(names: Sequence[str], settings: Settings, quick: bool, form: str, strict: bool) -> int:
     with progress_bar("Planning") as progress:
         request = inputs.request_from(names, settings)
@@ -60,6 +79,7 @@ def plan(names: Sequence[str], settings: Settings, quick: bool, form: str, stric
         write(advice.report(names, found.estimate, found, request.beside).encode())
     else:
         guesses = [note for note in found.estimate.notes if note.guess]
+        guesses += [Note(f"Limits and remedies change only {names[0]}.")] * (len(names) > 1)
         blocks = [*layout.of_verdict(names, found.estimate), Bullets(guesses), *layout.of_plan(found)]
         _show(form, document(found) | {"estimate": _estimate_document(found.estimate)}, blocks)
     return _exit_code(found.estimate, strict)

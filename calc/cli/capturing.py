@@ -25,8 +25,9 @@ def capture_to_file(target: str, shapes: Sequence[str], on_meta: bool, output: s
         print(f"vramplan: {printable(str(each.message))}", file=sys.stderr)
     inputs = ", ".join(f"{each.name} ({'×'.join(map(str, each.axes))})" for each in model.inputs)
     print(printable(f"Wrote {output}: {model.name}, with the inputs {inputs}."))
-    print(printable(f"Next: vramplan estimate {shlex.quote(output)} --mode train --gpu t4"))
-    return 0
+    trains = isinstance(model, CapturedModel) and model.trains
+    print(printable(f"Next: vramplan estimate {shlex.quote(output)}{' --mode train' * trains} --gpu t4"))
+    return int(not trains)
 
 
 def _check(path: Path) -> None:

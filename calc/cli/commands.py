@@ -28,6 +28,9 @@ _MODELS = typer.Argument(metavar="MODEL", help=f"{_MODEL_HELP} Several share one
 Json = Annotated[bool, typer.Option("--json", metavar="", help="Print JSON, with sizes in bytes.")]
 Markdown = Annotated[bool, typer.Option("--markdown", metavar="", help="Print a report in Markdown.")]
 Strict = Annotated[bool, typer.Option("--strict", metavar="", help="Exit 1 for a tight fit too.")]
+Gpu = Annotated[str | None, typer.Option(metavar="CARD", help=SETTINGS["gpu"].help)]
+Budget = Annotated[str | None, typer.Option(metavar="SIZE", help=SETTINGS["budget"].help)]
+Occupied = Annotated[str | None, typer.Option(metavar="SIZE", help=SETTINGS["occupied"].help)]
 OptionalModel = Annotated[str | None, typer.Option("--model", metavar="MODEL", help=_MODEL_HELP)]
 
 
@@ -118,12 +121,7 @@ def gpus(
 
 
 @app.command()
-def fits(
-    gpu: Annotated[str | None, typer.Option(metavar="CARD", help=SETTINGS["gpu"].help)] = None,
-    budget: Annotated[str | None, typer.Option(metavar="SIZE", help=SETTINGS["budget"].help)] = None,
-    occupied: Annotated[str | None, typer.Option(metavar="SIZE", help=SETTINGS["occupied"].help)] = None,
-    as_json: Json = False,
-) -> int:
+def fits(gpu: Gpu = None, budget: Budget = None, occupied: Occupied = None, as_json: Json = False) -> int:
     """What a card can run: the mildest way to serve and to fine-tune each language model of the gallery."""
     from calc.cli import answers
 
@@ -184,6 +182,30 @@ def extrapolate(
     from calc.cli import answers
 
     return answers.extrapolate(setting, size, readings, model, settings, answers.form(json=as_json))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND", help="As you would type it.", show_default=False)
+    ],
+    gpu: Gpu = None,
+    budget: Budget = None,
+    occupied: Occupied = None,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="Save the recording, for the other commands.")
+    ] = None,
+    as_json: Json = False,
+    strict: Strict = False,
+) -> int:
+    """Dry-run your own PyTorch script, unchanged and without a GPU. With {batch} in it, find the largest that fits.
+
+    This runs your code, and is no sandbox. The files that it writes are thrown away, and trackers are switched off.
+    """
+    from calc.cli import answers, running
+
+    place = {"gpu": gpu, "budget": budget, "occupied": occupied}
+    return running.run(command, place, output, answers.form(json=as_json), strict)
 
 
 @app.command()

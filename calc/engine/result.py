@@ -11,6 +11,7 @@ from calc.core.gc_pause import gc_paused
 from calc.core.notes import Note
 from calc.devices import Card
 from calc.devices.kernels.rates import Rates
+from calc.engine.holders import Holder, holders
 from calc.engine.timing import Timing, Untimed, by_layer, time_step
 from calc.scenario import Scenario
 from calc.traces.events import Moment
@@ -160,6 +161,11 @@ class Estimate:
                 for moment, parts, reserved in points
             ]
         return points
+
+    @cached_property
+    def holders(self) -> Sequence[Holder]:
+        """The layers, or a recording's lines, that allocated what is live at the peak. The largest first."""
+        return holders(self._histories()[0], self._trace.layer_names)
 
     def _histories(self) -> Sequence[History]:
         """The fullest GPU's first."""

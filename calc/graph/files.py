@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from calc.core.errors import Error, did_you_mean
 from calc.core.gc_pause import gc_paused
+from calc.core.units import format_bytes
 from calc.network.model import Model
 from calc.sources.capture.file import from_onnx
 from calc.sources.capture.model import CapturedModel
@@ -18,6 +19,9 @@ from calc.sources.onnx.reading.builder import build, opset_versions
 from calc.sources.onnx.reading.stored_tensors import Store
 from calc.sources.onnx.reading.validation import damaged
 from calc.sources.onnx.reading.wire_format import Buffer, FileBuffer, Truncated, parse_without_weights
+from calc.sources.recordings import recording as recordings
+from calc.sources.recordings import snapshot
+from calc.sources.recordings.model import RecordedModel
 from calc.sources.transformers.checkpoint import Files, Folder
 from calc.sources.transformers.config import LARGEST_FILE, Config
 from calc.sources.transformers.loading import ADAPTER_CONFIG, CONFIG, model_of
@@ -84,6 +88,11 @@ def _read(content: Buffer, name: str, subject: str, folder: Path | None, beside:
         if len(content) > LARGEST_FILE:
             raise Error(f"{subject} is too large to be a model's config. Give the config.json beside it.")
         return model_of(name, Config.parse(bytes(content[: len(content)]), subject), beside)
+    if recordings.is_recording(head) or snapshot.is_snapshot(head):
+        if len(content) > snapshot.LARGEST_FILE:
+            raise Error(f"{subject} is over {format_bytes(snapshot.LARGEST_FILE)}. Record fewer steps.")
+        read = snapshot.read_snapshot if snapshot.is_snapshot(head) else recordings.from_bytes
+        return RecordedModel(name, read(bytes(content[: len(content)]), subject))
     starts_like_onnx = head.startswith(_IR_VERSION_TAG)
     try:
         if not starts_like_onnx and (mistake := file_types.by_content(subject, head)):

@@ -18,6 +18,12 @@ def repeated_blocks(network: Draft, named: list[Invocation]) -> list[Invocation]
     return named if len(named) > 1 else _segments(network)
 
 
+def marked_blocks(network: Draft, running: Running) -> list[Invocation]:
+    """Each call of a module that the model's library marks; the outermost, where they nest."""
+    calls = (next((call for call in each if call.module in network.marked_blocks), None) for each in running)
+    return [*filter(None, dict.fromkeys(calls))] if network.marked_blocks else []
+
+
 def named_blocks(network: Draft, running: Running) -> list[Invocation]:
     """The outermost numbered modules with several weighted modules that are not mostly a row of like blocks."""
     weighted: dict[Invocation, set[str]] = defaultdict(set)

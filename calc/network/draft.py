@@ -23,6 +23,7 @@ class Draft:
     state_dict: dict[str, ParameterOrBuffer]
     outputs: tuple[str, ...]
     notes: list[Note] = field(default_factory=list)
+    marked_blocks: frozenset[str] = field(default=frozenset(), kw_only=True)  # modules that its library checkpoints
     assumptions: Assumptions = field(default_factory=Assumptions)
     scores: tuple[str, ...] = ()  # a detector's outputs that hold a logit for each box and class
     loss: str | None = None  # the one that this kind of network usually trains with

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -23,7 +23,7 @@ from calc.network.lora import add_lora
 from calc.network.network import Network, finish
 from calc.network.repeats import RepeatedBlocks
 from calc.network.shapes import Input, Shapes, Sizes
-from calc.scenario import LARGEST_EXTENT, NOTHING_FROZEN, Scenario
+from calc.scenario import LARGEST_EXTENT, NOTHING_FROZEN, SETTINGS, Scenario
 
 _OVERRULED = ("batchnorm", "attention", "tied_embeddings", "dropout", "padding")  # what a source may hide
 
@@ -33,6 +33,7 @@ class Model(ABC):
 
     from_config: ClassVar[bool] = False  # a language model, which can generate and be served
     has_heads: ClassVar[bool] = False  # a transformers model, among whose heads `task` chooses
+    open_settings: ClassVar[Collection[str]] = SETTINGS.keys()  # the fields that a scenario may set
 
     def __init__(self, name: str, inputs: tuple[Input, ...], torch_version: str | None = None) -> None:
         self.name, self._inputs, self.torch_version = name, inputs, torch_version

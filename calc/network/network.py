@@ -7,7 +7,7 @@ from math import prod
 
 from calc.core.dtypes import FLOAT32, DType
 from calc.network.architecture import Architecture
-from calc.network.blocks import loop_bodies, named_blocks, repeated_blocks
+from calc.network.blocks import loop_bodies, marked_blocks, named_blocks, repeated_blocks
 from calc.network.calls import invocations
 from calc.network.draft import Draft
 from calc.network.lifetimes import releases
@@ -34,7 +34,7 @@ def finish(draft: Draft) -> tuple[Architecture, RepeatedBlocks | None]:
         state_dict={name: draft.state_dict[name] for name in draft.stored_in_use()},
         outputs=draft.outputs,
         releases=tuple(map(tuple, releases(draft, running))),
-        blocks=tuple(checkpointed or repeated_blocks(draft, named)),
+        blocks=tuple(checkpointed or marked_blocks(draft, running) or repeated_blocks(draft, named)),
         named_blocks=tuple(named),
         loop_bodies=loop_bodies(draft),
         stand_ins=draft.stand_ins,

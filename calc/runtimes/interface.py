@@ -23,6 +23,7 @@ class Job(NamedTuple):
     model: Model
     scenario: Scenario
     shapes: Shapes
+    runtime: "Runtime"
 
 
 class Runtime(ABC):
@@ -37,7 +38,7 @@ class Runtime(ABC):
         """Raises `calc.Error` for a model that it does not take, and CannotRun for sizes that it refuses."""
 
     @abstractmethod
-    def defaults(self, scenario: Scenario) -> Settings:
+    def defaults(self, model: Model, scenario: Scenario) -> Settings:
         """What it fills in, so that the result's scenario says what ran."""
 
     def sizes(self, model: Model, scenario: Scenario) -> tuple[str, ...]:
@@ -58,6 +59,10 @@ class Runtime(ABC):
 
     def statements(self, model: Model, scenario: Scenario) -> Iterable[Snippet]:
         """The lines that run this job, where the whole program is known. One may come out empty."""
+        return ()
+
+    def hints(self, model: Model, now: Estimate) -> Iterable[str]:
+        """Sentences on what might save memory, where no simulation can say how much."""
         return ()
 
 

@@ -8,6 +8,7 @@ from calc.network.shapes import Shapes, TensorInfo
 from calc.runtimes.interface import Runtime
 from calc.runtimes.onnxruntime.runtime import OnnxRuntime
 from calc.runtimes.pytorch.runtime import PyTorch
+from calc.runtimes.recorded.runtime import Recorded
 from calc.runtimes.tensorflow import TensorFlow
 from calc.runtimes.vllm.runtime import Vllm
 from calc.scenario import Scenario
@@ -17,6 +18,7 @@ RUNTIMES: Mapping[str, Runtime] = {  # by `Scenario.runtime`
     "onnxruntime": OnnxRuntime(),
     "tensorflow": TensorFlow(),
     "vllm": Vllm(),
+    "recorded": Recorded(),
 }
 
 

@@ -64,6 +64,9 @@ class Recorder:
         for number in reversed(numbers):
             self.free(number, gpu)
 
+    def empty_cache(self) -> None:
+        self.buffers.emptyings.add(self.allocate(0, Part.TEMPORARIES, self.gpu))
+
     def launch(self, work: Work, flops: float, moved: float) -> None:
         """A kernel that reads and writes `moved` bytes in all."""
         self.kernels.log += self.moment, work, flops, moved

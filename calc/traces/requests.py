@@ -20,7 +20,7 @@ class Requests:
     warm_up: Events  # loading, and the steps that were simulated
     steady_state: Events  # the step after those: the last one, with its transient buffers alone
     repetitions: int  # of that step
-    emptied_at: int = 0  # the event before which the allocator's cache is emptied, if any
+    emptied_at: Sequence[int] = ()  # the events before which the allocator's cache is emptied
 
     def events(self, repetitions: int | None = None) -> Events:
         count = self.repetitions if repetitions is None else repetitions
@@ -108,14 +108,18 @@ class DeviceTrace:
         for number, workspace in self.buffers.workspaces.items():
             sizes[number] = known[workspace]
         events = expand(self.stretches)
+        emptied_at: list[int] = []
         if 0 in sizes:
             wanted = np.fromiter(map(bool, sizes), bool, len(sizes))
-            events = events[wanted[numbers_of(events) % len(sizes)]]
+            kept = wanted[numbers_of(events) % len(sizes)]
+            if self.buffers.emptyings:
+                emptied_at = np.cumsum(kept)[np.isin(events[:, 0], [*self.buffers.emptyings])].tolist()
+            events = events[kept]
         steps = events[:, 1] % LAYER // STEP
         simulated = int(steps[-1]) if len(steps) else self.steps
         repetitions = max(self.steps - simulated, 0) if simulated else 0
         steady_state = _transient(events[steps == simulated] if repetitions else events[:0], len(sizes) * self.copies)
-        emptied_at = int(np.count_nonzero(steps == 0)) if self.empties_cache else 0
+        emptied_at += [int(np.count_nonzero(steps == 0))] * self.empties_cache
         return Requests(
             self.buffers, sizes, self.copies, events, steady_state + np.array([0, STEP]), repetitions, emptied_at
         )

@@ -22,6 +22,7 @@ class Buffers:
     parts: list[Part] = field(default_factory=list)
     streams: dict[int, int] = field(default_factory=dict)  # by number, where it is not 0
     optional: set[int] = field(default_factory=set)
+    emptyings: set[int] = field(default_factory=set)  # they have no size, and stand for torch.cuda.empty_cache()
     workspaces: dict[int, Workspace] = field(default_factory=dict)
 
 

@@ -105,6 +105,7 @@ class Draft:
         return Scenario(**self.values)
 
     def applicable(self, among: Iterable[Setting]) -> list[Setting]:
+        among = (each for each in among if not self.model or each.name in self.model.open_settings)
         return [each for each in among if self._meets(each.when) and all(it in self.traits for it in each.models)]
 
     def choices(self, setting: Setting) -> dict[str, str]:

@@ -134,7 +134,7 @@ def _uploader() -> None:
     """Each file gets a new box. A used one would keep the file's bytes, and show its name beside another model."""
     key = f"upload {st.session_state.setdefault('files taken', 0)}"
     with st.container(gap=None, key="uploading"):
-        st.file_uploader("Or an ONNX file or config.json", key=key, on_change=_take_upload, args=(key,))
+        st.file_uploader("Or an ONNX file, config or recording", key=key, on_change=_take_upload, args=(key,))
         with st.popover("No file?", type="tertiary"):
             _export_help()
 
@@ -172,7 +172,9 @@ def _widths() -> None:
 
 
 def _export_help() -> None:
-    st.markdown("**Capture** a PyTorch module where its code runs, and upload that file. It needs no GPU.")
+    st.markdown("**Record** your training script, unchanged, and upload that file. This page never runs code.")
+    st.code("vramplan run -o run.vramplan -- python train.py", "sh")
+    st.markdown("Or **capture** a PyTorch module where its code runs, and upload that file. It needs no GPU.")
     for language, code in _CAPTURES.items():
         st.code(code, language)
     st.markdown("Or **export** it, which leaves more to guess. Weights aren't read, so leave out any `.data` file.")

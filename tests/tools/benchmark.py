@@ -29,6 +29,10 @@ from tests.tools.zoo import ZOO
 from tests.traces import trace_of
 
 UNIT = "estimate resnet50 --mode train --gpu t4"
+# A small process of its own, since a child's peak memory starts at its parent's.
+MEASURE = """import resource, subprocess, sys
+status, used = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL), resource.getrusage(resource.RUSAGE_CHILDREN)
+print(status, used.ru_utime + used.ru_stime, used.ru_maxrss)"""
 COMMANDS = (
     "plan {hybrid} --mode train --lora 16 --gpu a100-80gb",
     "plan qwen3_32b --mode train --gpus 8 --strategy fsdp --accumulate 4 --gpu a100-80gb",
@@ -112,11 +116,10 @@ def against_mem_tracker():
 def whole_command(line):
     """Its processor time and its peak memory, with bytecode cached as in an installed package."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    words = [sys.executable, "-m", "calc.cli", *line.split()]
-    child = subprocess.Popen(words, env=environment, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    assert os.waitstatus_to_exitcode(status) in (0, 1), line
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+    words = [sys.executable, "-c", MEASURE, sys.executable, "-m", "calc.cli", *line.split()]
+    status, taken, kibibytes = subprocess.check_output(words, env=environment).split()
+    assert int(status) in (0, 1), line
+    return float(taken), int(kibibytes) * 1024
 
 
 def commands():
@@ -169,6 +172,15 @@ def capturing():
     print(f"Capturing resnet50: {ours:.2f} s, MemTracker {theirs:.2f} s: {ours / theirs:.2f} of its time")
 
 
+def dry_run():
+    """A ResNet-50 classifier's whole script, where the scored ones are beside the checkout."""
+    script = Path(__file__).resolve().parents[3] / "shared/truth/scripts/classifier.py"
+    if script.exists():
+        ours = whole_command(f"run --gpu t4 -- {sys.executable} {script}")[0]
+        theirs = mem_tracker_seconds("resnet50", **JOBS["resnet50"])
+        print(f"Dry run of classifier.py: {ours:.1f} s, MemTracker {theirs:.1f} s: {ours / theirs:.1f} times its time")
+
+
 def opened_and_estimated(content):
     return len(calc.estimate(calc.load(content), training(batch=2, loss="none")).activations)
 
@@ -187,7 +199,8 @@ def scaling():
 
 if __name__ == "__main__":
     parts = {
-        each.__name__: each for each in (commands, against_mem_tracker, language_models, depth, capturing, scaling)
+        each.__name__: each
+        for each in (commands, against_mem_tracker, language_models, depth, capturing, dry_run, scaling)
     }
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -12,7 +12,14 @@ from calc.advice.diagnosis.extrapolation import Extrapolation
 from calc.advice.fits import HOW_IT_IS_RUN, Fits, Way
 from calc.advice.planning import Plan
 from calc.advice.ranking import Remedies
-from calc.advice.reports.wording import PART_NAMES, describe, peak_sentence, time_sentence, verdict_sentence
+from calc.advice.reports.wording import (
+    PART_NAMES,
+    describe,
+    moment_sentence,
+    peak_sentence,
+    time_sentence,
+    verdict_sentence,
+)
 from calc.advice.searches.cards import TOLERANCE, CardComparison
 from calc.advice.searches.limits import BOUNDS, MARGIN, Limit
 from calc.advice.searches.sizes import format_size
@@ -53,6 +60,7 @@ class Code:
 
 Block: TypeAlias = Heading | Paragraph | Bullets | Grid | Code
 
+_MOST_HOLDERS = 5
 _COLUMN_NAMES = {
     "name": "Name", "module": "Module", "kind": "Kind", "shape": "Shape", "dtype": "Type", "parameters": ">Parameters",
     "bytes": ">Size", "output_bytes": ">Output", "saved_bytes": ">Kept", "live_bytes": ">Live", "tensors": ">Tensors",
@@ -97,6 +105,20 @@ def of_estimate(estimate: Estimate) -> Iterator[Block]:
     )
 
 
+def of_recording(name: str, estimate: Estimate, limit: Limit | None, remedies: Remedies) -> Iterator[Block]:
+    if limit:
+        yield Paragraph(limit.sentence, "strong")
+    yield from of_verdict([name], estimate)
+    rows = [(format_bytes(each.bytes), PART_NAMES[each.part].lower(), each.name) for each in estimate.holders]
+    yield Paragraph(moment_sentence(estimate))
+    yield Grid((">Holding", "as", "allocated by"), rows[:_MOST_HOLDERS])
+    yield Bullets(estimate.notes)
+    simulated = [f"{each.title}: it then needs {format_bytes(each.process_bytes)}." for each in remedies.ranked]
+    if estimate.verdict != Verdict.FITS and (simulated or remedies.hints):
+        yield Heading("What to try")
+        yield Bullets([*map(Note, (*simulated, *remedies.hints))])
+
+
 def of_table(title: str, table: Table, most: int | None) -> Iterator[Block]:
     """A row's name says which module and layer it belongs to, so those columns are left to the exports."""
     shortened = most is not None and len(table.rows) > most
@@ -122,6 +144,7 @@ def of_plan(plan: Plan) -> Iterator[Block]:
         yield _without_empty_columns(("Size", ">Recommended", ">Limit", ""), [*map(_limit_row, plan.limits)])
         yield Paragraph(f"Recommended sizes leave {MARGIN:.0%} free, and fit at the top of the range.", "aside")
     yield from _of_remedies(plan.remedies)
+    yield Bullets([*map(Note, plan.remedies.hints)])
 
 
 def of_catalogue(every_card: Iterable[Card]) -> Iterator[Block]:

@@ -68,8 +68,12 @@ def headroom_bytes(estimate: Estimate) -> int | None:
 
 
 def peak_sentence(estimate: Estimate) -> str:
+    return f"{moment_sentence(estimate)} {largest_tensor_sentence(estimate)}".strip()
+
+
+def moment_sentence(estimate: Estimate) -> str:
     layer = f", at {estimate.peak.layer}" if estimate.peak.layer else ""
-    return f"The peak comes {_MOMENTS[estimate.peak.phase]}{layer}. {largest_tensor_sentence(estimate)}".strip()
+    return f"The peak comes {_MOMENTS[estimate.peak.phase]}{layer}."
 
 
 def largest_tensor_sentence(estimate: Estimate) -> str:

@@ -39,7 +39,7 @@ class OnnxRuntime(Framework):
             )
         return model.shapes(scenario)
 
-    def defaults(self, scenario: Scenario) -> Settings:
+    def defaults(self, model: Model, scenario: Scenario) -> Settings:
         return {"allocator": scenario.allocator or "onnxruntime", "optimizer": None}
 
     def simulate(self, model: Model, scenario: Scenario, hardware: Hardware, worst_case: bool) -> Trace:

@@ -17,6 +17,7 @@ from calc.runtimes.pytorch.language_model import (
     OPTIMIZER,
     TRAINING_PASS,
 )
+from calc.scenario import Scenario
 from calc.sources.transformers.model import LanguageModel
 
 _ADAM = (None, "adam", "adamw", "adamw-fused")
@@ -98,13 +99,7 @@ def _to_speed(now: Estimate, script: _Script) -> Iterator[Change]:
             Snippet("torch.nn.functional.scaled_dot_product_attention(query, key, value)"),
             when(job.attention != "fused", attention="fused"),
         )
-    yield Change(
-        "Use expandable segments",
-        Harm.SPEED,
-        "Expandable segments need Linux, and must be set before CUDA starts.",
-        EXPANDABLE,
-        when(job.allocator == "pytorch", allocator="pytorch-expandable"),
-    )
+    yield expandable_segments(job)
     fusing = when(job.training and job.optimizer == "adamw", optimizer="adamw-fused")
     yield Change("Use fused AdamW", Harm.SPEED, None, script.optimizer, fusing)
     yield Change(
@@ -265,6 +260,16 @@ def _to_the_job(now: Estimate, script: _Script) -> Iterator[Change]:
         frozen_parts(now),
     )
     yield from common.smaller_inputs(job)
+
+
+def expandable_segments(job: Scenario) -> Change:
+    return Change(
+        "Use expandable segments",
+        Harm.SPEED,
+        "Expandable segments need Linux, and must be set before CUDA starts.",
+        EXPANDABLE,
+        when(job.allocator == "pytorch", allocator="pytorch-expandable"),
+    )
 
 
 def frozen_parts(now: Estimate) -> Sequence[Settings]:

@@ -30,7 +30,7 @@ class PyTorch(Framework):
             raise Error(f"task chooses a head for a transformers config, and {model.name} is a graph. Leave it out.")
         return model.shapes(scenario)
 
-    def defaults(self, scenario: Scenario) -> Settings:
+    def defaults(self, model: Model, scenario: Scenario) -> Settings:
         optimizer = scenario.optimizer_used if scenario.training else None
         return {"allocator": scenario.allocator or "pytorch", "optimizer": optimizer}
 

@@ -40,7 +40,7 @@ class Vllm(ServerRuntime):
         prompts = model.shapes(Scenario(batch=sizes.batch, sequence=sizes.context))
         return replace(prompts, sizes=sizes, notes=() if scenario.context else (chosen,))
 
-    def defaults(self, scenario: Scenario) -> Settings:
+    def defaults(self, model: Model, scenario: Scenario) -> Settings:
         return {"allocator": "pytorch", "optimizer": None}
 
     def sizes(self, model: Model, scenario: Scenario) -> tuple[str, ...]:

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from itertools import chain
+from math import prod
 from pathlib import Path
 
 from calc.core.dtypes import BFLOAT16, FLOAT32, DType
@@ -24,6 +26,7 @@ _AXES = {"batch": ("batch",), "image": ("height", "width"), "sequence": ("sequen
 _VOLUME = ("depth", "rows", "columns")
 MODES = {"train": "training", "infer": "evaluation"}
 
+_NOTICEABLE = 0.02  # of the parameters
 _SEARCHED_CALLS = 20_000  # of a Python loop: about a second's simulation
 
 
@@ -67,7 +70,27 @@ class CapturedModel(Model):
             name: ParameterOrBuffer(name, shape, observed if dtype == own else dtype, parameter, frozen)
             for name, (shape, dtype, parameter, frozen) in self._recording.weights.items()
         }
-        return draft_of(self._program(index, trips), stored, shapes)
+        draft = draft_of(self._program(index, trips), stored, shapes)
+        draft.marked_blocks, draft.notes = frozenset(self._recording.marked_blocks), [*draft.notes, *self.notes]
+        return draft
+
+    @property
+    def trains(self) -> bool:
+        return "train" in self._recording.variants
+
+    @cached_property
+    def notes(self) -> list[Note]:
+        """Of a large part that never ran, as a vision tower does not without an image."""
+        read = {name for program in self._recording.programs for step in program.steps for name in step.inputs}
+        sizes = {name: prod(each.shape) for name, each in self._recording.weights.items() if each.parameter}
+        unread = {name: size for name, size in sizes.items() if name not in read}
+        if sum(unread.values()) <= _NOTICEABLE * sum(sizes.values()):
+            return []
+        largest = max(unread, key=unread.__getitem__).split(".")
+        paths = (".".join(largest[: depth + 1]) for depth in range(len(largest)))
+        part = next(path for path in paths if not any(f"{name}.".startswith(f"{path}.") for name in read))
+        text = f"{part} never ran, so only its weights are counted. If your job uses it, capture it with that input."
+        return [Note(text, guess=True)]
 
     def _program(self, index: int, trips: tuple[tuple[str, int], ...]) -> ForwardPass:
         return self._unrolled.get((index, trips), lambda: unrolled(self._recording.programs[index], dict(trips)))
@@ -98,7 +121,7 @@ class CapturedModel(Model):
             variants = recording.variants["train"]
         if variants is None:
             where = recording.failures.get(scenario.mode, "its forward pass")
-            remedy = "Capture it with the inputs that it takes in that mode."
+            remedy = "Capture it with the inputs that it takes in that mode, or give the whole script to vramplan run."
             raise Error(f"When it was captured, the module failed in {MODES[scenario.mode]} mode, in {where}. {remedy}")
         as_stored = HALF if own.bits == 16 else FULL
         wanted = AUTOCAST if scenario.autocast else HALF if (scenario.float_type or own).bits == 16 else FULL

@@ -117,6 +117,7 @@ class Recording:
     programs: tuple[ForwardPass, ...]
     variants: Mapping[str, Mapping[str, int]]  # by mode and then by precision, a program's index
     failures: Mapping[str, str]  # for a mode that has no program, the layer that failed
+    marked_blocks: tuple[str, ...] = ()  # the modules that its library checkpoints
 
 
 def evaluated(extents: Sequence[Extent], known: Mapping[str, int]) -> Shape:

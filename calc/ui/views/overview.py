@@ -1,5 +1,6 @@
 """Where the memory goes, and what was assumed."""
 
+import pandas as pd
 import streamlit as st
 
 from calc import advice
@@ -7,6 +8,7 @@ from calc.core.notes import Note
 from calc.core.units import format_apart, format_bytes, format_count
 from calc.devices import HOST
 from calc.engine.result import Estimate, Verdict
+from calc.sources.recordings.model import RecordedModel
 from calc.tables import activation_table, weight_table
 from calc.ui import answers, charts, controls, display, faults, sidebar, state, timeline, widgets
 from calc.ui.query import Query, own_draft
@@ -26,6 +28,11 @@ def show(query: Query) -> None:
     _step(estimate)
     _epoch(estimate)
     _assumptions(query, estimate)
+    if isinstance(query.model, RecordedModel):
+        display.heading("What holds the peak")
+        rows = [(format_bytes(each.bytes), advice.PART_NAMES[each.part], each.name) for each in estimate.holders]
+        st.dataframe(pd.DataFrame(rows[: _HEAVIEST * 2], columns=["Memory", "Part", "Allocated by"]), hide_index=True)
+        return
     for name, table in (("activations", activation_table(estimate)), ("weights", weight_table(estimate))):
         display.heading(f"Heaviest {name}", layers.weighed_by(table))
         layers.grid(table.heaviest(_HEAVIEST), f"The heaviest {name}", query.training)
@@ -55,6 +62,7 @@ def _figures(estimate: Estimate, training: bool) -> None:
 def _parameters(estimate: Estimate, training: bool) -> None:
     every = sum(row.parameters for row in estimate.weights)
     trained = sum(row.parameters for row in estimate.weights if row.trainable)
+    training &= trained > 0  # a recording doesn't tell
     share = "all trainable" if trained == every else f"{format_count(trained)} trainable"
     st.metric(
         "Parameters", format_count(every), help=f"{every:,}", delta_description=share if training else "in the model"

@@ -4,6 +4,7 @@ import streamlit as st
 
 from calc import advice
 from calc.advice.searches.limits import BOUNDS, MARGIN
+from calc.core.notes import Note
 from calc.core.units import format_bytes
 from calc.scenario import SETTINGS
 from calc.ui import answers, display, faults, state, widgets
@@ -22,6 +23,7 @@ def show(query: Query) -> None:
     with st.container(gap="xsmall"):
         for place, remedy in enumerate(found.ranked):
             _remedy(query, remedy, place)
+    display.notes([*map(Note, found.hints)])
     if found.code:
         with st.expander("The job as it stands, in code"):
             st.code(found.code, wrap_lines=True)

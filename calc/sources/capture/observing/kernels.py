@@ -8,18 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from calc.network.registry import Registry
+from calc.sources.capture.losses import ELEMENTWISE_LOSSES
 from calc.sources.capture.observing.tensors import CARD, operands, stand_in, with_operands
 from calc.sources.capture.recording import Attribute
 
 aten = torch.ops.aten
 # Each takes the operator and its arguments, and makes the calls that CUDA would, or returns NotImplemented.
 LOWERINGS = Registry[Callable[..., Any]]()
-_ELEMENTWISE_LOSSES = {
-    "mse_loss": (1, True),
-    "smooth_l1_loss": (1, True),
-    "binary_cross_entropy": (0, True),
-    "huber_loss": (1, False),
-}
 
 
 @LOWERINGS.register("lstm_cell", "gru_cell")
@@ -68,10 +63,9 @@ def _pad(func: Any, x: Tensor, counts: Tensor, batch_first: bool, value: float, 
 
 
 def scratch_of_loss(name: str, arguments: Mapping[str, Any]) -> dict[str, Attribute]:
-    """These kernels write every element's loss before they reduce it, and some keep that memory for the result."""
-    if name not in _ELEMENTWISE_LOSSES or not arguments["reduction"]:
+    if name not in ELEMENTWISE_LOSSES or not arguments["reduction"]:
         return {}
-    temporaries, keeps_memory = _ELEMENTWISE_LOSSES[name]
+    temporaries, keeps_memory = ELEMENTWISE_LOSSES[name]
     return {"scratch": (0, arguments["self"].dtype.itemsize * 8) * temporaries, "oversized": keeps_memory}
 
 

@@ -1,11 +1,14 @@
 """One capture: a pass for each mode, precision and size that it takes to know the module."""
 
+import inspect
 import threading
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -21,6 +24,7 @@ from calc.sources.capture.observing.values import Answers
 from calc.sources.capture.recording import AUTOCAST, FULL, HALF, ForwardPass, Recording, Repetition, Weight
 
 _READS_VALUES = "The module's code reads values. It is taken to go the way that it did on the example."
+_RUN = "Give the whole script to vramplan run"
 _ONE_AT_A_TIME = threading.Lock()  # parts of torch are replaced during a pass
 
 
@@ -38,9 +42,12 @@ def capture(module: nn.Module, /, *arguments: Any, **keywords: Any) -> Model:
         failures: dict[str, Failed] = {}
         for mode in MODES:
             try:
+                if mode == "train" and hasattr(module, "training_step"):
+                    raise Failed("its training_step", Error(f"a capture follows only forward. {_RUN}"))
                 by_mode[mode] = _programs(runner, mode)
             except Failed as failure:
                 failures[mode] = failure
+        marked = _marked_blocks(module, runner) if "train" in by_mode else ()
     if not by_mode:
         cause = failures["train" if module.training else "infer"]
         raise Error(f"{type(module).__name__} can't be captured {cause}.") from cause.__cause__
@@ -59,8 +66,12 @@ def capture(module: nn.Module, /, *arguments: Any, **keywords: Any) -> Model:
         programs=tuple(programs),
         variants={mode: {name: index[id(each)] for name, each in found.items()} for mode, found in by_mode.items()},
         failures={mode: failure.where for mode, failure in failures.items()},
+        marked_blocks=marked,
     )
-    return CapturedModel(type(module).__name__, recording)
+    model = CapturedModel(type(module).__name__, recording)
+    for note in model.notes:
+        warnings.warn(note.text, stacklevel=2)
+    return model
 
 
 def _check(module: object) -> None:
@@ -68,8 +79,31 @@ def _check(module: object) -> None:
         raise Error(f"Expected a torch.nn.Module, not {type(module).__name__}. Build the model, and pass that.")
     if isinstance(module, torch.jit.ScriptModule):
         raise Error("A TorchScript module hides its layers. Capture the module that it was made from.")
+    for each in module.modules():
+        first = next(iter(inspect.signature(each.train).parameters.values()), None)
+        if first and first.default is None and first.name != "mode":  # Ultralytics' starts a whole training run
+            name = type(each).__name__
+            raise Error(f"{name}.train does more than set a mode. Capture the network inside it. {_RUN} instead.")
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise Error("The module has lazy layers without weights yet. Call it once, and then capture it.")
+
+
+def _marked_blocks(module: nn.Module, runner: Runner) -> tuple[str, ...]:
+    """The modules that diffusers or transformers would checkpoint, as one pass with their switch on shows."""
+    paths, marked = {id(each): name for name, each in module.named_modules()}, dict[str, None]()
+
+    def spy(owner: nn.Module, block: Any, *arguments: Any, **keywords: Any) -> Any:
+        marked[paths.get(id(block), paths[id(owner)])] = None
+        return block(*arguments, **keywords)
+
+    owners = [each for each in module.modules() if getattr(each, "gradient_checkpointing", None) is False]
+    with ExitStack() as stack, suppress(Failed):
+        for each in owners:
+            switched = {"gradient_checkpointing": True, "_gradient_checkpointing_func": partial(spy, each)}
+            stack.enter_context(patch.dict(vars(each), switched))
+        if owners:
+            _example(runner, "train")
+    return tuple(marked)
 
 
 def _takes_sequence_first(module: nn.Module, runner: Runner) -> bool:

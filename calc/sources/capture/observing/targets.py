@@ -69,6 +69,7 @@ def build(name: str, shapes: Sequence[str], on_meta: bool) -> Target:
 def _from_code(source: str, attribute: str, on_meta: bool) -> Target:
     is_file = source.endswith(".py")
     sys.path[:0] = [str(Path(source).resolve().parent)] * is_file + [str(Path.cwd())]  # as Python itself would
+    ours, sys.argv = sys.argv, [source]  # or its argparse would read our arguments
     try:
         names = runpy.run_path(source) if is_file else vars(import_module(source))
         first, _, rest = attribute.partition(".")
@@ -80,8 +81,10 @@ def _from_code(source: str, attribute: str, on_meta: bool) -> Target:
     except Error:
         raise
     except (Exception, SystemExit) as error:
-        remedy = "Name a module, or a function that builds one without arguments."
+        remedy = "Name a module, or a function that builds one without arguments. For a whole script, use vramplan run."
         raise Error(f"{source}:{attribute} failed with {type(error).__name__}: {_gist(error)}. {remedy}") from error
+    finally:
+        sys.argv = ours
     module, inputs = built if isinstance(built, tuple) and len(built) == 2 else (built, ())
     if not isinstance(module, nn.Module):
         raise Error(f"{source}:{attribute} gave {type(module).__name__}. Return a module, or it and its inputs.")
