@@ -95,6 +95,7 @@ def evaluate(trace: Trace, placement: Placement, scenario: Scenario, memo: Memo[
     low, high = correction.range(fullest.reserved_bytes, trace.convolutions)
     fits = None if capacity is None else within_room and context <= capacity
     peak = fullest.peak(trace.layer_names)
+    rates = correction.rates or (listed_rates(card) if card else None)
     return Estimate(
         scenario=scenario,
         allocated_bytes=fullest.allocated_bytes,
@@ -111,7 +112,7 @@ def evaluate(trace: Trace, placement: Placement, scenario: Scenario, memo: Memo[
         gpu_bytes=tuple(correction.process_bytes(history.reserved_bytes) for history in histories),
         notes=(*trace.notes, *placement.notes),
         _trace=trace,
-        _rates=correction.rates or (listed_rates(card) if card else None),
+        _rates=rates.with_tf32() if rates and scenario.tf32 else rates,
         _replay=lambda: _histories(trace, placement, memo)[0],
     )
 

@@ -7,16 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from calc.core.dtypes import FLOAT32
 from calc.core.notes import Note
 from calc.devices import HOST, Card
 from calc.devices.kernels.rates import Rates, fitted
-from calc.devices.kernels.work import ARITHMETIC, KernelKind
+from calc.devices.kernels.work import ARITHMETIC, KernelKind, Work
 from calc.scenario import Scenario
 from calc.traces.kernels import Columns
 from calc.traces.trace import Trace
 
 COMPUTE, BANDWIDTH, LAUNCHES, LINKS = "compute", "memory bandwidth", "the host", "communication"
 
+_FP32_PRODUCT = KernelKind.GEMM, FLOAT32
+_COMPILED = 1.25  # how much wider the range is under torch.compile
+_WORTH_ADVISING = 0.9  # of the time
 _SLOW_HOST, _FAST_HOST = 2.0, 0.5  # a guess at how processors differ, which no card's figures tell
 
 
@@ -69,35 +73,47 @@ def time_step(trace: Trace, card: Card | None, rates: Rates | None, scenario: Sc
         each = [elapsed(*pair, rates, host_slowness) for pair in zip(columns, timed, strict=True)]
         return {cause: sum(shares[cause] for shares in each) for cause in each[0]}
 
+    def advice() -> Iterator[Note]:
+        if rates.tf32 > rates.flops[Work(KernelKind.GEMM)] and any(_FP32_PRODUCT in each.kinds[0] for each in columns):
+            share = sum(spent(1, [kernel_seconds(each, rates.with_tf32()) for each in columns]).values()) / seconds
+            if share < _WORTH_ADVISING:
+                text = f"TF32 is off, as by default. With it, a step takes about {share:.0%} of this time"
+                code = 'torch.set_float32_matmul_precision("high")'
+                yield Note(f"{text}, and products keep 10 bits of mantissa: {code}", setting="tf32")
+
     shares = spent(1)
     if not shares[bound := max(shares, key=shares.__getitem__)]:
         raise Untimed("No time is given, since this model launches no kernel.")
-    fast, slow = (1, 1) if rates.measured else (_FAST_HOST, _SLOW_HOST)
+    fast, slow = (1, 1) if rates.host_measured else (_FAST_HOST, _SLOW_HOST)
     seconds, links = sum(shares.values()), float(sum(each.links.sum() for each in timed))
     # The links' speed is a guess, so the range reaches down to the kernels alone.
     unlinked = sum(spent(1, [each._replace(links=0 * each.links) for each in timed]).values()) if links else seconds
+    doubt = _COMPILED if scenario.compile else 1
     return Timing(
         seconds,
-        min(fitted().low * unlinked, sum(spent(fast).values())),
-        max(fitted().high * seconds, sum(spent(slow).values())) + links,  # transfers may not overlap at all
+        min(fitted().low * unlinked / doubt, sum(spent(fast).values())),
+        max(fitted().high * seconds * doubt, sum(spent(slow).values())) + links,  # transfers may not overlap at all
         bound,
         round(sum(float(each.arithmetic @ each.times) for each in columns)),
         *_taken_in(scenario),
-        tuple(_notes(rates, bound, links, scenario)),
+        (*_notes(rates, bound, links, scenario), *advice()),
     )
 
 
 def kernel_seconds(kernels: Columns, rates: Rates) -> KernelSeconds:
-    """The roofline: a kernel takes the longer of computing and moving its bytes. Raises Untimed."""
-    costs = []
-    for work in kernels.works:
-        if not (cost := rates.of(work)):
-            raise Untimed(f"No time is given, since there is no known rate here for a {work.kind} in {work.dtype}.")
-        costs.append((*cost, work.launches, work.kind == KernelKind.TRANSFER, work.kind in ARITHMETIC))
-    per_flop, per_byte, launches, transfers, arithmetic = np.array(costs).reshape(-1, 5)[kernels.work].T
-    computing, moving = kernels.flops * per_flop, kernels.bytes * per_byte
-    seconds = (np.maximum(computing, moving) + launches * rates.least_seconds) * kernels.times
-    host = launches * rates.launch_seconds * kernels.times
+    """A roofline with a rounded corner, since computing and moving bytes never overlap fully. Raises Untimed."""
+    costs, (kinds, index) = [], kernels.kinds
+    for kind, dtype in kinds:
+        if not (cost := rates.of(kind, dtype)):
+            raise Untimed(f"No time is given, since there is no known rate here for a {kind} in {dtype}.")
+        costs.append((*cost, rates.calls.get(kind, 1.0), kind == KernelKind.TRANSFER, kind in ARITHMETIC))
+    per_flop, per_byte, call, transfers, arithmetic = np.array(costs).reshape(-1, 5)[index].T
+    overhead, launches, blocks, dispatch = kernels.shapes
+    computing = kernels.flops * per_flop * overhead * np.hypot(1, rates.multiprocessors / blocks)
+    moving = kernels.bytes * per_byte
+    busy = np.where(arithmetic, np.cbrt(computing**3 + moving**3), np.maximum(computing, moving))
+    seconds = (busy + launches * rates.least_seconds) * kernels.times
+    host = launches * call * dispatch * np.array(rates.stages)[kernels.stages] * rates.launch_seconds * kernels.times
     return KernelSeconds(seconds * (1 - transfers), host, seconds * transfers, computing * arithmetic > moving)
 
 
@@ -135,7 +151,7 @@ def by_layer(trace: Trace, rates: Rates | None) -> Iterator[tuple[int | None, fl
 
 def _required(trace: Trace, card: Card | None, rates: Rates | None) -> Rates:
     if not (trace.kernels and trace.timed):
-        raise Untimed("No time is given, since only PyTorch's own eager kernels are timed.")
+        raise Untimed("No time is given, since only PyTorch's own kernels are timed.")
     if card is None:
         raise Untimed("No time is given without a card.")
     if rates is None:
@@ -152,8 +168,12 @@ def _taken_in(scenario: Scenario) -> tuple[int | None, int | None]:
 def _notes(rates: Rates, bound: str, links: float, scenario: Scenario) -> Iterator[Note]:
     source = f"the rates that were measured on {rates.measured}" if rates.measured else "the card's published rates"
     yield Note(f"The time comes from {source}, for a batch that is already loaded.")
-    if bound == LAUNCHES and not rates.measured:
+    if bound == LAUNCHES and not rates.host_measured:
         yield Note("The card waits for Python's launches, and the processor is taken to be a typical one.", guess=True)
+    if scenario.tf32 and not rates.tf32:
+        yield Note("TF32 changes nothing here: it came with Ampere.", setting="tf32")
+    if scenario.compile:
+        yield Note("The time is that after compiling, which can take minutes.", guess=True, setting="compile")
     if scenario.quantize == "int8":
         yield Note("Each 8-bit layer is taken to find a few outliers, which it multiplies apart.", guess=True)
     if links:

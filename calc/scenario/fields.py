@@ -110,6 +110,17 @@ class Scenario:
     channels_last: bool = setting(
         Switch(), "Channels last", "Keep the weights and the inputs in torch.channels_last, which tensor cores prefer.",
         Group.SHAPES, "trace", default=False, models=["image"], pytorch_only=True)
+    compile: str | None = setting(
+        Choice({"default": "torch.compile", "reduce-overhead": "With CUDA graphs"},
+               synonyms={"true": "default", "on": "default", "false": None, "inductor": "default"}),
+        "Compile", "torch.compile of the model, in this mode. It fuses kernels, and keeps less for backward.",
+        Group.MACHINE, "trace", unset=OFF, when=_NOT_VLLM, pytorch_only=True, sweep=(None, "default"))
+    tf32: bool = setting(
+        Switch(), "TF32", "Multiply fp32 matrices on tensor cores, with 10 bits of mantissa. It changes only the time.",
+        Group.MACHINE, "card", default=False, when=_NOT_VLLM, pytorch_only=True)
+    cudnn_benchmark: bool = setting(
+        Switch(), "cudnn.benchmark", "cuDNN tries its kernels for each new shape, which takes memory for a moment.",
+        Group.MACHINE, "card", default=False, when=_NOT_VLLM, pytorch_only=True)
     cut: str | None = setting(
         LayerName(), "Cut the model after", "The last module or layer that runs, for a backbone without its head.",
         Group.SHAPES, "network", unset="no cut", when=_NOT_VLLM)

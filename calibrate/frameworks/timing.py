@@ -17,6 +17,7 @@ _ROUNDS, _ROUND_SECONDS, _MOST_CALLS = 3, 0.1, 40  # long enough for a card with
 _PRODUCTS = ((768, 768), (768, 3072), (2048, 2048))  # inputs and outputs
 _CONVOLUTIONS = ((64, 64, 3, 56), (256, 256, 3, 14), (512, 256, 1, 28))  # inputs, outputs, kernel and side
 _DEPTHWISE = ((96, 96, 3, 56), (384, 384, 5, 14))
+_CALLS = 20  # in a row, so that the one wait for the card is lost among them
 _HEADS, _TOKENS, _HEAD_WIDTH = 8, 512, 64
 
 Probe = tuple[str, int, int, Callable[[], object]]  # the kind, its operations, its bytes, and the call
@@ -76,6 +77,8 @@ def _launching(make: Maker) -> Iterator[Probe]:
     layers = nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU()
     x = make(1, 8, 1, 8)
     yield "launch", len(layers), 0, partial(nn.Sequential(*layers).to(x).eval().requires_grad_(False), x)
+    for _ in range(_ROUNDS):  # the quickest counts
+        yield "elementwise call", _CALLS, 0, lambda: [functional.gelu(x).shape for _ in range(_CALLS)]
 
 
 def _both_ways(function: Callable[..., Tensor], *operands: Tensor) -> Callable[[], object]:

@@ -19,13 +19,26 @@ from calc.network.model import Model
 FOLDER = Path(__file__).parents[1] / "measured" / "h200"
 LEFT_OUT_RULES = FOLDER / "left_out_rules.json.xz"
 FOLDS = 10
-_SETTINGS = ("mode", "precision", "batch", "image", "sequence", "optimizer", "loss")
+_SETTINGS = (
+    "mode",
+    "precision",
+    "batch",
+    "image",
+    "sequence",
+    "optimizer",
+    "loss",
+    "compile",
+    "tf32",
+    "cudnn_benchmark",
+)
+_SETTINGS += ("generate", "loop", "padding", "checkpointing", "lora", "quantize")
 
 
 class Job(NamedTuple):
     name: str  # of the model
     scenario: calc.Scenario
     measured: dict[str, int]  # the row's other whole numbers, such as `reserved_bytes`
+    seconds: dict[str, float]  # and its times, such as `step_seconds`
 
     @property
     def model(self) -> Model:
@@ -85,7 +98,8 @@ def _job(row: dict[str, str]) -> Job:
     settings: dict[str, Any] = {key: row.pop(key) for key in _SETTINGS if key in row}
     settings |= {"channels_last": "channels_last" in row, "shapes": json.loads(row.get("shapes", "{}"))}
     scenario = calc.Scenario(**settings, gpu="h200", torch_version="2.11")
-    return Job(row["model"], scenario, {key: int(cell) for key, cell in row.items() if cell.isdigit()})
+    seconds = {key: float(cell) for key, cell in row.items() if key.endswith("_seconds")}
+    return Job(row["model"], scenario, {key: int(cell) for key, cell in row.items() if cell.isdigit()}, seconds)
 
 
 @cache

@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cache
 from math import inf
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from calc.core.bundled import DATA
 from calc.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, DType
 from calc.devices.card import Card
-from calc.devices.kernels.work import KernelKind, Work
+from calc.devices.kernels.work import ATTENTIONS, CONVOLUTIONS, PRODUCTS, KernelKind, Work
 
 FITTED = DATA / "efficiencies.json"
 
@@ -23,6 +23,19 @@ _LANES = {(3, 7): 192, (6, 0): 64, (7, 0): 64, (7, 5): 64, (8, 0): 64}
 _PCIE, _NVLINK_SHARE_OF_MEMORY = 10e9, 0.1
 _NVLINK_CAPABILITIES = ((7, 0), (8, 0), (9, 0), (10, 0), (10, 3))
 _PCIE_BOARD = re.compile(r"PCIe|NVL\b|A30\b", re.IGNORECASE)  # its bridge, if it has one, joins only its neighbours
+_SECOND_BEST = {  # kernels that are no faster than these
+    KernelKind.UNALIGNED_GEMM: KernelKind.GEMM,
+    KernelKind.OLDER_CONVOLUTION: KernelKind.CONVOLUTION,
+    KernelKind.DIRECT_CONVOLUTION: KernelKind.CONVOLUTION,
+}
+_FAMILIES = {  # of calls that cost the host about the same
+    "product": PRODUCTS,
+    "convolution": CONVOLUTIONS,
+    "attention": ATTENTIONS,
+    "norm": (KernelKind.ROW_NORM, KernelKind.CHANNEL_NORM),
+    "foreach": (KernelKind.FOREACH,),
+    "time step": (KernelKind.TIME_STEP,),
+}
 
 
 class Peaks(NamedTuple):
@@ -42,42 +55,58 @@ class Rates:
     """What kernels achieve, each a second. Work that has no rate has no time."""
 
     bytes: float
-    flops: Mapping[Work, float]  # of work without overhead
-    launch_seconds: float  # of the host's time for each kernel, Python included
+    flops: Mapping[Work, float]  # of work without overhead, on a full card
+    launch_seconds: float  # of the host's time for an elementwise call, Python included
     least_seconds: float = 0.0  # that the card needs to start and to end one
     tensor_core_types: frozenset[DType] = frozenset()  # of convolutions
     link_bytes: float = _PCIE
     measured: date | None = None  # by `calibrate`
     on_host: bool = False  # nothing runs alongside the launches
+    host_measured: bool = False
+    multiprocessors: int = 0
+    tf32: float = 0.0  # of matrix products, where they are allowed it
+    streams: Mapping[KernelKind, float] = field(default_factory=dict)  # the share of `bytes` that these kinds reach
+    calls: Mapping[KernelKind, float] = field(default_factory=dict)  # the host's time for these, in launches
+    stages: tuple[float, float, float] = (1, 1, 1)  # and its multiples, by `Columns.stages`
 
-    def of(self, work: Work) -> tuple[float, float] | None:
+    def of(self, kind: KernelKind, dtype: DType) -> tuple[float, float] | None:
         """The seconds for each operation and for each byte."""
-        match work.kind:
-            case KernelKind.ELEMENTWISE:
-                return 0.0, 1 / self.bytes
-            case KernelKind.RELAYOUT:
-                return 0.0, (work.dtype in self.tensor_core_types) / self.bytes
+        per_byte = 1 / (self.bytes * self.streams.get(kind, 1))
+        match kind:
+            case KernelKind.ELEMENTWISE | KernelKind.FOREACH | KernelKind.FUSED:
+                return 0.0, per_byte
+            case KernelKind.RELAYOUT if dtype not in self.tensor_core_types:
+                return 0.0, 0.0
             case KernelKind.TRANSFER:
                 return 0.0, 1 / self.link_bytes
-        rate = self.flops.get(Work(work.kind, work.dtype))
-        return (work.overhead / rate, 1 / self.bytes) if rate else None
+        rate = self.flops.get(Work(kind, dtype))
+        return (1 / rate, per_byte) if rate else None
+
+    def with_tf32(self) -> "Rates":
+        return replace(self, flops={**self.flops, Work(KernelKind.GEMM): self.tf32}) if self.tf32 else self
 
 
 @dataclass(frozen=True)
 class Efficiencies:
-    """One set for all cards and models. data/scripts/derive_efficiencies.py fits it to published runs."""
+    """One set for all cards and models. data/scripts/derive_efficiencies.py fits it to measured runs."""
 
     memory: float  # of the bandwidth
-    elements_per_clock: float  # that one multiprocessor reads or writes in a strided kernel
-    product: float  # of the peak rate
+    product: float  # of the tensor cores' peak rate
+    fp32_product: float  # of the peak rate without them
     convolution: float
-    depthwise: float  # of the fp32 rate
     flash_attention: float  # of a product's rate
     efficient_attention: float
+    fp32_attention: float
     picojoules: float  # for an operation in half precision on a 7 nm chip. It caps the rate of a card with little power
     process_exponent: float  # how that energy grows with the process
     launch_seconds: float
     least_seconds: float
+    step_seconds: float  # of the card, for a time step of a recurrent layer
+    recording: float  # what a call costs the host while autograd records it, against one without
+    backward: float  # and what a kernel costs autograd's engine
+    streams: Mapping[str, float]  # by kind, of the rate of a copy
+    per_clock: Mapping[str, float]  # by kind, the operations that one multiprocessor does in a clock
+    calls: Mapping[str, float]  # by family, what a call costs the host, in launches
     low: float  # the range, as multiples of the estimate
     high: float
 
@@ -85,17 +114,18 @@ class Efficiencies:
         capability = card.compute_capability
         clocks = peaks.fp32 / 2 / _LANES.get(capability, 128)  # of all its multiprocessors together
         half = dict.fromkeys((FLOAT16, BFLOAT16) if capability >= (8, 0) else (FLOAT16,), peaks.half)
-        flops = {Work(KernelKind.STRIDED): self.elements_per_clock * clocks}
+        flops = {Work(KernelKind.TIME_STEP): 1 / self.step_seconds}
         for dtype in FLOAT32, FLOAT16, BFLOAT16:
             # By default PyTorch allows TF32 in convolutions, but not in matrix products.
             for_products = half.get(dtype, 0)
             for_convolutions = peaks.tf32 if dtype == FLOAT32 else for_products
             product = self._achieved(self.product, peaks, for_products, dtype)
             convolution = self._achieved(self.convolution, peaks, for_convolutions, dtype)
-            flops |= with_attention(dtype, product, self) | {
-                Work(KernelKind.CONVOLUTION, dtype): convolution,
-                Work(KernelKind.DEPTHWISE, dtype): self.depthwise * peaks.fp32,
-            }
+            flops |= {Work(KernelKind(kind), dtype): each * clocks for kind, each in self.per_clock.items()}
+            flops |= with_attention(dtype, product, self) | {Work(KernelKind.CONVOLUTION, dtype): convolution}
+            flops[Work(KernelKind.OLDER_CONVOLUTION, dtype)] *= 16 / dtype.bits
+            for kind, best in _SECOND_BEST.items():
+                flops[Work(kind, dtype)] = min(flops[Work(kind, dtype)], flops[Work(best, dtype)])
         flops[Work(KernelKind.GEMM, INT8)] = flops[Work(KernelKind.GEMM, FLOAT16)] * (2 if peaks.half else 1)
         bandwidth = self.memory * peaks.bandwidth
         return Rates(
@@ -105,12 +135,17 @@ class Efficiencies:
             self.least_seconds,
             tensor_core_types(capability) if peaks.half else frozenset(),
             link_bytes(card.name, capability, bandwidth),
+            multiprocessors=card.multiprocessors,
+            tf32=self._achieved(self.product, peaks, peaks.tf32, FLOAT32) if peaks.tf32 else 0.0,
+            streams={KernelKind(kind): share for kind, share in self.streams.items()},
+            calls={kind: self.calls[family] for family, kinds in _FAMILIES.items() for kind in kinds},
+            stages=(1, self.recording, self.backward),
         )
 
     def _achieved(self, efficiency: float, peaks: Peaks, tensor_rate: float | None, dtype: DType) -> float:
         """0 where it isn't known. A halved rate is easily reached, since the card is built to feed the full one."""
         if not tensor_rate:
-            return 0.0 if tensor_rate is None else self.product * peaks.fp32
+            return 0.0 if tensor_rate is None else self.fp32_product * peaks.fp32
         fed = efficiency * tensor_rate * (2 if peaks.halved else 1)
         joules = 1e-12 * self.picojoules * ((peaks.process_nm or 0) / 7) ** self.process_exponent * dtype.bits / 16
         return min(tensor_rate, fed, peaks.watts / joules if peaks.watts and joules else inf)
@@ -118,10 +153,11 @@ class Efficiencies:
 
 def with_attention(dtype: DType, product: float, efficiencies: Efficiencies) -> dict[Work, float]:
     """The rate of matrix products, and those of the fused kernels that are made of them."""
+    efficient = efficiencies.fp32_attention if dtype == FLOAT32 else efficiencies.efficient_attention
     return {
         Work(KernelKind.GEMM, dtype): product,
         Work(KernelKind.FLASH_ATTENTION, dtype): efficiencies.flash_attention * product,
-        Work(KernelKind.EFFICIENT_ATTENTION, dtype): efficiencies.efficient_attention * product,
+        Work(KernelKind.EFFICIENT_ATTENTION, dtype): efficient * product,
     }
 
 

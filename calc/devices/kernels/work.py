@@ -1,40 +1,64 @@
 """The kinds of work that kernels do. Each runs at a rate of its own."""
 
 from enum import StrEnum
+from math import inf
 from typing import NamedTuple
 
 from calc.core.dtypes import FLOAT32, DType
 
 
 class KernelKind(StrEnum):
-    # These count the elements that they read and write as their operations.
+    # These only move bytes.
     ELEMENTWISE = "stream"  # elementwise over packed tensors, with vector loads
-    STRIDED = "strided"  # works out each element's address: broadcasts, casts, reductions, norms, pooling, gathers
-    RELAYOUT = "relayout"  # cuDNN's copies to channels-last and back, which only tensor cores need
+    FOREACH = "foreach"  # one parameter's share of an optimizer's kernels over lists
+    FUSED = "fused"  # what torch.compile makes of elementwise kernels and reductions
     TRANSFER = "transfer"  # to other GPUs, while other kernels run
+    # These count elements as their operations.
+    STRIDED = "strided"  # works out each element's address: broadcasts, casts, gathers. It counts a read and a write
+    RELAYOUT = "relayout"  # cuDNN's copies to channels-last and back, which only tensor cores need
+    REDUCTION = "reduction"
+    ROW_NORM = "row norm"  # a block for each row
+    CHANNEL_NORM = "channel norm"  # a block for each channel or group
+    POOLING = "pooling"
+    INTERPOLATION = "interpolation"
+    SCATTER = "scatter"  # atomic additions
+    TIME_STEP = "time step"  # of a recurrent layer, which waits for the one before. It counts steps
     # These count a multiplication and an addition as two.
     GEMM = "product"
+    UNALIGNED_GEMM = "unaligned product"  # its rows don't start on 16 bytes, so it can't load whole vectors
     CONVOLUTION = "convolution"
-    DEPTHWISE = "depthwise"
+    # Groups, odd channels, volumes and TF32 operands that have to be transposed take kernels with Ampere's instructions.
+    OLDER_CONVOLUTION = "older convolution"
+    DIRECT_CONVOLUTION = "direct convolution"  # of a shape that tensor cores are no use for
+    DEPTHWISE = "depthwise"  # PyTorch's own
+    CUDNN_DEPTHWISE = "cudnn depthwise"
     FLASH_ATTENTION = "flash attention"
     EFFICIENT_ATTENTION = "efficient attention"
 
 
-ARITHMETIC = (
-    KernelKind.GEMM,
+PRODUCTS = (KernelKind.GEMM, KernelKind.UNALIGNED_GEMM)
+CONVOLUTIONS = (
     KernelKind.CONVOLUTION,
+    KernelKind.OLDER_CONVOLUTION,
+    KernelKind.DIRECT_CONVOLUTION,
     KernelKind.DEPTHWISE,
-    KernelKind.FLASH_ATTENTION,
-    KernelKind.EFFICIENT_ATTENTION,
+    KernelKind.CUDNN_DEPTHWISE,
 )
+ATTENTIONS = (KernelKind.FLASH_ATTENTION, KernelKind.EFFICIENT_ATTENTION)
+ARITHMETIC = (*PRODUCTS, *CONVOLUTIONS, *ATTENTIONS)
 
 
 class Work(NamedTuple):
+    """A kernel, as far as its rate depends on its shape."""
+
     kind: KernelKind
     dtype: DType = FLOAT32
     overhead: float = 1.0  # operations run for each one counted: more for padded tiles, fewer under a causal mask
-    launches: float = 1.0  # what it costs the host, against a call from Python that launches one kernel
+    launches: float = 1.0  # calls that it stands for
+    blocks: float = inf  # the multiprocessors that it can keep busy
+    dispatch: float = 1.0  # what a call costs the host, against one from eager Python
 
 
 ELEMENTWISE, STRIDED, TRANSFER = map(Work, (KernelKind.ELEMENTWISE, KernelKind.STRIDED, KernelKind.TRANSFER))
-FOREACH = Work(KernelKind.ELEMENTWISE, launches=0.5)  # one parameter's share of an optimizer's kernels over lists
+REDUCTION, POOLING = map(Work, (KernelKind.REDUCTION, KernelKind.POOLING))
+FOREACH = Work(KernelKind.FOREACH, launches=0.5)

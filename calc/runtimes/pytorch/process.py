@@ -10,6 +10,7 @@ from calc.core.notes import Note
 from calc.core.units import MIB
 from calc.devices.hardware import Feature, Hardware
 from calc.devices.kernels.convolution import Convolution
+from calc.devices.kernels.work import Work
 from calc.traces.events import Cublas, Workspace
 from calc.traces.recorder import Recorder
 
@@ -37,6 +38,8 @@ class Process(Recorder):
 
     saved_by: dict[int | None, int] = field(default_factory=dict)  # the moment at which each buffer was first saved
     notes: dict[Note, None] = field(default_factory=dict)
+    # Under torch.compile: for each kernel, its place in the log, its moment and work, and the buffers that it touches.
+    dataflow: list[tuple[int, int, Work, list[int]]] | None = None
     _handles: set[tuple[str, int, str]] = field(default_factory=set)
 
     def has(self, feature: Feature) -> bool:

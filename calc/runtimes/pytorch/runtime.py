@@ -17,6 +17,11 @@ from calc.scenario import Scenario
 from calc.sources.transformers.model import LanguageModel
 from calc.traces.trace import Trace
 
+_TRIAL_RUNS = (
+    "These figures are for the steps after cudnn.benchmark's trial runs. In the first step, nvidia-smi may show up to"
+    " 3.5 times as much on an empty card. On a full one, cuDNN tries only the kernels that fit."
+)
+
 
 class PyTorch(Framework):
     title = "PyTorch"
@@ -52,7 +57,11 @@ class PyTorch(Framework):
             text = "Only ONNX Runtime can run this graph. These figures put its operators through PyTorch's allocator."
             advice = " Quantised weights don't train: for training, export the model before it is optimised."
             yield Note(text + advice * job.scenario.training, guess=True, setting="allocator")
-        yield Note("Not modelled: torch.compile, CUDA graphs, and the trial runs of cudnn.benchmark.")
+        if job.scenario.compile:
+            text = "torch.compile is estimated from the eager kernels, for a model without graph breaks."
+            yield Note(f"{text} The range allows for its trial runs.", guess=True, setting="compile")
+        if job.scenario.cudnn_benchmark:
+            yield Note(_TRIAL_RUNS, setting="cudnn_benchmark")
 
     def changes(self, model: Model, now: Estimate) -> Iterable[Change]:
         return remedies.changes(now, model)

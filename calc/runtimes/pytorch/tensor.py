@@ -6,15 +6,18 @@ A call that makes a tensor also records the kernel that fills it. Only `empty` a
 import sys
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
-from math import isqrt, prod
+from math import gcd, isqrt, prod
 from typing import final
 
 from calc.core.dtypes import DType, Shape
+from calc.devices.kernels import shapes
 from calc.devices.kernels.reduction import reduction_scratch
-from calc.devices.kernels.work import ELEMENTWISE, STRIDED, KernelKind, Work
+from calc.devices.kernels.work import ELEMENTWISE, REDUCTION, STRIDED, Work
 from calc.runtimes.pytorch import strides as layout
 from calc.runtimes.pytorch.process import Process
 from calc.traces.events import Part
+
+_NARROWING = STRIDED._replace(overhead=0.4)
 
 
 class Storage:
@@ -104,13 +107,16 @@ class Tensor:
         output = self.new_empty(shape, dtype, strides)
         if elements := prod(shape):
             read = min(elements * self.dtype.bits // 8, self.storage.size)
-            self.storage.process.launch(STRIDED, 2 * elements, read + output.storage.size)
+            launch(STRIDED if self.shape else ELEMENTWISE, 2 * elements, read + output.storage.size, (output, self))
         return output
 
     def result_like(self, dtype: DType | None = None) -> "Tensor":
         """The result of an elementwise kernel or a cast, with the same order of axes in memory."""
         output = self.empty_like(dtype)
-        elementwise_kernel(output, self)
+        if output.dtype.bits < self.dtype.bits and output.strides == self.strides:  # only narrowing loads vectors
+            kernel(output, self, work=_NARROWING)
+        else:
+            elementwise_kernel(output, self)
         return output
 
     def new_result_formatted(self, shape: Shape, channels_last: bool, dtype: DType | None = None) -> "Tensor":
@@ -194,39 +200,52 @@ def elementwise_kernel(output: Tensor, *operands: Tensor) -> None:
     for each in operands:
         if each.storage.size != size or each.strides != output.strides or each.shape != output.shape:
             return kernel(output, *operands)
-    return output.storage.process.launch(ELEMENTWISE, 0, size * (1 + len(operands)))
+    return launch(ELEMENTWISE, 0, size * (1 + len(operands)), (output, *operands))
 
 
 def kernel(first: Tensor, *others: Tensor | None, work: Work = STRIDED, flops: float | None = None) -> None:
     """One that reads or writes each of these once. A tensor that it passes over twice is named twice."""
-    elements = moved = 0
-    for each in (first, *others):
+    elements, moved, tensors = 0, 0, (first, *others)
+    for each in tensors:
         if each:
             count = prod(each.shape)
-            elements += count
+            elements = count if count > elements else elements
             moved += min(count * each.dtype.bits // 8, each.storage.size)  # a broadcast is read from the cache
-    first.storage.process.launch(work, elements if flops is None else flops, moved)
+    launch(work, 2 * elements if flops is None else flops, moved, tensors)
+
+
+def launch(work: Work, flops: float, moved: float, tensors: Sequence[Tensor | None]) -> None:
+    """Record a kernel with the tensors that it touches, of which the first is no None."""
+    process = tensors[0].storage.process  # type: ignore[union-attr]
+    if process.dataflow is not None:
+        buffers = [each.storage.buffer for each in tensors if each and each.storage.buffer is not None]
+        process.dataflow.append((len(process.kernels.log), process.moment, work, buffers))
+    process.kernels.log += process.moment, work, flops, moved
 
 
 def cublas_kernel(output: Tensor, a: Tensor, b: Tensor) -> None:
     """A matrix product, or a batch of them. The sizes tell the work, however the operands are transposed."""
-    process = output.storage.process
-    process.use_cublas()
-    process.launch(*_product_cost(output.shape, a.shape, b.shape, a.dtype, output.dtype))
+    output.storage.process.use_cublas()
+    strides = output.strides[-2:] + a.strides[-2:] + b.strides[-2:]
+    launch(*_product_cost(output.shape, a.shape, b.shape, strides, a.dtype, output.dtype), (output, a, b))
 
 
 @lru_cache(maxsize=4096)
-def _product_cost(output: Shape, a: Shape, b: Shape, dtype: DType, output_type: DType) -> tuple[Work, int, int]:
+def _product_cost(
+    output: Shape, a: Shape, b: Shape, strides: Shape, dtype: DType, output_type: DType
+) -> tuple[Work, int, int]:
     batch = prod(output[:-2]) if len(b) > 2 else 1
     volume = isqrt(prod(output + a + b) // max(batch, 1))  # each extent is in two of the three
     moved = dtype.bytes_for(prod(a) + prod(b)) + output_type.bytes_for(prod(output))
-    return Work(KernelKind.GEMM, dtype), 2 * volume, moved
+    alignment = gcd(shapes.VECTOR_BYTES, *(dtype.bytes_for(each) for each in strides if each > 1))
+    outputs = batch, prod(output[:-1]) // max(batch, 1), prod(output[-1:])
+    return shapes.product(dtype, outputs, volume // max(prod(output), 1), alignment), 2 * volume, moved
 
 
 def reduce(x: Tensor, axes: Collection[int], shape: Shape, dtype: DType | None = None) -> Tensor:
     """The result of a sum or a mean."""
     output = x.new_empty(shape, dtype)
-    kernel(output, x)
+    kernel(output, x, work=REDUCTION)
     if x.elements:
         scratch = reduction_scratch(x.shape, x.strides, x.dtype.bits // 8 or 1, frozenset(axes))
         x.process.scratch(*scratch, gpu=x.storage.gpu)

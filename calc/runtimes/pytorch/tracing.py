@@ -8,6 +8,7 @@ from calc.core.assumptions import Assumptions
 from calc.core.units import parse_version
 from calc.devices.hardware import Hardware
 from calc.network.network import Network
+from calc.runtimes.pytorch.inductor import compile_model
 from calc.runtimes.pytorch.loops.generation import Generation
 from calc.runtimes.pytorch.loops.plain import Inference, Loop, Training
 from calc.runtimes.pytorch.loops.trainer import Trainer
@@ -32,11 +33,15 @@ def _trace(network: Network, scenario: Scenario, hardware: Hardware) -> Trace:
     first = Process(hardware=hardware, assumptions=Assumptions(network.worst_case), torch_version=version)
     on_one_gpu = partial(_on_one_gpu, network, scenario, hardware)
     modules: list[Module] = []
+    doubt = 0
     devices, repeats = [], network.repeated_blocks.repeats if network.repeated_blocks else ()
     for strategy in STRATEGIES[scenario.strategy]:
         modules.append(Module(network, first.fresh() if modules else first, scenario))
         loop = _loop_for(scenario)(strategy(modules[-1], scenario, on_one_gpu))
+        loop.process.dataflow = [] if scenario.compile else None
         loop.run()
+        if scenario.compile:
+            doubt = max(doubt, compile_model(loop.process, cuda_graphs=scenario.compile == "reduce-overhead"))
         devices += loop.process.devices(loop.steps, repeats)
     architecture, tables = network.architecture, modules[0].tables()
     # A local variable can keep an activation alive. Training keeps most of them anyway.
@@ -50,7 +55,7 @@ def _trace(network: Network, scenario: Scenario, hardware: Hardware) -> Trace:
         notes=(*architecture.notes, *first.notes),
         decisions=first.decisions,
         assumptions=(*architecture.assumptions, *first.assumptions.readings),
-        unseen_bytes=unseen,
+        unseen_bytes=unseen + doubt,
         kernels=(first.kernels.finish(len(architecture.layers), repeats),),
     )
 

@@ -6,7 +6,8 @@ from math import prod
 from calc.allocators.allocator import round_up
 from calc.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT8, Shape
 from calc.devices.kernels.attention import CudnnAttention
-from calc.devices.kernels.work import KernelKind, Work
+from calc.devices.kernels.shapes import attention as attention_work
+from calc.devices.kernels.work import KernelKind
 from calc.runtimes.pytorch import aten
 from calc.runtimes.pytorch.autograd import needs_grad, record
 from calc.runtimes.pytorch.process import Process
@@ -126,7 +127,9 @@ def _fused(kind: KernelKind, causal: bool, tensors: Gradients, *, backward: bool
     query, key, value, *others = filter(None, tensors)
     scores, widths = prod(query.shape[:-1]) * key.shape[-2], (query.shape[-1], value.shape[-1])
     inner = 3 * widths[0] + 2 * widths[1] if backward else sum(widths)
-    work = Work(kind, query.dtype, 0.5 if causal and query.shape[-2] > 1 else 1.0)  # it skips the masked tiles
+    square = query.shape[-2], key.shape[-2]
+    masked = square[1] != widths[1] and any(each.shape[-2:] == square for each in others)
+    work = attention_work(kind, query.dtype, square, widths[0], causal, masked)
     kernel(query, key, value, *others, work=work, flops=2 * scores * inner)
 
 

@@ -5,19 +5,19 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
-from calc.allocators.allocator import round_up
 from calc.core.dtypes import BFLOAT16, FLOAT16, DType, Shape
 from calc.devices import Convolution
+from calc.devices.kernels import shapes
 from calc.devices.kernels.convolution import Direction
 from calc.devices.kernels.work import KernelKind, Work
 from calc.runtimes.pytorch import aten
 from calc.runtimes.pytorch.autograd import record
 from calc.runtimes.pytorch.rules.registry import Call, rule
-from calc.runtimes.pytorch.tensor import Edge, Gradients, Tensor, kernel, reduce
+from calc.runtimes.pytorch.tensor import Edge, Gradients, Tensor, kernel, launch, reduce
 
 _Kernel = tuple[Work, int, int]  # with its operations and the bytes that it moves
 
-_TILE_INPUTS, _TILE_OUTPUTS = 8, 32  # channels: fewer are padded to the smallest tile that tensor cores multiply
+_IMAGE_AXES = 2
 _BACKWARD: tuple[Direction, ...] = ("input-gradient", "weight-gradient")
 _TRANSPOSED: dict[Direction, Direction] = {
     "forward": "input-gradient",
@@ -33,6 +33,7 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
     process, shape, transposed = call.process, call.shape, call.layer.kind == "ConvTranspose"
     last = x.is_channels_last or weight.is_channels_last
     groups, ones = call.attribute("group", 1), (1,) * (x.rank - 2)
+    last = last or (process.dataflow is not None and len(ones) == _IMAGE_AXES)  # Inductor's choice of layout
     steps = tuple(call.attribute("strides") or ones), tuple(call.attribute("dilations") or ones)
     ends = (shape, x.shape) if transposed else (x.shape, shape)
     geometry = ends[0], weight.shape, ends[1], groups, *steps, x.dtype.bits // 8, last, x.dtype == BFLOAT16
@@ -40,10 +41,10 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
 
     dtype = x.dtype
 
-    def launch(direction: Direction) -> None:
-        convolved, kernels = _cudnn_call(dtype, _TRANSPOSED[direction] if transposed else direction, geometry)
+    def convolve(direction: Direction, *tensors: Tensor | None) -> None:
+        convolved, kernels = _described(dtype, _TRANSPOSED[direction] if transposed else direction, geometry, native)
         for each in kernels:
-            process.launch(*each)
+            launch(*each, tensors)
         if not native:
             process.use_cudnn(convolved)
 
@@ -53,7 +54,7 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
         for index, direction in enumerate(_BACKWARD):
             if edge := edges[index]:
                 gradients[index] = grad.new_empty_formatted(edge.shape, last)
-                launch(direction)
+                convolve(direction, gradients[index], *operands)
         del operands
         if edges[2]:
             gradients[2] = reduce(grad, (0, *range(2, grad.rank)), edges[2].shape)
@@ -61,7 +62,7 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
 
     operands = x.contiguous(last), weight.contiguous(last)
     output = x.new_empty_formatted(shape, last)
-    launch("forward")
+    convolve("forward", output, *operands)
     if bias and not native:
         kernel(output, output)
     del operands
@@ -69,18 +70,21 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
 
 
 @lru_cache(maxsize=1024)
-def _cudnn_call(dtype: DType, direction: Direction, geometry: tuple[Any, ...]) -> tuple[Convolution, Sequence[_Kernel]]:
+def _described(
+    dtype: DType, direction: Direction, geometry: tuple[Any, ...], native: bool
+) -> tuple[Convolution, Sequence[_Kernel]]:
     """Each direction multiplies as much. Tensor cores want channels last, unless it is a plain matrix product."""
     call = Convolution(direction, *geometry)
-    outputs, inputs, area = call.weight[0] // call.groups, call.weight[1], prod(call.weight[2:])
-    flops, moved = 2 * prod(call.output) * inputs * area, sum(call.tensor_bytes)
-    if call.depthwise:
-        return call, [(Work(KernelKind.DEPTHWISE, dtype), flops, moved)]
-    padding = round_up(inputs, _TILE_INPUTS) * round_up(outputs, _TILE_OUTPUTS) / max(inputs * outputs, 1)
-    product = Work(KernelKind.CONVOLUTION, dtype, padding), flops, moved
-    if call.channels_last or (direction == "forward" and call.pointwise):
+    work, moved = shapes.convolution(call, dtype, native), sum(call.tensor_bytes)
+    product = work, 2 * prod(call.output) * prod(call.weight[1:]), moved
+    as_it_is = not shapes.has_odd_channels(call) if call.channels_last else shapes.is_plain_product(call)
+    if call.depthwise or as_it_is:
         return call, [product]
-    return call, [(Work(KernelKind.RELAYOUT, dtype, launches=0), 0, 2 * moved), product]
+    copied = moved - call.tensor_bytes[2] * (call.channels_last and work.kind == KernelKind.DIRECT_CONVOLUTION)
+    return call, [
+        (Work(KernelKind.RELAYOUT, dtype, launches=2, dispatch=0), copied // call.element_bytes, 2 * copied),
+        product,
+    ]
 
 
 def _suits_cudnn(x: Tensor, weight: Tensor, strides: Shape) -> bool:

@@ -10,10 +10,9 @@ from calc.runtimes.pytorch import aten
 from calc.runtimes.pytorch.autograd import needs_grad, record, record_several
 from calc.runtimes.pytorch.rules.registry import Call, rule
 from calc.runtimes.pytorch.strides import contiguous
-from calc.runtimes.pytorch.tensor import Edge, Gradients, Tensor
+from calc.runtimes.pytorch.tensor import Edge, Gradients, Tensor, launch
 from calc.traces.events import Part
 
-_LAUNCHES_PER_STEP = 0.5  # a product and the gates, which cuDNN launches without Python
 # From cuDNN's output to one with the batch first, and to ONNX's, which has an axis for the directions. And back.
 _TIME_FIRST, _DIRECTIONS_LAST = (1, 0, 2), (0, 2, 1, 3)
 
@@ -63,7 +62,9 @@ def _in_cudnn(
     trains = any(map(needs_grad, operands))
     workspace = stack._replace(space="forward" if trains else "inference", layers=module_layers)
     # Every weight multiplies every token, in TF32 where a convolution would. Each step reads the weights again.
-    work = Work(KernelKind.CONVOLUTION, x.dtype, launches=_LAUNCHES_PER_STEP * stack.layers * stack.steps)
+    work = Work(KernelKind.CONVOLUTION, x.dtype)
+    steps = stack.layers * stack.directions * stack.steps
+    stepping = Work(KernelKind.TIME_STEP, launches=steps)  # a product and the gates, launched without Python
     flops = 2 * prod(x.shape[:-1]) * stack.weights
     moved = stack.element_bytes * (2 * stack.layers * stack.values + stack.steps * stack.weights)
 
@@ -78,7 +79,8 @@ def _in_cudnn(
         if edges[1]:
             _packed, gradients[1] = x.contiguous(), flat.empty_like()
             process.scratch(workspace._replace(space="backward"))
-        process.launch(work, 2 * flops, 2 * moved)
+        launch(work, 2 * flops, 2 * moved, (grad, *saved, *gradients))
+        process.launch(stepping, steps, 0)
         return gradients
 
     packed = x.contiguous()
@@ -87,7 +89,8 @@ def _in_cudnn(
     reserve = x.new_empty((reserved.reserve_bytes * trains,), UINT8)
     if reserve.storage.buffer is not None:
         process.buffers.workspaces[reserve.storage.buffer] = reserved  # a profile may know better
-    process.launch(work, flops, moved)
+    launch(work, flops, moved, (packed, *operands, *outputs))
+    process.launch(stepping, steps, 0)
     process.free(scratch, process.gpu)
     del packed
     output, *last_states = record_several(outputs, operands, backward, saved=[*operands, outputs[0], reserve])

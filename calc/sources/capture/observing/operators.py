@@ -179,7 +179,9 @@ def _adaptive_pool(name: str, a: Arguments) -> Translation:
 
 @translates(*(f"upsample_{mode}" for mode in _RESAMPLING))
 def _resize(name: str, a: Arguments) -> Translation:
-    return Translation("Resize", (a["self" if "self" in a else "input"],))
+    return Translation(
+        "Resize", (a["self" if "self" in a else "input"],), {"mode": "nearest" if "nearest" in name else "linear"}
+    )
 
 
 @translates("batch_norm", "layer_norm", "group_norm", "instance_norm")
