@@ -155,7 +155,11 @@ def test_a_remedys_time_is_marked_where_it_is_a_guess_and_left_out_where_no_step
     ranked = advice.remedies(model("bert"), job).ranked
     (validating,) = (each for each in ranked if each.title == f"Validate at batch {each.scenario.validation_batch}")
     assert validating.slowdown is None and "about" not in validating.cost
-    marked = {(each.scenario.gpus > 1, "(a guess)" in each.cost) for each in ranked if each.slowdown}
+    marked = {
+        (each.scenario.gpus > 1, "(a guess)" in each.cost)
+        for each in ranked
+        if each.slowdown and not each.scenario.compile
+    }
     assert marked == {(False, False), (True, True)}
 
 
@@ -190,7 +194,8 @@ def test_a_profiles_rates_replace_the_catalogues(tmp_path, monkeypatch):
     job, listed = {"batch": 8192, "gpu": "t4"}, seconds(WIDE, batch=8192, gpu="t4")
     t4 = {"name": "Tesla T4", "total_bytes": 15 * 2**30, "usable_bytes": 14 * 2**30}
     save(profile(t4))  # as version 1 stored it, without rates
-    assert seconds(WIDE, **job) == listed
+    assert seconds(WIDE, **job) == pytest.approx(listed, rel=1e-4)  # the profile counts other multiprocessors
+    listed = seconds(WIDE, **job)
 
     save(profile(t4, timings=timings(1.0)))
     measured = timed(WIDE, **job)
@@ -225,3 +230,35 @@ def test_the_check_times_a_job_by_the_catalogue_and_by_the_profile(tmp_path, mon
     operations = 64 * 15e9  # VGG-11's, which run at the 1 TFLOPS that were timed, or at most at a T4's 8.1
     assert predicted["profile"].step_seconds == pytest.approx(operations / 1e12, rel=0.25)
     assert operations / 8.1e12 < predicted["default"].step_seconds < predicted["profile"].step_seconds / 2
+
+
+def test_a_profile_scales_the_host_only_by_calls_that_were_timed_for_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("VRAMPLAN_HOME", str(tmp_path))
+    t4 = {"name": "Tesla T4", "total_bytes": 15 * 2**30, "usable_bytes": 14 * 2**30}
+    job, listed = {"batch": 1, "gpu": "t4"}, seconds("8,8,8", batch=1, gpu="t4")
+    save(profile(t4, timings=timings(1.0)))
+    assert seconds("8,8,8", **job) == pytest.approx(listed)
+
+    call = {"kind": "elementwise call", "dtype": "float32", "operations": 20, "bytes": 0, "seconds": 20 * 16.2e-6}
+    save(profile(t4, timings=[*timings(1.0), call, call | {"seconds": 0.01}]))
+    slow = timed("8,8,8", **job)
+    assert slow.step_seconds == pytest.approx(2 * listed) and not any(note.guess for note in slow.time_notes)
+
+
+def test_an_odd_vocabulary_slows_half_precision_until_it_is_compiled():
+    def ratio(**job):
+        odd, even = (seconds(f"768,{each}", batch=8192, gpu="h200", **job) for each in (50257, 50304))
+        return odd / even
+
+    assert ratio(precision="bf16") > 4
+    assert ratio() == pytest.approx(1, abs=0.01) == ratio(precision="bf16", compile="default")
+
+
+@pytest.mark.parametrize(("gpu", "helps"), [("a100-80gb", True), ("t4", False)])
+def test_tf32_is_advised_where_it_helps(gpu, helps):
+    off, on = (timed(WIDE, batch=8192, gpu=gpu, tf32=each) for each in (False, True))
+    assert (on.step_seconds < off.step_seconds / 3) == helps and on.process_bytes == off.process_bytes
+    assert any("TF32 is off" in note.text for note in off.time_notes) == helps
+    assert not any("TF32 is off" in note.text for note in on.time_notes)
+    assert any("changes nothing" in note.text for note in on.time_notes) != helps
+    assert not any("TF32" in note.text for note in timed(WIDE, batch=8192, gpu=gpu, precision="fp16").time_notes)

@@ -124,3 +124,32 @@ assert loaded["weight"].is_cuda and safe.load_file("weights.safetensors")["weigh
     result = calc.estimate(advice.run_script([sys.executable, "-c", code], T4).model, T4)
     assert result.allocated_bytes >= 2 * 4096 * 4096 * 4
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"best.pt": b"mine"}
+
+
+SWITCHED = """
+import sys, torch
+from torch import nn
+model = nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(2048, 2048), nn.LayerNorm(2048), nn.GELU()))).cuda()
+if sys.argv[1] == "on":
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cudnn.benchmark = True
+    model = torch.compile(model)
+optimizer = torch.optim.SGD(model.parameters())
+for _ in range(4):
+    optimizer.zero_grad()
+    model(torch.randn(32768, 2048, device="cuda")).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_a_dry_run_takes_its_switches_from_the_script(tmp_path):
+    (script := tmp_path / "train.py").write_text(SWITCHED)
+    job = Scenario(gpu="a100-40gb")
+    off, on = (
+        calc.estimate(advice.run_script([sys.executable, str(script), each], job).model, job) for each in ("off", "on")
+    )
+    assert (off.scenario.compile, off.scenario.tf32, off.scenario.cudnn_benchmark) == (None, False, False)
+    assert (on.scenario.compile, on.scenario.tf32, on.scenario.cudnn_benchmark) == ("default", True, True)
+    assert on.allocated_bytes < 0.85 * off.allocated_bytes and on.high_bytes >= off.process_bytes
+    assert on.step_seconds < off.step_seconds / 3
+    assert {"compile", "cudnn_benchmark"} <= {note.setting for note in on.notes}

@@ -98,6 +98,7 @@ class Efficiencies:
     efficient_attention: float
     fp32_attention: float
     picojoules: float  # for an operation in half precision on a 7 nm chip. It caps the rate of a card with little power
+    fp32_picojoules: float  # the same without tensor cores
     process_exponent: float  # how that energy grows with the process
     launch_seconds: float
     least_seconds: float
@@ -144,11 +145,15 @@ class Efficiencies:
 
     def _achieved(self, efficiency: float, peaks: Peaks, tensor_rate: float | None, dtype: DType) -> float:
         """0 where it isn't known. A halved rate is easily reached, since the card is built to feed the full one."""
-        if not tensor_rate:
-            return 0.0 if tensor_rate is None else self.fp32_product * peaks.fp32
-        fed = efficiency * tensor_rate * (2 if peaks.halved else 1)
-        joules = 1e-12 * self.picojoules * ((peaks.process_nm or 0) / 7) ** self.process_exponent * dtype.bits / 16
-        return min(tensor_rate, fed, peaks.watts / joules if peaks.watts and joules else inf)
+        if tensor_rate is None:
+            return 0.0
+        if tensor_rate:
+            rate = min(tensor_rate, efficiency * tensor_rate * (2 if peaks.halved else 1))
+            picojoules = self.picojoules * dtype.bits / 16
+        else:
+            rate, picojoules = self.fp32_product * peaks.fp32, self.fp32_picojoules
+        joules = 1e-12 * picojoules * ((peaks.process_nm or 0) / 7) ** self.process_exponent
+        return min(rate, peaks.watts / joules if peaks.watts and joules else inf)
 
 
 def with_attention(dtype: DType, product: float, efficiencies: Efficiencies) -> dict[Work, float]:

@@ -14,6 +14,7 @@ VECTOR_BYTES = 16
 
 _TILE, _SPLIT_DEPTH = 128 * 256, 1024  # a block's outputs, and the depth from which a product is split among blocks
 _FEW_BLOCKS = 256  # short of so many, the libraries take smaller tiles and split sooner
+_STORING_DEPTH = 32  # an fp32 tile is started and stored in the time of so many steps along the depth
 _THINNEST_TILE = 64 * 32  # of a product with two short sides
 _SINGLE_LOADS = 2.2  # what loading half-precision numbers one by one costs, against in pairs
 _SHORT_ROWS = 1.3  # the planes of one image seldom fill their last tile
@@ -46,6 +47,7 @@ def product(dtype: DType, outputs: tuple[int, int, int], depth: int, alignment: 
     """`outputs` is the batch, the rows and the columns. `alignment` is the bytes that all rows start on."""
     shortest, short, _ = sorted((*outputs[1:], depth))
     overhead = max(1.0, _THINNEST_TILE / max(shortest * short, 1))
+    overhead *= 1 + _STORING_DEPTH / max(depth, _STORING_DEPTH) if dtype.bits > 16 else 1
     blocks = _blocks(prod(outputs), depth) if shortest >= _OUTPUT_CHANNELS else inf
     if alignment >= VECTOR_BYTES or dtype.bits != 16:
         return Work(KernelKind.GEMM, dtype, overhead, blocks=blocks)

@@ -16,6 +16,7 @@ from calc.devices.profiles.records import Device, TimedKernel
 
 # A `TimedKernel` of these kinds has its calls as its operations. On a card, the first is too noisy to be of use.
 LAUNCH, CALL = "launch", "elementwise call"
+_PROBED_SHARE = 0.93  # of the largest products' rate, that the probes reach in half precision on an H200
 _FITTED_CALL_SECONDS = 8.1e-6  # that call on the H200's host, to which the shipped costs are fitted
 
 # What each kind was timed as, and the usual `Work.overhead` of those probes, which their rate already includes.
@@ -49,7 +50,7 @@ def measured_rates(timings: Sequence[TimedKernel], device: Device, day: date) ->
         return None
     # Copies and large products tell what the card can do. How a shape falls short of that is the same on all cards.
     shares, capability = fitted(), device.compute_capability
-    half = rates.get((KernelKind.GEMM, FLOAT16.name), 0) / shares.product
+    half = rates.get((KernelKind.GEMM, FLOAT16.name), 0) / _PROBED_SHARE / shares.product
     peaks = Peaks(
         bandwidth=of_any_type[KernelKind.ELEMENTWISE] / shares.memory,
         fp32=fp32 / shares.fp32_product,

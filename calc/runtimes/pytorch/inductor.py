@@ -26,6 +26,7 @@ _LASTING = (Part.WEIGHTS, Part.GRADIENTS, Part.OPTIMIZER, Part.KV_CACHE)
 _NEGLIGIBLE = 16  # statistics and masks are so many times smaller than what they describe
 _SPLIT_REDUCTION = 2  # kernels, for a sum over the batch
 _FROM_GENERATED_CODE = 0.8  # a library call's cost to the host, without modules, autocast and autograd around it
+_GRAPH_POOL = 100  # a stream that nothing else uses
 _CLONES = 3  # of a kernel's tensors, which the autotuner tries it on
 _CACHE_FLUSH_BYTES = 60 * MIB  # what the autotuner overwrites between its trials: the size of an H200's L2 cache
 
@@ -47,17 +48,24 @@ def compile_model(process: Process, *, cuda_graphs: bool) -> int:
 
     Returns how many bytes more than that the job may take, in trial runs and where Inductor decides otherwise.
     """
-    kernels, sizes = [*_grouped(process)], process.buffers.sizes
+    kernels, sizes, log = [*_grouped(process)], process.buffers.sizes, process.kernels.log
     eager = sizes.copy()
     _drop_buffers(process, kernels)
-    _fuse_kernels(process, [each for each in kernels if each.moment % LAYER // STEP == process.step], eager)
+    _fuse_kernels(process, [each for each in kernels if each.row < len(log) and log[each.row + 1] is each.work], eager)
     _launch_from_generated_code(process, cuda_graphs)
+    if cuda_graphs:  # their pool lends nothing to the loss and the optimizer, just as another stream's wouldn't
+        pooled = (event for event, moment in _events(process) if event >= 0 and _is_compiled(moment))
+        process.buffers.streams.update(dict.fromkeys(pooled, _GRAPH_POOL))
     touched = {buffer for each in kernels if each.group is not None for buffer in each.buffers}
     return _CACHE_FLUSH_BYTES + _CLONES * max((eager[buffer] for buffer in touched), default=0)
 
 
 def _is_compiled(moment: int) -> bool:
     return moment >= LAYER and moment % STEP in _COMPILED
+
+
+def _events(process: Process) -> Iterator[tuple[int, int]]:
+    return (pair for log in process.logs for pair in zip(log[::2], log[1::2], strict=True))
 
 
 def _grouped(process: Process) -> Iterator[_Kernel]:
@@ -76,9 +84,9 @@ def _drop_buffers(process: Process, kernels: Sequence[_Kernel]) -> None:
     for kernel in kernels:
         for buffer in dict.fromkeys(kernel.buffers):
             users[buffer].append(kernel)
-    loaded = {event for log in process.logs for event, moment in zip(log[::2], log[1::2], strict=True) if moment < STEP}
+    loaded = {event for event, moment in _events(process) if moment % LAYER < STEP}
     eager = sizes.copy()
-    kept = set(loaded)  # those that backward has at hand
+    kept = loaded | {buffer for buffer in users if parts[buffer] in _LASTING}  # those that backward has at hand
     needs: dict[int, set[int]] = {}  # of a dropped buffer, the real ones that it is computed from
     casts: set[tuple[int, ...]] = set()
     for buffer, (writer, *readers) in sorted(users.items()):

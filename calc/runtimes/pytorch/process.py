@@ -40,6 +40,7 @@ class Process(Recorder):
     notes: dict[Note, None] = field(default_factory=dict)
     # Under torch.compile: for each kernel, its place in the log, its moment and work, and the buffers that it touches.
     dataflow: list[tuple[int, int, Work, list[int]]] | None = None
+    convolves_channels_last: bool = False  # whatever the layout that it is given
     _handles: set[tuple[str, int, str]] = field(default_factory=set)
 
     def has(self, feature: Feature) -> bool:

@@ -8,7 +8,7 @@ from calc.engine.result import Estimate
 from calc.network.model import Model
 from calc.runtimes import common_changes as common
 from calc.runtimes.change import Change, Harm, Section, Settings, Snippet, when
-from calc.runtimes.pytorch import language_model, snippets
+from calc.runtimes.pytorch import language_model, snippets, switches
 from calc.runtimes.pytorch.language_model import (
     ARGUMENTS,
     CHECKPOINTING,
@@ -120,6 +120,7 @@ def _to_speed(now: Estimate, script: _Script) -> Iterator[Change]:
         script.training(CHECKPOINTING if script.language_model else Snippet(checkpoint)),
         when(job.training and not job.checkpoints, checkpointing="blocks"),
     )
+    yield switches.compiling(now)
     if job.loop == "trainer" and script.language_model:
         yield Change(
             "Train with TRL's SFTTrainer",

@@ -11,16 +11,11 @@ from calc.network.shapes import Shapes
 from calc.runtimes.change import Change, Settings, Snippet
 from calc.runtimes.interface import Framework, Job
 from calc.runtimes.onnxruntime.tracing import only_runs_here
-from calc.runtimes.pytorch import language_model, remedies
+from calc.runtimes.pytorch import language_model, remedies, switches
 from calc.runtimes.pytorch.tracing import trace
 from calc.scenario import Scenario
 from calc.sources.transformers.model import LanguageModel
 from calc.traces.trace import Trace
-
-_TRIAL_RUNS = (
-    "These figures are for the steps after cudnn.benchmark's trial runs. In the first step, nvidia-smi may show up to"
-    " 3.5 times as much on an empty card. On a full one, cuDNN tries only the kernels that fit."
-)
 
 
 class PyTorch(Framework):
@@ -57,14 +52,12 @@ class PyTorch(Framework):
             text = "Only ONNX Runtime can run this graph. These figures put its operators through PyTorch's allocator."
             advice = " Quantised weights don't train: for training, export the model before it is optimised."
             yield Note(text + advice * job.scenario.training, guess=True, setting="allocator")
-        if job.scenario.compile:
-            text = "torch.compile is estimated from the eager kernels, for a model without graph breaks."
-            yield Note(f"{text} The range allows for its trial runs.", guess=True, setting="compile")
-        if job.scenario.cudnn_benchmark:
-            yield Note(_TRIAL_RUNS, setting="cudnn_benchmark")
+        yield from switches.notes_on_switches(job.scenario)
 
     def changes(self, model: Model, now: Estimate) -> Iterable[Change]:
         return remedies.changes(now, model)
 
     def statements(self, model: Model, scenario: Scenario) -> Iterable[Snippet]:
-        return language_model.statements(model, scenario) if isinstance(model, LanguageModel) else ()
+        if not isinstance(model, LanguageModel):
+            return ()
+        return (*language_model.statements(model, scenario), *switches.statements(scenario))

@@ -12,12 +12,10 @@ from typing import final
 from calc.core.dtypes import DType, Shape
 from calc.devices.kernels import shapes
 from calc.devices.kernels.reduction import reduction_scratch
-from calc.devices.kernels.work import ELEMENTWISE, REDUCTION, STRIDED, Work
+from calc.devices.kernels.work import ELEMENTWISE, IN_VECTORS, REDUCTION, STRIDED, Work
 from calc.runtimes.pytorch import strides as layout
 from calc.runtimes.pytorch.process import Process
 from calc.traces.events import Part
-
-_NARROWING = STRIDED._replace(overhead=0.4)
 
 
 class Storage:
@@ -114,7 +112,7 @@ class Tensor:
         """The result of an elementwise kernel or a cast, with the same order of axes in memory."""
         output = self.empty_like(dtype)
         if output.dtype.bits < self.dtype.bits and output.strides == self.strides:  # only narrowing loads vectors
-            kernel(output, self, work=_NARROWING)
+            kernel(output, self, work=IN_VECTORS)
         else:
             elementwise_kernel(output, self)
         return output
@@ -216,8 +214,10 @@ def kernel(first: Tensor, *others: Tensor | None, work: Work = STRIDED, flops: f
 
 def launch(work: Work, flops: float, moved: float, tensors: Sequence[Tensor | None]) -> None:
     """Record a kernel with the tensors that it touches, of which the first is no None."""
-    process = tensors[0].storage.process  # type: ignore[union-attr]
+    assert tensors[0]
+    process = tensors[0].storage.process
     if process.dataflow is not None:
+        work = Work(*work)  # an object of its own, by which its row is known again
         buffers = [each.storage.buffer for each in tensors if each and each.storage.buffer is not None]
         process.dataflow.append((len(process.kernels.log), process.moment, work, buffers))
     process.kernels.log += process.moment, work, flops, moved

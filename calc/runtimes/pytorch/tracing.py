@@ -38,7 +38,8 @@ def _trace(network: Network, scenario: Scenario, hardware: Hardware) -> Trace:
     for strategy in STRATEGIES[scenario.strategy]:
         modules.append(Module(network, first.fresh() if modules else first, scenario))
         loop = _loop_for(scenario)(strategy(modules[-1], scenario, on_one_gpu))
-        loop.process.dataflow = [] if scenario.compile else None
+        if scenario.compile:
+            loop.process.dataflow, loop.process.convolves_channels_last = [], True
         loop.run()
         if scenario.compile:
             doubt = max(doubt, compile_model(loop.process, cuda_graphs=scenario.compile == "reduce-overhead"))

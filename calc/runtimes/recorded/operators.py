@@ -142,6 +142,7 @@ def _by_rule(process: Process, kind: str, call: Call, inputs: Operands, outputs:
     options: Any = call.options
     attributes = {
         **options,
+        "mode": "nearest" if "nearest" in call.operator else "linear",
         "strides": options.get("stride"),
         "dilations": options.get("dilation"),
         "group": options.get("groups", 1),
@@ -182,7 +183,9 @@ def _gradients(
 def _struck_out(process: Process) -> Iterator[int]:
     """Gives the number of the first buffer that is allocated inside."""
     events, kernels = len(process.logs[0]), len(process.kernels.log)
+    dataflow, process.dataflow = process.dataflow, None
     yield len(process.buffers.sizes)
+    process.dataflow = dataflow
     del process.logs[0][events:], process.kernels.log[kernels:]
 
 

@@ -6,6 +6,7 @@ from math import prod
 from calc.core.assumptions import Assumptions
 from calc.core.units import parse_version
 from calc.devices.hardware import Hardware
+from calc.runtimes.pytorch.inductor import compile_model
 from calc.runtimes.pytorch.process import Process
 from calc.runtimes.pytorch.tensor import Storage, Tensor
 from calc.runtimes.recorded import operators
@@ -24,7 +25,11 @@ _FREES_AHEAD = 2  # the operands of such a call go right after it
 def trace(run: Run, survey: Survey, hardware: Hardware, torch_version: str | None, worst_case: bool) -> Trace:
     version = parse_version(torch_version or "")
     process = Process(hardware=hardware, assumptions=Assumptions(worst_case), torch_version=version)
+    # A recording doesn't tell which calls were inside the compiled code.
+    if run.compile and not process.assumptions.in_worst_case("torch.compile saving nothing"):
+        process.dataflow = []
     timed = _Playback(run, survey, process).play()
+    doubt = 0 if process.dataflow is None else compile_model(process, cuda_graphs=run.compile == "reduce-overhead")
     return Trace(
         devices=process.devices(steps=0),
         layer_names=run.lines,
@@ -33,7 +38,7 @@ def trace(run: Run, survey: Survey, hardware: Hardware, torch_version: str | Non
         notes=(*survey.notes, *process.notes),
         decisions=process.decisions,
         assumptions=(*survey.assumptions, *process.assumptions.readings),
-        unseen_bytes=survey.unseen_bytes,
+        unseen_bytes=survey.unseen_bytes + doubt,
         kernels=() if run.is_snapshot else (process.kernels.finish(len(run.lines), ()),) * timed,
     )
 

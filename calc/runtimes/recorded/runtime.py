@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from calc.core.notes import Note
 from calc.core.units import format_bytes
 from calc.devices.hardware import Hardware
 from calc.engine.result import Estimate
@@ -9,8 +10,9 @@ from calc.network.model import Model
 from calc.network.shapes import Shapes
 from calc.runtimes import common_changes as common
 from calc.runtimes.change import Change, Harm, Settings, Snippet
-from calc.runtimes.interface import Framework
+from calc.runtimes.interface import Framework, Job
 from calc.runtimes.pytorch.remedies import expandable_segments
+from calc.runtimes.pytorch.switches import notes_on_switches
 from calc.runtimes.recorded import playback
 from calc.scenario import Scenario
 from calc.sources.recordings.model import RecordedModel
@@ -37,7 +39,12 @@ class Recorded(Framework):
         survey = _survey(model, model.last)
         batches = survey.steps[survey.usual_step - 1].batches if survey.steps and model.last.batch else 1
         mode = "train" if model.trains else "infer"
-        return {"mode": mode, "allocator": scenario.allocator or own, "accumulate": max(batches, 1)}
+        switches = {name: getattr(model.last, name) for name in ("compile", "cudnn_benchmark")}
+        switches["tf32"] = scenario.tf32 or model.last.tf32
+        return {"mode": mode, "allocator": scenario.allocator or own, "accumulate": max(batches, 1), **switches}
+
+    def notes(self, job: Job) -> Iterator[Note]:
+        return notes_on_switches(job.scenario)
 
     def sizes(self, model: Model, scenario: Scenario) -> tuple[str, ...]:
         return ("batch",) if isinstance(model, RecordedModel) and model.growing else ()

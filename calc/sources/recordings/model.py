@@ -15,8 +15,8 @@ from calc.scenario import Scenario
 from calc.sources.recordings.growth import are_alike, at_batch
 from calc.sources.recordings.recording import Recording, Run, to_bytes
 
-_OPEN = ("batch", "allocator", "gpu", "budget", "occupied", "calibration", "torch_version")
-_RECORDED = ("mode", "accumulate")  # the runtime fills these in, whatever they were
+_OPEN = ("batch", "allocator", "gpu", "budget", "occupied", "calibration", "torch_version", "tf32")
+_RECORDED = ("mode", "accumulate", "compile", "cudnn_benchmark")  # the runtime fills these in, whatever they were
 
 
 class RecordedModel(Model):

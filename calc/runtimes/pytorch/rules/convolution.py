@@ -33,7 +33,7 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = Non
     process, shape, transposed = call.process, call.shape, call.layer.kind == "ConvTranspose"
     last = x.is_channels_last or weight.is_channels_last
     groups, ones = call.attribute("group", 1), (1,) * (x.rank - 2)
-    last = last or (process.dataflow is not None and len(ones) == _IMAGE_AXES)  # Inductor's choice of layout
+    last = last or (process.convolves_channels_last and len(ones) == _IMAGE_AXES)
     steps = tuple(call.attribute("strides") or ones), tuple(call.attribute("dilations") or ones)
     ends = (shape, x.shape) if transposed else (x.shape, shape)
     geometry = ends[0], weight.shape, ends[1], groups, *steps, x.dtype.bits // 8, last, x.dtype == BFLOAT16

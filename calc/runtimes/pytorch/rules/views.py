@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from calc.core.dtypes import Shape
+from calc.devices.kernels.work import IN_VECTORS, STRIDED
 from calc.runtimes.pytorch import aten
 from calc.runtimes.pytorch.autograd import record, record_several
 from calc.runtimes.pytorch.rules.registry import Call, rule
@@ -137,7 +138,7 @@ def _in_the_gradients_format(grad: Tensor, edges: Sequence[Edge], *_: object) ->
 
 def _concatenated(pieces: Sequence[Tensor], shape: Shape) -> Tensor:
     output = pieces[0].new_empty_formatted(shape, all(piece.is_channels_last for piece in pieces), result_type(*pieces))
-    kernel(output, *pieces)
+    kernel(output, *pieces, work=IN_VECTORS if all(piece.is_dense for piece in pieces) else STRIDED)
     return output
 
 
