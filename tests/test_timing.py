@@ -194,8 +194,8 @@ def test_a_profiles_rates_replace_the_catalogues(tmp_path, monkeypatch):
     job, listed = {"batch": 8192, "gpu": "t4"}, seconds(WIDE, batch=8192, gpu="t4")
     t4 = {"name": "Tesla T4", "total_bytes": 15 * 2**30, "usable_bytes": 14 * 2**30}
     save(profile(t4))  # as version 1 stored it, without rates
-    assert seconds(WIDE, **job) == pytest.approx(listed, rel=1e-4)  # the profile counts other multiprocessors
-    listed = seconds(WIDE, **job)
+    listed = pytest.approx(listed, rel=1e-4)  # the profile counts other multiprocessors
+    assert seconds(WIDE, **job) == listed
 
     save(profile(t4, timings=timings(1.0)))
     measured = timed(WIDE, **job)
