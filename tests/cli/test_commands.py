@@ -179,7 +179,7 @@ EVERY_FIELD = [
     Scenario(mode="train", loop="trainer", lora=8, lora_targets="q_proj,v_proj", padding=False, lora_dropout=0.05),
     Scenario(task="text-classification"),
     Scenario(loop="vllm", kv_precision="fp8", memory_fraction=0.85, max_num_seqs=8, vllm_version="0.19"),
-    Scenario(generate=9),
+    Scenario(generate=9, compile="reduce-overhead", tf32=True, cudnn_benchmark=True),
 ]  # fmt: skip
 
 

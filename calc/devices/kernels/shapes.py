@@ -17,11 +17,11 @@ _FEW_BLOCKS = 256  # short of so many, the libraries take smaller tiles and spli
 _STORING_DEPTH = 32  # an fp32 tile is started and stored in the time of so many steps along the depth
 _THINNEST_TILE = 64 * 32  # of a product with two short sides
 _SINGLE_LOADS = 2.2  # what loading half-precision numbers one by one costs, against in pairs
+_SINGLE_STORES = 128  # and what storing them costs, in steps along the depth
 _SHORT_ROWS = 1.3  # the planes of one image seldom fill their last tile
 _INPUT_CHANNELS, _OUTPUT_CHANNELS = 8, 32  # fewer are padded to the smallest tile that tensor cores multiply
 _HALF_RATE_CHANNELS = 48  # with so few outputs, gathering the input takes as long as multiplying it
 _COLOUR_CHANNELS, _WIDE_DILATION = 4, 8
-_IMAGE_AXES = 2
 _PATCH_STRIDE, _LONGEST_FILTER = 4, 32  # tensor cores' kernels take no longer filter
 _NO_REUSE = 2.3  # windows that hardly overlap, in patches or under a wide dilation, are each gathered anew
 _STORING_TAPS = 48  # a first layer stores an output in the time of so many multiplications
@@ -51,7 +51,8 @@ def product(dtype: DType, outputs: tuple[int, int, int], depth: int, alignment: 
     blocks = _blocks(prod(outputs), depth) if shortest >= _OUTPUT_CHANNELS else inf
     if alignment >= VECTOR_BYTES or dtype.bits != 16:
         return Work(KernelKind.GEMM, dtype, overhead, blocks=blocks)
-    return Work(KernelKind.UNALIGNED_GEMM, dtype, overhead * (_SINGLE_LOADS if alignment < 4 else 1), blocks=blocks)
+    overhead *= (_SINGLE_LOADS if alignment < 4 else 1) + _SINGLE_STORES / max(depth, _SINGLE_STORES)
+    return Work(KernelKind.UNALIGNED_GEMM, dtype, overhead, blocks=blocks)
 
 
 def convolution(call: Convolution, dtype: DType, native: bool) -> Work:
@@ -78,7 +79,7 @@ def convolution(call: Convolution, dtype: DType, native: bool) -> Work:
         return Work(KernelKind.UNALIGNED_GEMM, dtype, overhead * _SHORT_ROWS * (_SINGLE_LOADS if alignment < 4 else 1))
     overhead *= _padding(inputs, _INPUT_CHANNELS) * (1 + (_HALF_RATE_CHANNELS / max(outputs, _OUTPUT_CHANNELS)) ** 2)
     transposes = dtype.bits > 16 and (over_planes or call.direction == "weight-gradient")
-    is_older = call.groups > 1 or has_odd_channels(call) or transposes or len(call.strides) > _IMAGE_AXES
+    is_older = call.groups > 1 or has_odd_channels(call) or transposes
     kind = KernelKind.OLDER_CONVOLUTION if is_older else KernelKind.CONVOLUTION
     return Work(kind, dtype, overhead, blocks=_blocks(prod(call.output), inputs * taps))
 

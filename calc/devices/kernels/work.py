@@ -27,7 +27,7 @@ class KernelKind(StrEnum):
     GEMM = "product"
     UNALIGNED_GEMM = "unaligned product"  # its rows don't start on 16 bytes, so it can't load whole vectors
     CONVOLUTION = "convolution"
-    # Groups, odd channels, volumes and TF32 operands that need transposing take kernels with Ampere's instructions.
+    # Groups, odd channels and TF32 operands that need transposing take kernels with Ampere's instructions.
     OLDER_CONVOLUTION = "older convolution"
     DIRECT_CONVOLUTION = "direct convolution"  # of a shape that tensor cores are no use for
     DEPTHWISE = "depthwise"  # PyTorch's own
@@ -62,4 +62,5 @@ class Work(NamedTuple):
 ELEMENTWISE, STRIDED, TRANSFER = map(Work, (KernelKind.ELEMENTWISE, KernelKind.STRIDED, KernelKind.TRANSFER))
 REDUCTION, POOLING = map(Work, (KernelKind.REDUCTION, KernelKind.POOLING))
 IN_VECTORS = Work(KernelKind.STRIDED, overhead=0.4)  # one address serves several elements
+TRANSPOSING = Work(KernelKind.STRIDED, overhead=1.7)  # neighbouring threads read from far apart
 FOREACH = Work(KernelKind.FOREACH, launches=0.5)

@@ -12,7 +12,7 @@ from typing import final
 from calc.core.dtypes import DType, Shape
 from calc.devices.kernels import shapes
 from calc.devices.kernels.reduction import reduction_scratch
-from calc.devices.kernels.work import ELEMENTWISE, IN_VECTORS, REDUCTION, STRIDED, Work
+from calc.devices.kernels.work import ELEMENTWISE, IN_VECTORS, REDUCTION, STRIDED, TRANSPOSING, Work
 from calc.runtimes.pytorch import strides as layout
 from calc.runtimes.pytorch.process import Process
 from calc.traces.events import Part
@@ -105,7 +105,8 @@ class Tensor:
         output = self.new_empty(shape, dtype, strides)
         if elements := prod(shape):
             read = min(elements * self.dtype.bits // 8, self.storage.size)
-            launch(STRIDED if self.shape else ELEMENTWISE, 2 * elements, read + output.storage.size, (output, self))
+            work = ELEMENTWISE if not self.shape else TRANSPOSING if _transposes(output, self) else STRIDED
+            launch(work, 2 * elements, read + output.storage.size, (output, self))
         return output
 
     def result_like(self, dtype: DType | None = None) -> "Tensor":
@@ -197,8 +198,18 @@ def elementwise_kernel(output: Tensor, *operands: Tensor) -> None:
     size = output.storage.size
     for each in operands:
         if each.storage.size != size or each.strides != output.strides or each.shape != output.shape:
-            return kernel(output, *operands)
+            transposes = any(_transposes(output, operand) for operand in operands)
+            return kernel(output, *operands, work=TRANSPOSING if transposes else STRIDED)
     return launch(ELEMENTWISE, 0, size * (1 + len(operands)), (output, *operands))
+
+
+def _transposes(output: Tensor, x: Tensor) -> bool:
+    """Whether the axis along which `output` is packed is one that `x` has gaps in."""
+    if output.shape != x.shape:
+        return output.strides[-1:] == (1,) and x.strides[-1:] > (1,) and output.elements == x.elements
+    return any(
+        own == 1 < other and extent > 1 for own, other, extent in zip(output.strides, x.strides, x.shape, strict=False)
+    )
 
 
 def kernel(first: Tensor, *others: Tensor | None, work: Work = STRIDED, flops: float | None = None) -> None:
