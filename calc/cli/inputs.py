@@ -75,7 +75,7 @@ def reading_from(typed: str) -> Reading:
 
 def pasted_from(file: str | None) -> bytes:
     """The end of a file or of standard input."""
-    most = 4 * LONGEST  # an even number, which keeps UTF-16 in step
+    most = 2 * LONGEST  # an even number, which keeps UTF-16 in step
     if file in (None, "-"):
         if sys.stdin is None:
             raise Error("There is no standard input. Give the file that holds the error message.")

@@ -2,6 +2,7 @@
 
 import pytest
 
+import calc
 from calc.advice import explain
 from calc.advice.diagnosis.failure import ONLY_INFER
 from tests.advice import messages
@@ -52,13 +53,14 @@ def pytorch(requested, free, allocated, idle, others=0.0, outside=0.5):
     ("figures", "causes"),
     [
         ((2, 1, 70, 0.5), ("too large",)),
-        ((2, 1, 72, 3), ("fragmentation", "too large")),
+        ((2, 1, 72, 3), ("too large", "fragmentation")),  # the next request would fail
         ((2, 1, 70, 7), ("fragmentation",)),
         ((2, 1, 50, 25), ("fragmentation",)),
-        ((2, 1, 72, 0.1, 3), ("another process", "too large")),
+        ((2, 1, 72, 0.1, 3), ("too large", "another process")),
+        ((20, 1, 56, 0.1, 20), ("another process", "too large")),
         ((2, 1, 40, 12, 25), ("another process", "fragmentation")),
         ((2, 1, 30, 9, 12, 25), ("another library", "another process", "fragmentation")),
-        ((6, 1, 68, 4, 3), ("fragmentation", "another process", "too large")),  # only together
+        ((6, 1, 68, 4, 3), ("too large", "fragmentation", "another process")),  # only together
         ((30, 1, 55, 10, 10), ("too large",)),  # large, but to no avail
         ((0.02, 0.02, 22, 0), ("too large",)),  # the driver keeps a full card's last few MiB
     ],
@@ -167,3 +169,33 @@ def test_a_kill_in_any_wording_is_the_hosts_memory(text):
 )
 def test_other_text_is_no_failure(text):
     assert explain(text).cause == "unknown"
+
+
+@pytest.mark.parametrize("line", ["step ok\n", "ERROR the engine is dead\n"])
+def test_an_error_is_found_before_megabytes_of_log(line):
+    message = pytorch(2, 1, 70, 0.5)
+    assert explain(message + "\n" + line * (3_000_000 // len(line))).figures == explain(message).figures
+
+
+def test_a_cap_is_seen_through_the_rounding_of_its_figures():
+    message = (
+        "CUDA out of memory. Tried to allocate 4.00 MiB. GPU 0 has a total capacity of 23.55 GiB of which 11.20 GiB is "
+        "free. 11.78 GiB allowed; Of the allocated memory 11.74 GiB is allocated by PyTorch, and 20.00 MiB is reserved "
+        "by PyTorch but unallocated."
+    )
+    assert explain(message).cause == "capped"
+
+
+@pytest.mark.parametrize(("back_end", "tool"), [("CUDA", "nvidia-smi"), ("HIP", "amd-smi"), ("XPU", "xpu-smi")])
+def test_the_advice_names_the_tools_of_the_cards_maker(back_end, tool):
+    advice = " ".join(explain(pytorch(2, 1, 40, 1, 35).replace("CUDA out of", f"{back_end} out of")).advice)
+    assert [each for each in ("nvidia-smi", "amd-smi", "xpu-smi") if each in advice] == [tool]
+
+
+def test_a_server_is_never_told_to_take_more_of_a_card_that_another_process_holds():
+    message = (
+        "Free memory on device (9.0/23.55 GiB) on startup is less than desired GPU memory utilization (0.9, 21.2 GiB)"
+    )
+    diagnosis = explain(message, calc.load("qwen3_8b"), calc.Scenario(loop="vllm", gpu="rtx-4090"))
+    assert diagnosis.advice == explain(message).advice
+    assert "Beside what else holds the card, it does not fit." in [note.text for note in diagnosis.notes]

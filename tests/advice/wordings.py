@@ -22,6 +22,17 @@ WORDINGS = [
      "(0.9, 3.6 GiB).", "vllm", "gpu memory", gib(3.6)),
     ("RuntimeError: CUDA out of memory occurred when warming up sampler with 256 dummy requests.",
      "vllm", "too large", None),
+    ("ValueError: max_num_seqs (512) exceeds available Mamba cache blocks (97).", "vllm", "kv cache", None),
+    ("RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.", "sglang", "kv cache", None),
+    ("ValueError: The memory capacity is unbalanced. Some GPUs may be occupied by other processes.",
+     "sglang", "another process", None),
+    ('File "/lib/sglang/srt/models/llama.py"\nFile "/lib/vllm/model_executor/layers/linear.py"\n'
+     "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 224.00 MiB.", "sglang", "gpu memory", 224 * MIB),
+    ("RuntimeError: Not enough memory to handle 4096 prefill tokens. You need to decrease `--max-batch-prefill-tokens`",
+     "tgi", "too large", None),
+    ("ValueError: Some modules are dispatched on the CPU or the disk. Make sure you have enough GPU RAM",
+     "pytorch", "too large", None),
+    ("Error: memory layout cannot be allocated with num_gpu = 99", "ollama", "too large", None),
     ('File "/lib/vllm/model_executor/layers/linear.py"\nFile "/lib/torch/utils/_device.py"\n'
      "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 448.00 MiB.", "vllm", "gpu memory", 448 * MIB),
 

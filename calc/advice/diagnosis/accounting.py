@@ -17,7 +17,7 @@ from calc.scenario import MOST_BYTES, Scenario
 
 _UNEXPLAINED = 1.3  # times the estimate: beyond its error on real cards
 # Their figures count a cache or a workspace that is sized to the card, or the whole card, and not the model's tensors.
-_NOT_COMPARABLE = ("vllm", "llama.cpp", "ollama", "tensorrt", "ctranslate2", "paddle")
+_NOT_COMPARABLE = ("vllm", "sglang", "tgi", "llama.cpp", "ollama", "tensorrt", "ctranslate2", "paddle")
 _LEAKS = (
     "Check the real shapes: a whole data set may be going in as one batch, or padded to its longest sample.",
     "Look for tensors kept from step to step: add up loss.item(), not loss, and store output.detach().cpu().",

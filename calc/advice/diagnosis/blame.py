@@ -11,6 +11,7 @@ LARGEST_CONTEXT = 1400 * MIB  # reported contexts reach 1,343 MiB where CUDA loa
 
 _USUAL_CONTEXT = 500 * MIB
 _ROUNDING = 16 * MIB  # the figures are printed to a hundredth of a GiB
+_SEGMENT = 20 * MIB  # what the allocator asks the driver for, to serve a request of under 10 MiB
 _NEVER_FREE = 32 * MIB  # the driver refuses the last few MiB of a full card
 _THIN = 0.05  # of the card. To free less may only put the failure off, since the job had yet to reach its peak
 
@@ -61,17 +62,24 @@ def blame(report: Report, position: int) -> Failure:
         return replace(failure, cause="gpu memory", headline=headline, follows=ON_GPU)
 
     under_cap = (report.allowed or capacity) - (report.held or 0)
-    capped = report.allowed is not None and under_cap < requested <= free
+    capped = report.allowed is not None and under_cap - _SEGMENT - _ROUNDING < requested <= free
     if not capped and requested + _NEVER_FREE <= free:
         headline = f"The driver refused {format_bytes(requested)} although {format_bytes(free)} was free."
         return replace(failure, cause="driver", headline=headline)
-    room = max(0, under_cap) if capped else free if free < requested else max(0, free - _NEVER_FREE)
+    if capped:
+        room = max(0, min(under_cap, requested - MIB))
+    else:
+        room = free if free < requested else max(0, free - _NEVER_FREE)
     holders = [_cap(report, free - room), *_idle(figures)] if capped else [*_idle(figures), *_rivals(report, figures)]
     blamed = _enough(holders, requested - room) if need(figures) <= capacity else []
     if not blamed:
-        needed = f"{format_bytes(need(figures))} of a {format_bytes(capacity)} card"
-        return replace(failure, headline=f"The job is too large: its tensors alone needed at least {needed}.")
+        return replace(failure, headline=_too_large(figures))
     return _laid_on(blamed, failure, requested - room, capacity)
+
+
+def _too_large(figures: Mapping[str, int]) -> str:
+    needed = f"{format_bytes(need(figures))} of a {format_bytes(figures['capacity'])} card"
+    return f"The job is too large: its tensors alone needed at least {needed}."
 
 
 def _enough(holders: list[_Holder], shortfall: int) -> list[_Holder]:
@@ -88,10 +96,14 @@ def _laid_on(blamed: list[_Holder], failure: Failure, shortfall: int, capacity: 
     which = "that" if len(blamed) == 1 else "any one of these" if blamed[0].relief >= shortfall else "these together"
     guess = any(holder.guess for holder in blamed)
     notes = [Note(f"The request was {format_bytes(shortfall)} short, and {which} would have covered it.", guess)]
-    if sum(holder.relief for holder in blamed) - shortfall < _THIN * capacity:
-        notes.append(Note("That leaves little to spare, so the job may still have to shrink."))
-        causes.append("too large")
     headline = " ".join(holder.sentence for holder in blamed)
+    if sum(holder.relief for holder in blamed) - shortfall < _THIN * capacity:
+        if any(holder.relief >= _THIN * capacity and holder.cause != "fragmentation" for holder in blamed):
+            notes.append(Note("That leaves little to spare, so the job may still have to shrink."))
+            causes.append("too large")
+        else:
+            notes = [Note(f"{headline} Freeing that would let this request through, but leave little for the next.")]
+            headline, causes = _too_large(failure.figures), ["too large", *causes]
     return replace(failure, cause=causes[0], also=tuple(causes[1:]), headline=headline, notes=(*notes, *failure.notes))
 
 

@@ -6,9 +6,11 @@ from calc.advice.diagnosis.accounting import checked_against
 from calc.advice.diagnosis.failure import ON_GPU, Diagnosis, Failure
 from calc.advice.diagnosis.fixes import CHECK_SHAPES, LOOK, fixes
 from calc.advice.diagnosis.log import Log
+from calc.advice.diagnosis.pasted import as_text, from_the_end
 from calc.advice.diagnosis.programs import is_training, program_of
 from calc.advice.diagnosis.readers import failures_in
 from calc.advice.diagnosis.selection import decisive
+from calc.advice.diagnosis.vendors import in_vendors_words
 from calc.advice.estimator import Beside
 from calc.core.notes import Note
 from calc.core.units import TIB, format_bytes
@@ -23,8 +25,7 @@ def explain(
     pasted: str | bytes, model: Model | None = None, scenario: Scenario | None = None, beside: Beside = ()
 ) -> Diagnosis:
     """Diagnose a log, and check it against the model and those `beside` it in the process. Any text gets an answer."""
-    log = Log(pasted)
-    failure = _judged_by_size(decisive(failures_in(log), log) or _NOTHING_FOUND)
+    log, failure = _last_failure(pasted)
     program = program_of(failure, log)
     training = is_training(failure, program, log)
     if training is None and model is not None:
@@ -37,14 +38,26 @@ def explain(
         failure.cause,
         failure.headline,
         failure.figures,
-        failure.notes,
-        tuple(dict.fromkeys(advice)),
+        tuple(replace(note, text=in_vendors_words(note.text, log, failure.position)) for note in failure.notes),
+        tuple(in_vendors_words(line, log, failure.position) for line in dict.fromkeys(advice)),
         causes=causes,
         program=program,
     )
     if model is None:
         return diagnosis
     return checked_against(diagnosis, model, scenario or Scenario(), beside, failure.context)
+
+
+def _last_failure(pasted: str | bytes) -> tuple[Log, Failure]:
+    """Most logs end with their failure, so the rest is read only where the end has none."""
+    best = Log(""), _NOTHING_FOUND
+    for log in map(Log, from_the_end(as_text(pasted))):
+        failure = decisive(failures_in(log), log)
+        if failure and failure.cause != "warning":
+            return log, _judged_by_size(failure)
+        if failure and best[1] is _NOTHING_FOUND:
+            best = log, _judged_by_size(failure)
+    return best
 
 
 def _judged_by_size(failure: Failure) -> Failure:

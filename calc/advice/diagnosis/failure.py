@@ -12,13 +12,15 @@ Cause = Literal[
 ]  # fmt: skip
 ProgramName = Literal[
     "pytorch", "mps", "tensorflow", "jax", "xla", "onnxruntime", "tensorrt", "paddle", "vllm", "llama.cpp", "ollama",
-    "ctranslate2",
+    "ctranslate2", "sglang", "tgi",
 ]  # fmt: skip
 
 ON_GPU: tuple[Cause, ...] = (
     "too large", "fragmentation", "another process", "another library", "capped", "driver", "kv cache", "gpu memory",
 )  # fmt: skip
-ONLY_INFER: tuple[ProgramName, ...] = ("onnxruntime", "tensorrt", "vllm", "llama.cpp", "ollama", "ctranslate2")
+ONLY_INFER: tuple[ProgramName, ...] = (
+    "onnxruntime", "tensorrt", "vllm", "sglang", "tgi", "llama.cpp", "ollama", "ctranslate2",
+)  # fmt: skip
 
 FIGURE_NAMES = {
     "requested": "The request that failed",

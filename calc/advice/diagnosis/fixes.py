@@ -56,6 +56,15 @@ _VLLM_RUN = (
     "Lower max_num_seqs, max_num_batched_tokens or max_model_len, or skip CUDA graphs with --enforce-eager.",
     "If the weights don't fit, use a quantised model, or more GPUs with --tensor-parallel-size.",
 )
+_SGLANG_RUN = (
+    "If the weights had loaded, lower --mem-fraction-static: the KV cache takes whatever that share has spare.",
+    "Lower --chunked-prefill-size, --max-running-requests or --cuda-graph-max-bs.",
+    "If the weights don't fit, use a quantised model, or more GPUs with --tp-size.",
+)
+_TGI = (
+    "Lower --max-batch-prefill-tokens, and --max-input-tokens and --max-total-tokens with it.",
+    "If the weights don't fit, use --quantize, or more GPUs with --num-shard.",
+)
 _LLAMA_CPP = (
     "Shorten the context (-c), or quantise the KV cache (-ctk q8_0 -ctv q8_0, with flash attention).",
     "Put fewer layers on the GPU (-ngl), lower the micro-batch (-ub), or use a smaller quantisation.",
@@ -70,6 +79,8 @@ _SHRINK_IN: dict[
     ProgramName | None, Advice
 ] = {  # all the advice for a program that only infers, and the rest for others
     "vllm": _VLLM_RUN,
+    "sglang": _SGLANG_RUN,
+    "tgi": _TGI,
     "llama.cpp": _LLAMA_CPP,
     "ollama": _OLLAMA,
     "ctranslate2": (
@@ -94,9 +105,13 @@ _SHRINK_IN: dict[
         "PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 lifts the limit, but the Mac may then swap or freeze.",
     ),
 }
+_SHARES: dict[ProgramName | None, str] = {  # these servers fill a share of the card, whatever the load
+    "vllm": "gpu_memory_utilization (--gpu-memory-utilization)",
+    "sglang": "--mem-fraction-static",
+    "tgi": "--cuda-memory-fraction",
+}
 _OWN: Mapping[tuple[ProgramName | None, Cause], Advice] = {
     ("vllm", "kv cache"): _VLLM_CACHE,
-    ("vllm", "fragmentation"): (_EXPANDABLE,),
     ("vllm", "host memory"): ("Lower --swap-space and --cpu-offload-gb, which take host memory.", _MORE_HOST_MEMORY),
     ("vllm", "shared memory"): _GENERAL["shared memory"][:1],
     ("llama.cpp", "host memory"): ("Shorten the context (-c), or use a smaller quantisation.", _MORE_HOST_MEMORY),
@@ -114,6 +129,13 @@ def fixes(cause: Cause, program: ProgramName | None, training: bool | None) -> A
         return own
     if cause == "host memory" and program in ONLY_INFER:
         return "Use a smaller model, or smaller inputs.", _MORE_HOST_MEMORY
+    if share := _SHARES.get(program):
+        if cause == "another process":
+            return *_GENERAL[cause], f"Or leave it room: lower {share}."
+        if cause == "fragmentation":
+            return _EXPANDABLE, f"Lower {share}, which leaves the activations more room."
+        if cause == "another library":  # its own CUDA graphs and NCCL
+            return _SHRINK_IN[program]
     if cause in _GENERAL:
         return _GENERAL[cause]
     general = () if program in ONLY_INFER else _SHRINK[training]

@@ -5,7 +5,7 @@ import string
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from calc.advice.diagnosis.pasted import as_text, plain, unspaced
+from calc.advice.diagnosis.pasted import plain, unspaced
 
 Match = re.Match[str]
 
@@ -21,8 +21,7 @@ class Log:
     its unit, and `{#name}` for a whole number: `size(match, "name")` reads either.
     """
 
-    def __init__(self, pasted: str | bytes) -> None:
-        raw = as_text(pasted)
+    def __init__(self, raw: str) -> None:
         self._with_prefixes = "".join(raw.lower().split())
         self._spaced = plain(raw)
         self._cased = unspaced(self._spaced)

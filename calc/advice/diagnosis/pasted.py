@@ -2,9 +2,12 @@
 
 import json
 import re
+from collections.abc import Iterator
 
-LONGEST = 2_000_000  # characters. A log ends with its failure, so it is the start that is dropped
+LONGEST = 50_000_000  # characters. Of a longer log it is the start that is dropped
 
+_STRETCH, _OVERLAP = 1_000_000, 20_000  # the overlap holds a whole traceback
+_SIGNS = ("memory", "alloc", "oom", "kill", "error", "fail", "space", "137", "cache")  # every failure has one
 _WIDEST_TERMINAL = 250
 _ESCAPE = r"(?:\x1b|␛|\ufffd|\^\[|ESC|#033|\\{1,4}(?:x1b|u001b|033|e))"
 _COLOUR = re.compile(rf"{_ESCAPE}\[[0-9;?]{{0,40}}[A-Za-z]|\[[0-9;]{{1,40}}m", re.IGNORECASE)
@@ -33,6 +36,15 @@ def as_text(pasted: str | bytes) -> str:
         data = pasted.lstrip(b"\0")  # a log that was truncated while open starts with a hole
         pasted = data.decode(json.detect_encoding(data), errors="replace")
     return pasted[-LONGEST:]
+
+
+def from_the_end(text: str) -> Iterator[str]:
+    """Stretches that overlap, the last one first. Of the others, those that are plainly quiet are passed over."""
+    for end in range(len(text), 0, -_STRETCH):
+        stretch = text[max(0, end - _STRETCH - _OVERLAP) : end + _OVERLAP]
+        lowered = stretch.lower()
+        if end == len(text) or any(sign in lowered for sign in _SIGNS):
+            yield stretch
 
 
 def plain(text: str) -> str:

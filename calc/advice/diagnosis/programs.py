@@ -12,6 +12,8 @@ Key = TypeVar("Key")
 _MARKS: dict[ProgramName, str] = {
     "vllm": r"vllm[/.]?(?:v1|worker|engine|model_executor|executor|entrypoints|attention|compilation)"
     r"|gpu_memory_utilization|enginecore|engine core init|vllmworker",
+    "sglang": r"sglang[/.]?(?:srt|launch_server)|mem[-_]fraction[-_]static",
+    "tgi": r"text_generation_(?:server|launcher|router)|max[-_]batch[-_]prefill[-_]tokens",
     "ollama": r"ollama|llama runner",
     "llama.cpp": r"ggml[_-]|llama_(?:model|context|init|kv|new|cpp[/.])",
     "ctranslate2": r"faster_whisper/?[a-z_]{1,30}\.py|ctranslate2[/.:]|cu(?:blas|dnn) failed with status",
@@ -30,9 +32,10 @@ _BUILT_ON: dict[ProgramName | None, tuple[ProgramName, ...]] = {
     "xla": ("jax", "tensorflow"),
     "llama.cpp": ("llama.cpp", "ollama"),
 }
+_ON_PYTORCH: tuple[ProgramName, ...] = ("sglang", "tgi", "vllm")  # vLLM is last: the others borrow its layers
 _MODES = {
     True: r"\.backward\(|run_backward|optimizer\.step|torch/?optim|training_step|train_step|train_function",
-    False: r"generation/?utils\.py|\.generate\(|diffusers/?pipelines|comfy|sglang|text_generation_server"
+    False: r"generation/?utils\.py|\.generate\(|diffusers/?pipelines|comfy"
     r"|\.transcribe\(|\.predict\(|prediction_step|evaluation_loop|validation_step|predict_function",
 }
 
@@ -42,8 +45,9 @@ def program_of(failure: Failure, log: Log) -> ProgramName | None:
     found = _nearest(marks, log, failure.position) or failure.program
     if found in ("llama.cpp", None) and log.mentions(_MARKS["ollama"]):
         return "ollama"
-    if found in ("pytorch", None) and log.mentions(_MARKS["vllm"]) and not _nearest(_MODES, log, failure.position):
-        return "vllm"  # PyTorch's frames are the innermost, so they are always the nearest
+    if found in ("pytorch", "vllm", None) and not _nearest(_MODES, log, failure.position):
+        # PyTorch's frames are the innermost, so they are always the nearest.
+        found = next((server for server in _ON_PYTORCH if log.mentions(_MARKS[server])), found)
     return found or next((program for program, mark in marks.items() if log.mentions(mark)), None)
 
 

@@ -5,6 +5,7 @@ from calc.advice.diagnosis.log import Log
 from calc.advice.diagnosis.readers import (
     cuda,
     host,
+    launchers,
     llama_cpp,
     lookalikes,
     mps,
@@ -16,7 +17,7 @@ from calc.advice.diagnosis.readers import (
     xla,
 )
 
-_READERS = (cuda, host, llama_cpp, lookalikes, mps, onnxruntime, paddle, pytorch, tensorrt, vllm, xla)
+_READERS = (cuda, host, launchers, llama_cpp, lookalikes, mps, onnxruntime, paddle, pytorch, tensorrt, vllm, xla)
 
 
 def failures_in(log: Log) -> list[Failure]:

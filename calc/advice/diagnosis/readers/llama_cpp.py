@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from calc.advice.diagnosis.failure import Failure, known
+from calc.advice.diagnosis.failure import ON_GPU, Failure, known
 from calc.advice.diagnosis.log import Log, Match, size
 from calc.advice.diagnosis.readers.common import on_gpu, on_host, warning
 from calc.core.notes import Note
@@ -48,6 +48,10 @@ def read(log: Log) -> Iterator[Failure]:
         figures = known(requested=size(match), free=size(match, "free"))
         headline = "The part of the model that doesn't fit on a GPU needs more of the computer's memory than is free."
         yield Failure(match.start(), "host memory", headline, "ollama", figures)
+    for match in log.find(r"memory layout cannot be allocated (?:with num_gpu={#layers})?"):
+        layers = f"the {match['layers']} layers that num_gpu puts there" if match["layers"] else "the model"
+        headline = f"Ollama found no room on the GPU for {layers}."
+        yield Failure(match.start(), "too large", headline, "ollama", follows=ON_GPU)
     for match in log.find(r"failed to allocate (?:{size} of)? pinned memory"):
         yield warning(match.start(), "llama.cpp", "llama.cpp used ordinary host memory, which is slower", size(match))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from calc.advice.diagnosis.blame import LARGEST_CONTEXT
 from calc.advice.diagnosis.failure import ON_GPU, Failure, known
-from calc.advice.diagnosis.fixes import LOOK, Advice
+from calc.advice.diagnosis.fixes import LOOK, Advice, fixes
 from calc.advice.diagnosis.log import Log, Match, size
 from calc.core.notes import Note
 from calc.core.units import GIB, format_bytes
@@ -44,6 +44,13 @@ def read(log: Log) -> Iterator[Failure]:
             "Lower max_model_len, max_num_batched_tokens or max_num_seqs, which size its trial run.",
             "Use a quantised or smaller model, or more GPUs with --tensor-parallel-size.",
         )
+        yield Failure(match.start(), "kv cache", headline, "vllm", advice=advice)
+    for match in log.find(r"max_num_seqs \({#asked}\) exceeds available mamba cache blocks \({#most}\)"):
+        asked, most = int(match["asked"]), int(match["most"])
+        headline = (
+            f"vLLM's cache is too small: it holds the states of {most:,} requests, and {asked:,} may run at once."
+        )
+        advice = (f"Lower max_num_seqs (--max-num-seqs) to {most} or less.", *fixes("kv cache", "vllm", False)[1:])
         yield Failure(match.start(), "kv cache", headline, "vllm", advice=advice)
     for match in log.find(_AT_START):
         yield _too_little_free(match)
