@@ -1,10 +1,11 @@
 """What each command does. Each returns its exit code."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from calc import advice, tables
-from calc.advice.reports import layout
-from calc.advice.reports.layout import Block, Bullets, Heading, Paragraph
+from calc.advice.reports import brief, layout
+from calc.advice.reports.layout import Block, Bullets, Paragraph
 from calc.advice.reports.markdown import markdown
 from calc.advice.searches.cards import by_size
 from calc.cli import inputs
@@ -20,27 +21,29 @@ from calc.network.model import Model
 from calc.scenario import Scenario
 from calc.sources.recordings.model import RecordedModel
 
+_LINES = {"estimate": 20, "plan": 40}  # of a short answer, at 80 columns
 _TABLES = {"weights": tables.weight_table, "activations": tables.activation_table}
 
 
-def form(**asked: bool) -> str:
+def form(verbose: bool = False, **asked: bool) -> str:
     chosen = [name for name, given in asked.items() if given]
     if len(chosen) > 1:
         raise Error(f"--{chosen[0]} and --{chosen[1]} each take the whole output. Leave one of them out.")
-    return chosen[0] if chosen else "text"
+    return chosen[0] if chosen else "verbose" if verbose else "text"
 
 
 def estimate(
     names: Sequence[str], settings: Settings, samples: str | None, price: str | None, form: str, strict: bool
 ) -> int:
     request, result = _estimated(names, settings)
+    check_gate(request.scenario, strict)
     fields, extra = _estimate_document(result), list[Block]()
     if isinstance(request.model, RecordedModel) and form != "markdown" and samples is None and price is None:
         return of_a_recording(request, None, form, strict, result)
     if samples is not None:
         data = advice.dataset_memory(request.model, request.scenario, samples)
         fields["dataset"] = document(data)
-        extra = [Heading("The data set"), Paragraph(data.sentence), Bullets(data.notes)]
+        extra = [Paragraph(data.sentence), Bullets(data.notes if form != "text" else ())]
     if samples is not None or price is not None:
         epoch = advice.epoch(result, samples, price)
         fields["epoch"] = document(epoch)
@@ -48,11 +51,45 @@ def estimate(
             extra += [Paragraph(epoch.sentence if epoch else advice.time_sentence(result))]
     if form == "markdown":
         write(f"{advice.report(names, result, beside=request.beside)}\n{markdown(extra)}".rstrip().encode() + b"\n")
+    elif form == "json":
+        write_json(fields)
     else:
-        hint = [Paragraph("For what to change, run the same command with 'plan' in place of 'estimate'.", "aside")]
-        blocks = [*layout.of_verdict(names, result), *layout.of_estimate(result), *extra]
-        _show(form, fields, blocks + hint * (result.fits is False))
+        opening = chain([brief.verdict(result)], _next_steps(request, result))
+        if form == "verbose":
+            draw(chain(opening, [*layout.of_verdict(names, result)][1:], layout.of_estimate(result), extra))
+        else:
+            hint = "--verbose gives the details, and 'vramplan plan' every remedy."
+            if result.verdict is None:
+                hint = "--gpu gives a verdict and the largest batch, and --verbose the details."
+            job = brief.of_job(names, result)
+            _draw_briefly(chain(opening, extra, job, brief.assumptions(result)), _LINES["estimate"], hint)
     return _exit_code(result, strict)
+
+
+def check_gate(scenario: Scenario, strict: bool) -> None:
+    if strict and not (scenario.gpu or scenario.budget):
+        raise Error("--strict has nothing to check against. Give a card with --gpu, or a --budget.")
+
+
+def _next_steps(request: inputs.Request, result: Estimate) -> Iterator[Block]:
+    """A generator, so that the verdict is on the screen while these are searched for."""
+    if result.verdict is None:
+        return
+    model, scenario, beside = request.model, request.scenario, request.beside
+    with progress_bar("Searching") as progress:
+        has_batch = "batch" in advice.adjustable_sizes(model, scenario)
+        batch = advice.limit(model, scenario, "batch", beside) if has_batch else None
+        remedies = None if result.verdict == Verdict.FITS else advice.remedies(model, scenario, beside, progress)
+    yield from brief.next_steps(result, batch, remedies)
+
+
+def _draw_briefly(blocks: Iterable[Block], lines: int, hint: str) -> None:
+    left_out = draw(blocks, lines - 2)
+    guesses = sum(note.guess for block in left_out if isinstance(block, Bullets) for note in block.notes)
+    if guesses:
+        hint = f"--verbose gives the details, with {guesses} more {'guess' if guesses == 1 else 'guesses'}."
+    write("\n")
+    draw([Paragraph(hint, "aside")])
 
 
 def of_a_recording(
@@ -73,10 +110,13 @@ def of_a_recording(
 def plan(names: Sequence[str], settings: Settings, quick: bool, form: str, strict: bool) -> int:
     with progress_bar("Planning") as progress:
         request = inputs.request_from(names, settings)
-        every_card = form != "text" or not request.scenario.gpu
-        found = advice.plan(request.model, request.scenario, request.beside, progress, not quick, every_card)
+        check_gate(request.scenario, strict)
+        found = advice.plan(request.model, request.scenario, request.beside, progress, not quick, form != "text")
     if form == "markdown":
         write(advice.report(names, found.estimate, found, request.beside).encode())
+    elif form == "text":
+        hint = "--verbose gives every remedy's code, and every card."
+        _draw_briefly(brief.of_plan(names, found), _LINES["plan"], hint)
     else:
         guesses = [note for note in found.estimate.notes if note.guess]
         guesses += [Note(f"Limits and remedies change only {names[0]}.")] * (len(names) > 1)
@@ -134,7 +174,8 @@ def fits(gpu: str | None, budget: str | None, occupied: str | None, form: str) -
 
 
 def sweep(name: str, settings: Settings, setting: str, words: Sequence[str], form: str) -> int:
-    request, field = inputs.request_from([name], settings), inputs.field_from(setting)
+    field = inputs.field_from(setting)
+    request = inputs.request_from([name], settings, swept=field)
     with progress_bar("Sweeping") as progress:
         found = advice.sweep(
             request.model, request.scenario, field, inputs.values_from(field, words), progress=progress

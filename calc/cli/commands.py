@@ -28,6 +28,7 @@ _MODELS = typer.Argument(metavar="MODEL", help=f"{_MODEL_HELP} Several share one
 Json = Annotated[bool, typer.Option("--json", metavar="", help="Print JSON, with sizes in bytes.")]
 Markdown = Annotated[bool, typer.Option("--markdown", metavar="", help="Print a report in Markdown.")]
 Strict = Annotated[bool, typer.Option("--strict", metavar="", help="Exit 1 for a tight fit too.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", metavar="", help="Print every figure and note.")]
 Gpu = Annotated[str | None, typer.Option(metavar="CARD", help=SETTINGS["gpu"].help)]
 Budget = Annotated[str | None, typer.Option(metavar="SIZE", help=SETTINGS["budget"].help)]
 Occupied = Annotated[str | None, typer.Option(metavar="SIZE", help=SETTINGS["occupied"].help)]
@@ -63,11 +64,13 @@ def estimate(
     as_json: Json = False,
     markdown: Markdown = False,
     strict: Strict = False,
+    verbose: Verbose = False,
 ) -> int:
-    """How much memory a job needs, and whether it fits. Exits 1 if it does not."""
+    """Whether a job fits, the batch to use, and the best remedy. Exits 1 if it does not fit."""
     from calc.cli import answers
 
-    return answers.estimate(models, settings, samples, price, answers.form(json=as_json, markdown=markdown), strict)
+    form = answers.form(json=as_json, markdown=markdown, verbose=verbose)
+    return answers.estimate(models, settings, samples, price, form, strict)
 
 
 @app.command()
@@ -75,15 +78,16 @@ def estimate(
 def plan(
     models: Annotated[list[str], _MODELS],
     settings: Settings,
-    quick: Annotated[bool, typer.Option("--quick", metavar="", help="Skip the largest batch on each card.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", metavar="", help="Skip each card's largest batch.")] = False,
     as_json: Json = False,
     markdown: Markdown = False,
     strict: Strict = False,
+    verbose: Verbose = False,
 ) -> int:
-    """What to change: every card, the largest sizes that fit, and ranked remedies."""
+    """What to change: ranked remedies, the largest sizes that fit, and other cards."""
     from calc.cli import answers
 
-    return answers.plan(models, settings, quick, answers.form(json=as_json, markdown=markdown), strict)
+    return answers.plan(models, settings, quick, answers.form(json=as_json, markdown=markdown, verbose=verbose), strict)
 
 
 @app.command()

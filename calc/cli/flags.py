@@ -12,6 +12,8 @@ from calc.scenario.kinds import Shapes, Switch
 
 Settings = Mapping[str, Any]  # the flags that were given, as typed, by field; and those of --for under "each"
 
+_COMMON = {name for name, each in SETTINGS.items() if each.group is Group.JOB}  # first in --help
+
 
 def with_scenario_flags(function: Callable[..., int]) -> Callable[..., int]:
     """Put the flags in place of a command's `settings` parameter."""
@@ -23,7 +25,10 @@ def with_scenario_flags(function: Callable[..., int]) -> Callable[..., int]:
         return function(**given, settings={name: value for name, value in typed.items() if value is not None})
 
     own = [each for each in inspect.signature(function).parameters.values() if each.name != "settings"]
-    parameters = [*(each.replace(kind=each.KEYWORD_ONLY) for each in own), *flags]
+    common = [flag for flag in flags if flag.name in _COMMON]
+    common.sort(key=lambda flag: SETTINGS[flag.name].stage != "card")
+    rest = [flag for flag in flags if flag.name not in _COMMON]
+    parameters = [*common, *(each.replace(kind=each.KEYWORD_ONLY) for each in own), *rest]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {each.name: each.annotation for each in parameters}
     return command
@@ -49,10 +54,11 @@ def _flag(setting: Setting) -> inspect.Parameter:
         help += f" Choices: {', '.join(setting.choices)}."
     if default := setting.unset or setting.default:
         help += f" Default: {default}."
-    return _parameter(setting.name, takes, flag, setting.kind.metavar, help, setting.group.value)
+    panel = None if setting.name in _COMMON else setting.group.value
+    return _parameter(setting.name, takes, flag, setting.kind.metavar, help, panel)
 
 
-def _parameter(name: str, takes: Any, flag: str, metavar: str, help: str, panel: str) -> inspect.Parameter:
+def _parameter(name: str, takes: Any, flag: str, metavar: str, help: str, panel: str | None) -> inspect.Parameter:
     option = typer.Option(flag, metavar=metavar, help=help, rich_help_panel=panel, show_default=False)
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[takes | None, option]

@@ -18,6 +18,7 @@ from calc.core.thousands import ungroup_values
 from calc.network.model import Model
 from calc.scenario import SETTINGS, Scenario
 from calc.scenario.kinds import CardName, Count, ImageSize, LayerName, Memory, Text
+from calc.scenario.setting import OFF
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Request:
     beside: Beside
 
 
-def request_from(names: Sequence[str], settings: Settings) -> Request:
+def request_from(names: Sequence[str], settings: Settings, swept: str | None = None) -> Request:
     shared = {name: value for name, value in settings.items() if name != "each"}
     shared["shapes"] = dict(map(_shape, settings.get("shapes", ())))
     models = [graph.load(name) for name in names]
@@ -39,6 +40,10 @@ def request_from(names: Sequence[str], settings: Settings) -> Request:
     each = [{name: value for name, value in shared.items() if name in sizes or name not in owned} for sizes in controls]
     for text in settings.get("each", ()):
         _apply(text, each)
+    if not any("mode" in its for its in each):
+        for its in each:
+            if _means_training(its, swept):
+                its["mode"] = "train"
     first, *others = ((model, Scenario(**its)) for model, its in zip(models, each, strict=True))
     return Request(*first, others)
 
@@ -91,6 +96,16 @@ def pasted_from(file: str | None) -> bytes:
             return os.fsencode(file or "")  # the message itself, in place of a file's name
         reason = getattr(error, "strerror", None) or error
         raise Error(f"{file} can't be read: {reason}. Give a text file with the error, or pipe it in.") from None
+
+
+def _means_training(settings: Settings, swept: str | None) -> bool:
+    """Whoever gives a setting that only training has means training. One that is switched off asks for nothing."""
+    conditions = [SETTINGS[swept].when] if swept in SETTINGS else []
+    for name, typed in settings.items():
+        setting = SETTINGS[name]
+        if (value := setting.read(typed)) and value not in (setting.default, OFF):
+            conditions += [setting.when, setting.condition_for(value)]
+    return any("infer" not in condition.get("mode", ["infer"]) for condition in conditions)
 
 
 def _ungrouped(words: Sequence[str]) -> list[str]:

@@ -21,6 +21,7 @@ _HEAD_BYTES = 4096
 
 def run(command: Sequence[str], place: Settings, output: str | None, form: str, strict: bool) -> int:
     scenario = Scenario(**place)
+    answers.check_gate(scenario, strict)
     if output:
         _check(Path(output).expanduser())
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the scratch folder goes too

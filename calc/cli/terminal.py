@@ -5,6 +5,7 @@ import os
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from math import inf
 
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
@@ -17,23 +18,31 @@ from calc.engine.result import Verdict
 from calc.scenario import SETTINGS
 
 _GAP = "  "
-_WIDEST_PROSE = 100
+_USUAL_WIDTH, _WIDEST_PROSE = 80, 100
 _COLOURS: dict[str, str] = {Verdict.FITS: "green", Verdict.TIGHT: "yellow", Verdict.DOES_NOT_FIT: "red"}
-_TONES = {"strong": "bold", "aside": "dim"} | {verdict: f"bold {colour}" for verdict, colour in _COLOURS.items()}
+_TONES = {"strong": "bold", "sequel": "bold", "aside": "dim"} | {
+    verdict: f"bold {colour}" for verdict, colour in _COLOURS.items()
+}
 
 
-def draw(blocks: Iterable[Block]) -> None:
-    console = Console(highlight=False)
-    with console.capture() as captured:
-        previous = None
-        for block in filter(_has_content, blocks):
+def draw(blocks: Iterable[Block], most_lines: float = inf) -> list[Block]:
+    """Each is written as soon as it comes. Gives back those for which there was no room."""
+    console, previous, left_out = Console(highlight=False), None, []
+    room = most_lines * max(1, _USUAL_WIDTH / console.width)  # a narrow window gets no less of the answer
+    for block in filter(_has_content, blocks):
+        with console.capture() as captured:
             if previous and _apart(previous, block):
                 console.print()
             whole = isinstance(block, Grid | Code)  # left unbroken, so that it can be searched and copied
             console.print(_drawn(block, console), width=min(console.width, _WIDEST_PROSE), soft_wrap=whole)
-            previous = block
-    text = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
-    write(text.replace("×", "x") if console.options.ascii_only else text)
+        lines = captured.get().splitlines()
+        if previous and len(lines) > room:
+            left_out.append(block)
+            continue
+        text = "".join(f"{line.rstrip()}\n" for line in lines)
+        write(text.replace("×", "x") if console.options.ascii_only else text)
+        previous, room = block, room - len(lines)
+    return left_out
 
 
 def write_json(document: object) -> None:
@@ -59,7 +68,9 @@ def _has_content(block: Block) -> bool:
 def _apart(previous: Block, block: Block) -> bool:
     if isinstance(previous, Heading) or isinstance(block, Code):
         return False
-    return not (isinstance(previous, Paragraph) and isinstance(block, Paragraph) and block.tone == "aside")
+    if isinstance(block, Bullets):
+        return not isinstance(previous, Bullets)
+    return not (isinstance(previous, Paragraph) and isinstance(block, Paragraph) and block.tone in ("aside", "sequel"))
 
 
 def _drawn(block: Block, console: Console) -> RenderableType:

@@ -8,8 +8,8 @@ class Error(Exception):
     """Something is wrong with what the user gave. The message names the cause and the remedy."""
 
 
-def did_you_mean(typed: str, known: Iterable[str]) -> str:
+def did_you_mean(typed: str, known: Iterable[str], most: int = 1) -> str:
     """A sentence to end an error with, or nothing where no known name is close."""
     by_lower_case = {name.lower(): name for name in known}
-    close = get_close_matches(typed.lower(), by_lower_case, n=1)
-    return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
+    close = [by_lower_case[name] for name in get_close_matches(typed.lower(), by_lower_case, n=most)]
+    return f" Did you mean {' or '.join(filter(None, (', '.join(close[:-1]), close[-1])))}?" if close else ""

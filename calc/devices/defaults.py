@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from calc.core.bundled import DATA
 from calc.core.notes import Note
+from calc.core.text import in_a_row
 from calc.core.units import GIB, MIB
 from calc.devices.card import HOST, Card
 from calc.devices.correction import Correction, Handles, Margin
@@ -35,7 +36,11 @@ _BORROWED = Note(
 )
 _ESTIMATED = Note("This card's CUDA context is estimated from other cards'. `calibrate` measures it.", guess=True)
 _TYPICAL = Note("No card is named, so the CUDA context and cuDNN's workspaces are typical ones.", True, "gpu")
-_CATALOGUE_GUESSES = {"usable_bytes": "usable memory", "multiprocessors": "multiprocessor count"}
+_CATALOGUE_GUESSES = {
+    "compute_capability": "generation",
+    "usable_bytes": "usable memory",
+    "multiprocessors": "multiprocessor count",
+}
 
 
 class Context(NamedTuple):
@@ -72,8 +77,9 @@ class Defaults:
         if not is_pytorch:
             context_margin, handles = max(context_margin, self.context_margin_mib * MIB), Handles()
             notes += (_BORROWED,)
-        for field in card.guessed if card else ():
-            notes += (Note(f"This card's {_CATALOGUE_GUESSES[field]} is estimated from similar cards.", guess=True),)
+        if guessed := [_CATALOGUE_GUESSES[field] for field in card.guessed] if card else []:
+            verb = "is" if len(guessed) == 1 else "are"
+            notes += (Note(f"This card's {in_a_row(guessed)} {verb} estimated from similar cards.", guess=True),)
         margin = Margin(context_margin, of_reserved, self.margin_of_scratch[mode])
         return Correction(
             "shipped default" if card else "shipped default for a typical card",

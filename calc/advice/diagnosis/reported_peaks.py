@@ -7,12 +7,12 @@ from calc.advice.estimator import bytes_from
 from calc.advice.searches.cards import CardComparison, CardRow, by_size
 from calc.core.errors import Error
 from calc.core.notes import Note
-from calc.core.units import GIB, format_apart, format_bytes
+from calc.core.units import format_apart, format_bytes
 from calc.devices import HOST, Card, cards, correction_for, find_card
+from calc.devices.sizes import card_of_size, is_sold_as
 from calc.engine.result import Verdict
 from calc.scenario import Scenario
 
-_LEAST_SHOWN = 0.92  # of the size on its box: a "16 GB" T4 shows 15 GiB, since error correction takes the rest
 _ENOUGH = {Verdict.FITS: "is enough", Verdict.TIGHT: "is tight", Verdict.DOES_NOT_FIT: "is not enough"}
 
 
@@ -55,9 +55,12 @@ def carry_over(
         raise Error("Allocated and reserved are a GPU's figures. Name the card that they were read on, like t4.")
     rows = [_row(card, card.usable_bytes, allocated, reserved, card) for card in by_size(cards())]
     asked = None if budget is None else bytes_from(budget, "budget")
+    if asked == 0:
+        raise Error("A card can't have no memory. Give the size on its box, like 8 GB.")
     if asked is not None:
-        sold = [row for row in rows if row.card and _is_sold_as(row.card, asked)]
-        rows.insert(0, _worst(sold or [_unlisted(asked, allocated, reserved, source)]))
+        sold = [row for row in rows if row.card and is_sold_as(row.card, asked)]
+        unlisted = _row(None, card_of_size(asked, cards()).usable_bytes, allocated, reserved, source)
+        rows.insert(0, _worst(sold or [unlisted]))
         notes += _on_the_size(asked, sold)
     context = correction_for(Scenario(allocator="pytorch"), source).context_bytes
     notes += [
@@ -75,17 +78,6 @@ def carry_over(
         Note("This holds for peaks: read max_memory_allocated() and max_memory_reserved() after the largest input."),
     ]
     return CarriedReading(tuple(rows), allocated, reserved, context + reserved, tuple(notes), asked)
-
-
-def _is_sold_as(card: Card, size: int) -> bool:
-    return size == card.total_bytes or (size % GIB == 0 and _LEAST_SHOWN <= card.total_bytes / size <= 1)
-
-
-def _unlisted(size: int, allocated: int, reserved: int, source: Card | None) -> CardRow:
-    """Its driver is taken to keep as much as on the worst of the cards that are nearest in size."""
-    nearest = min(abs(card.total_bytes - size) for card in cards())
-    kept = max(card.total_bytes - card.usable_bytes for card in cards() if abs(card.total_bytes - size) < nearest + GIB)
-    return _row(None, max(0, size - kept), allocated, reserved, source)
 
 
 def _worst(rows: Sequence[CardRow]) -> CardRow:

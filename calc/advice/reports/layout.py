@@ -11,11 +11,12 @@ from calc.advice.diagnosis import FIGURE_NAMES, Diagnosis
 from calc.advice.diagnosis.extrapolation import Extrapolation
 from calc.advice.fits import HOW_IT_IS_RUN, Fits, Way
 from calc.advice.planning import Plan
-from calc.advice.ranking import Remedies
+from calc.advice.ranking import Remedies, Remedy
 from calc.advice.reports.wording import (
     PART_NAMES,
-    describe,
+    job_sentence,
     moment_sentence,
+    part_names,
     peak_sentence,
     time_sentence,
     verdict_sentence,
@@ -39,7 +40,7 @@ class Heading:
 @dataclass(frozen=True)
 class Paragraph:
     text: str
-    tone: str | None = None  # a verdict, "strong" or "aside"
+    tone: str | None = None  # a verdict, "strong", "aside", or "sequel", which is strong and follows closely
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,13 @@ _MOST_HOLDERS = 5
 _COLUMN_NAMES = {
     "name": "Name", "module": "Module", "kind": "Kind", "shape": "Shape", "dtype": "Type", "parameters": ">Parameters",
     "bytes": ">Size", "output_bytes": ">Output", "saved_bytes": ">Kept", "live_bytes": ">Live", "tensors": ">Tensors",
-    "layers": ">Layers", "operations": ">Operations", "seconds": ">Time",
+    "layers": ">Layers", "operations": ">FLOPs", "seconds": ">Time",
 }  # fmt: skip
 
 
 def of_verdict(names: Sequence[str], estimate: Estimate) -> Iterator[Block]:
     yield Paragraph(verdict_sentence(estimate), estimate.verdict or "strong")
-    job = f": {describe(estimate.scenario)}" if len(names) == 1 else ", in one process"
-    yield Paragraph(f"{' and '.join(names)}{job}.", "aside")
+    yield Paragraph(job_sentence(names, estimate.scenario), "aside")
     if estimate.card:
         yield Paragraph(time_sentence(estimate), "aside")
 
@@ -90,7 +90,7 @@ def of_estimate(estimate: Estimate) -> Iterator[Block]:
         for gpu, size in enumerate(estimate.gpu_bytes):
             figures.append((f"GPU {gpu}" + (f" to {gpus - 1}" if gpu == last < gpus - 1 else ""), size, "its process"))
     yield Grid(("Peak", ">Memory", ""), [(name, format_bytes(size), meaning) for name, size, meaning in figures])
-    names = PART_NAMES | ({"context": "Python and libraries"} if on_host else {})
+    names = part_names(estimate)
     total = max(1, estimate.process_bytes)
     parts = [(names[part], format_bytes(size), _share(size / total)) for part, size in estimate.parts.items() if size]
     yield Grid(("Part of the peak", ">Memory", ">Share"), parts)
@@ -135,7 +135,6 @@ def of_table(title: str, table: Table, most: int | None) -> Iterator[Block]:
 
 
 def of_plan(plan: Plan) -> Iterator[Block]:
-    """The remedies come last, where a terminal leaves them in view."""
     yield Heading("Other cards")
     searched = any(row.largest_batch is not None for row in plan.cards.rows)
     yield from of_comparison(plan.cards) if searched else [Paragraph(plan.cards.sentence)]
@@ -235,15 +234,20 @@ def _of_remedies(remedies: Remedies) -> Iterator[Block]:
         yield Heading("The job as it stands")
         yield Code(remedies.code)
     yield Heading("Remedies")
-    rows = []
     for place, remedy in enumerate(remedies.ranked, 1):
-        sizes = map(format_bytes, (remedy.saved_bytes, remedy.process_bytes))
-        rows.append((str(place), remedy.title, *sizes, remedy.verdict or ""))
         yield Paragraph(f"{place}. {remedy.title}", "strong")
         yield Paragraph(remedy.cost, "aside")
         yield Code(remedy.code)
-    yield _without_empty_columns((">", "Change", ">Saves", ">Then needs", "Verdict"), rows)
+    yield remedy_grid(remedies.ranked)
     yield Paragraph(remedies.sentence, "strong")
+
+
+def remedy_grid(ranked: Sequence[Remedy]) -> Grid:
+    rows = [
+        (str(place), each.title, *map(format_bytes, (each.saved_bytes, each.process_bytes)), each.verdict or "")
+        for place, each in enumerate(ranked, 1)
+    ]
+    return _without_empty_columns((">", "Change", ">Saves", ">Then needs", "Verdict"), rows)
 
 
 def _limit_row(limit: Limit) -> tuple[str, ...]:

@@ -1,5 +1,7 @@
 """An estimate in plain words, the same in every front end."""
 
+from collections.abc import Sequence
+
 from calc.advice.searches.sizes import format_size
 from calc.core.units import format_amount, format_apart, format_bytes, format_seconds
 from calc.devices import HOST, Card
@@ -83,6 +85,14 @@ def largest_tensor_sentence(estimate: Estimate) -> str:
         return ""
     size = f"{format_bytes(row.output_bytes)}, at {format_size(row.shape)} in {row.dtype}"
     return f"The largest tensor is the output of {row.module or row.name}: {'' if row.exact else 'a guess of '}{size}."
+
+
+def part_names(estimate: Estimate) -> dict[str, str]:
+    return PART_NAMES | ({"context": "Python and libraries"} if estimate.scenario.gpu == HOST else {})
+
+
+def job_sentence(names: Sequence[str], scenario: Scenario) -> str:
+    return " and ".join(names) + (f": {describe(scenario)}." if len(names) == 1 else ", in one process.")
 
 
 def describe(scenario: Scenario) -> str:

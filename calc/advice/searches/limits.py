@@ -16,6 +16,7 @@ from calc.scenario import Scenario
 
 MARGIN = 0.1  # of the card, left free by a recommended size: real data and other programs vary
 BOUNDS = {"model": "the model's own limit", "simulation": "as far as it was simulated"}
+_LEAST_USEFUL = 1 / 8  # of the limit
 
 Judge = Callable[[Scenario], Trial]
 
@@ -40,7 +41,7 @@ class Limit:
         limit = f"The {self.title.lower()} is {format_size(self.largest)}"
         limit += f", {BOUNDS[self.bound_by]}" if self.bound_by in BOUNDS else ""
         if self.recommended is None:
-            return f"{limit}, and even the smallest leaves no margin."
+            return f"{limit}, and no useful size leaves a margin."
         return f"{limit}." if self.recommended == self.largest else f"{limit}; use {format_size(self.recommended)}."
 
 
@@ -99,16 +100,28 @@ def _of_one_size(only: Estimate, setting: str) -> Limit:
 def _recommended(
     grid: Grid, estimator: Estimator, scenario: Scenario, largest: int, guess: int, as_it_is: bool
 ) -> Size | None:
-    if as_it_is and with_margin(estimator(grid.scenario_at(scenario, largest))).fits:
-        return grid.size_at(largest)
-    for steps in dict.fromkeys((grid.rounder(largest), grid)):
-        most, start = (steps.index_of(grid.size_at(each)) for each in (largest, guess))
-        search = Search(
-            partial(_attempt, steps, scenario, lambda each: with_margin(estimator(each))), start, most, steps.power
-        )
-        if index := search.run():
-            return steps.size_at(index)
+    """Where memory hardly depends on the size, the margin would cost nearly all of it: a plain "fits" must do."""
+
+    def largest_by(judge: Callable[[Estimate], Trial]) -> Size | None:
+        if as_it_is and judge(estimator(grid.scenario_at(scenario, largest))).fits:
+            return grid.size_at(largest)
+        for steps in dict.fromkeys((grid.rounder(largest), grid)):
+            most, start = (steps.index_of(grid.size_at(each)) for each in (largest, guess))
+            attempt = partial(_attempt, steps, scenario, lambda each: judge(estimator(each)))
+            if index := Search(attempt, start, most, steps.power).run():
+                return steps.size_at(index)
+        return None
+
+    for judge in (with_margin, _safely):
+        size = largest_by(judge)
+        if size is None or amount_of(size) >= _LEAST_USEFUL * amount_of(grid.size_at(largest)):
+            return size
     return None
+
+
+def _safely(result: Estimate) -> Trial:
+    load = _load(result.server) if result.server else result.high_bytes / max(1, capacity_of(result))
+    return Trial(result.verdict == Verdict.FITS, load, load)
 
 
 def fitting(result: Estimate) -> Trial:

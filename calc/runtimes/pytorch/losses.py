@@ -36,6 +36,8 @@ def _likely_loss(outputs: Sequence[Tensor], network: Architecture) -> str:
     first, assumptions = outputs[0], outputs[0].process.assumptions
     if network.loss:
         return "focal" if network.loss == "focal" or assumptions.in_worst_case("a focal loss") else network.loss
+    if any(layer.kind == "Tanh" and layer.outputs[0] in network.outputs for layer in network.layers[-len(outputs) :]):
+        return "mse"  # a generator's pixels: no logits are squashed like this
     classes = first.shape[-1 if first.rank == 3 else 1] if first.rank > 1 else 1
     dense = all(output.rank > 3 and prod(output.shape[2:]) > 1 for output in outputs)
     if dense and ((first.rank == 5 and classes > 1) or assumptions.in_worst_case("a Dice term in the loss")):
