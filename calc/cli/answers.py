@@ -47,7 +47,7 @@ def estimate(
     if samples is not None or price is not None:
         epoch = advice.epoch(result, samples, price)
         fields["epoch"] = document(epoch)
-        if epoch or not result.card:  # with a card, the verdict's lines already say why there is no time
+        if epoch or not result.card or form == "text":  # otherwise the verdict's lines already say why there is no time
             extra += [Paragraph(epoch.sentence if epoch else advice.time_sentence(result))]
     if form == "markdown":
         write(f"{advice.report(names, result, beside=request.beside)}\n{markdown(extra)}".rstrip().encode() + b"\n")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 
-from calc.core.errors import Error, did_you_mean
+from calc.core.errors import Error
 from calc.core.units import GIB
 from calc.devices.card import Card
 from calc.devices.sizes import card_of_size
@@ -91,12 +91,11 @@ def choose(typed: str, cards: Sequence[Card]) -> Card:
     for maker, sentence in _OTHER_MAKERS.items():
         if re.search(maker, plain):
             raise Error(f"vramplan knows only NVIDIA's cards. {sentence}")
-    meant = [card.id for card in matches(_respelt(typed, cards), cards)]
-    suggestion = did_you_mean(typed, [card.id for card in cards], most=3)
-    suggestion = f" Did you mean {' or '.join(meant)}?" if meant else suggestion
+    meant = matches(_respelt(typed, cards), cards)
+    suggestion = f" Did you mean {' or '.join(card.id for card in meant)}?" if meant else ""
     raise Error(
         f"vramplan knows no card {typed!r}.{suggestion} `vramplan gpus` lists those that it does. "
-        "For another, give its size, like `--gpu 24GB`, or calibrate it."
+        "For another, give its size, like `--gpu 24GB`, or a `--budget`, or calibrate it."
     )
 
 

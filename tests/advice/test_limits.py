@@ -158,3 +158,12 @@ def test_the_recommended_batch_safely_fits_below_the_largest(resnet):
     assert 0.6 < batch / calc.largest_batch(resnet, job) <= 0.91
     assert calc.estimate(resnet, calc.Scenario(mode="train", gpu="t4", batch=batch)).verdict == "fits"
     assert calc.recommended_batch(resnet, calc.Scenario(mode="train", budget="100MiB")) == 0
+
+
+def test_a_margin_that_only_a_tiny_size_leaves_is_not_recommended():
+    model, job = calc.load("llama3_2_1b"), calc.Scenario(last_logits=True, gpu="rtx-4090")
+    tiny = calc.estimate(model, replace(job, sequence=16))
+    job = replace(job, budget=round(max(tiny.high_bytes, tiny.process_bytes / 0.9)))
+    found = advice.limit(model, job, "sequence")
+    assert found.largest > 1000
+    assert found.recommended is None or found.recommended >= found.largest / 8

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 
 import calc
 from calc import Scenario, advice
-from calc.cli import inputs, main
+from calc.cli import answers, inputs, main
 from calc.core.units import GIB
 from calc.graph import mlp
 from tests.advice import messages
@@ -80,7 +81,7 @@ def test_exit_codes_follow_the_verdict(vramplan):
     need = calc.estimate(mlp(NET), Scenario(gpu="t4")).process_bytes
     for budget, codes in ((4 * need, [0, 0]), (need, [0, 1]), (need // 2, [1, 1])):
         assert [vramplan(f"estimate {NET} --gpu t4 --budget {budget}B {x}").code for x in ("", "--strict")] == codes
-    assert vramplan(f"estimate {NET} --strict").code == 0
+    assert vramplan(f"estimate {NET} --strict").code == 2  # with no card it would check nothing
 
 
 @pytest.mark.parametrize(
@@ -139,7 +140,7 @@ def test_values_of_a_sweep():
 def test_names_from_a_file_stay_text(vramplan, tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     (tmp_path / "model.onnx").write_bytes(with_layer_named("[/red]:fire:\x1b[2J\u202e"))
-    for line in ("layers model.onnx", "estimate model.onnx"):
+    for line in ("layers model.onnx", "estimate model.onnx --verbose"):
         out = vramplan(line).out
         assert r"[/red]:fire:\x1b[2J\u202e" in out
         assert "\x1b" not in out
@@ -160,9 +161,9 @@ def test_explain_reads_standard_input_a_file_or_its_argument(vramplan, tmp_path)
 
 
 def test_explain_counts_every_model_in_the_process(vramplan):
-    command = "explain --json --mode train --batch 32 --model resnet18"
+    command = "explain --json --for 1:mode=train --batch 32 --model resnet18"
     alone = vramplan(command, stdin=messages.EARLY)
-    together = vramplan(f"{command} --model bert_base --sequence 512", stdin=messages.EARLY)
+    together = vramplan(f"{command} --model bert_base --sequence 512 --for 2:batch=512", stdin=messages.EARLY)
     assert [json.loads(each.out)["accounted_for"] for each in (alone, together)] == [False, True]
 
 
@@ -234,3 +235,45 @@ def test_app_starts_the_page_on_loopback_with_the_extra_options(vramplan, monkey
     assert vramplan("app --server.port 8600").code == 0
     script = str(Path(calc.__file__).resolve().with_name("app.py"))
     assert started[-5:] == ["run", script, "--server.address=127.0.0.1", "--server.port", "8600"]
+
+
+@pytest.mark.parametrize(("command", "most"), [("estimate", 20), ("plan", 40)])
+@pytest.mark.parametrize(
+    "job",
+    [
+        "resnet50 --mode train --batch 256 --gpu t4",
+        "bert --mode train --batch 512 --gpu 8GB",
+        "llama3_1_8b --loop sft --batch 4 --sequence 2048 --gpu rtx-3060",
+    ],
+)
+def test_an_answer_is_short_and_opens_with_the_verdict_the_batch_and_the_remedy(vramplan, command, most, job):
+    out = vramplan(f"{command} {job}").out
+    opening = " ".join(out.partition("\n\n")[0].split())
+    assert len(out.splitlines()) <= most
+    assert re.fullmatch(r"It does not fit: .* (The largest batch is|No batch fits).* The mildest way .*", opening)
+
+
+def test_guesses_that_find_no_room_are_counted(vramplan, monkeypatch):
+    monkeypatch.setitem(answers._LINES, "estimate", 8)
+    line = "estimate resnet50 --mode train --gpu 12GB"
+    guesses = sum(note["guess"] for note in json.loads(vramplan(line, "--json").out)["notes"])
+    out = vramplan(line).out
+    assert f"with {guesses - out.count('Guess:')} more guesses" in out
+
+
+@pytest.mark.parametrize(
+    ("flags", "mode"),
+    [
+        ("--optimizer sgd", "train"),
+        ("--accumulate 4", "train"),
+        ("--loss mse", "train"),
+        ("--accumulate 1 --checkpointing off", "infer"),
+        ("--mode infer --optimizer sgd", "infer"),
+    ],
+)
+def test_a_setting_of_training_means_training(vramplan, flags, mode):
+    assert json.loads(vramplan(f"estimate {NET} --json {flags}").out)["scenario"].get("mode", "infer") == mode
+
+
+def test_help_starts_with_the_card_and_the_mode(vramplan):
+    assert re.findall(r"│ (--[a-z]+)", vramplan("estimate --help").out)[:3] == ["--gpu", "--budget", "--mode"]

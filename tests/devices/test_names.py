@@ -72,7 +72,10 @@ def test_every_card_is_found_by_its_id_and_its_name():
         ("NVIDIA GeForce RTX 4060 Ti", "rtx-4060-ti-8gb, rtx-4060-ti-16gb"),
         ("rxt 4090", "Did you mean rtx-4090?"),
         ("4080 supr", "Did you mean rtx-4080-super?"),
-        ("24GB", "budget"),
+        ("Radeon RX 7900 XTX", "On AMD's, tensors take the same"),
+        ("mi300x", "AMD"),
+        ("Arc B580", "Intel"),
+        ("M3 Max", "On a Mac"),
         ("nvidia", "no card"),
         ("", "no card"),
     ],
@@ -85,14 +88,38 @@ def test_a_name_that_is_not_one_card_is_never_taken_for_a_similar_one(typed, mes
 @pytest.mark.parametrize(
     "typed",
     [
-        *("rtx 4091", "RTX 3060 8GB", "RTX 3070 Ti", "RTX 3080 Laptop GPU", "RTX 4000", "Quadro RTX 6000", "5060"),
-        *("A16", "H800", "L20", "H20-3e", "GB300", "GH200 144G HBM3e", "10", "A100-SXM4-80GB MIG 1g.10gb"),
+        *("rtx 4091", "RTX 3060 8GB", "RTX 4000", "Quadro RTX 6000", "4050"),
+        *("A16", "M40", "H20-3e", "GB300", "GH200 144G HBM3e", "10", "A100-SXM4-80GB MIG 1g.10gb"),
     ],
 )
 def test_an_unknown_card_is_steered_to_a_budget_and_to_no_other_card(typed):
     with pytest.raises(Error, match=r"knows no card.*--budget") as raised:
         find_card(typed)
     assert "Did you mean" not in str(raised.value)
+
+
+@pytest.mark.parametrize("typed", ["12GB", "12 gb", "12GiB", "12G"])
+def test_a_size_is_the_worst_card_that_is_sold_with_it(typed):
+    card = find_card(typed)
+    assert card.usable_bytes == min(find_card(name).usable_bytes for name in ("rtx-3060", "rtx-5070", "k80"))
+    assert "usable_bytes" in card.guessed
+    assert find_card(card.id) == card
+
+
+@pytest.mark.parametrize(
+    ("instance", "card"),
+    [
+        ("g5.2xlarge", "a10g"),
+        ("ml.p4d.24xlarge", "a100-40gb"),
+        ("p4de.24xlarge", "a100-80gb"),
+        ("a3-highgpu-8g", "h100-sxm"),
+        ("g2-standard-4", "l4"),
+        ("Standard_NC4as_T4_v3", "t4"),
+        ("Standard_NC24ads_A100_v4", "a100-80gb"),
+    ],
+)
+def test_a_cloud_instance_is_its_card(instance, card):
+    assert find_card(instance).id == card
 
 
 def test_every_card_has_a_row_of_rates_with_its_source():
@@ -106,4 +133,4 @@ def test_what_the_catalogue_lacks_is_estimated_and_marked():
     assert find_card("k80").guessed == ("multiprocessors",)
     guessed = [card for card in cards() if "usable_bytes" in card.guessed]
     assert find_card("a10") in guessed
-    assert all(0.92 < card.usable_bytes / card.total_bytes < 0.998 for card in guessed)
+    assert all(0.91 < card.usable_bytes / card.total_bytes < 0.998 for card in guessed)

@@ -28,7 +28,7 @@ from tests.tools.benchmark_graph import seconds, stacked, traced_peak
 from tests.tools.zoo import ZOO
 from tests.traces import trace_of
 
-UNIT = "estimate resnet50 --mode train --gpu t4"
+UNIT = "estimate resnet50 --mode train --gpu t4 --json"  # one estimate: the text also searches for the batch
 # A small process of its own, since a child's peak memory starts at its parent's.
 MEASURE = """import resource, subprocess, sys
 status, used = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL), resource.getrusage(resource.RUSAGE_CHILDREN)
