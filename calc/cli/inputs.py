@@ -100,7 +100,7 @@ def pasted_from(file: str | None) -> bytes:
 
 def _means_training(settings: Settings, swept: str | None) -> bool:
     """Whoever gives a setting that only training has means training. One that is switched off asks for nothing."""
-    conditions = [SETTINGS[swept].when] if swept in SETTINGS else []
+    conditions = [SETTINGS[swept].when] if swept and swept in SETTINGS else []
     for name, typed in settings.items():
         setting = SETTINGS[name]
         if (value := setting.read(typed)) and value not in (setting.default, OFF):
