@@ -75,7 +75,8 @@ def _in_8_bits(x: Tensor, weight: Tensor, shape: Shape) -> Tensor:
     output = x.new_empty(shape)
     cublas_kernel(sums, rounded, weight)
     kernel(output, sums, work=_THROUGH_PYTHON)
-    kernel(x, x, x, rounded, rounded, rounded, work=_SPLITTING_OUTLIERS)  # abs, a comparison, and `any` twice
+    # abs, a comparison, and `any` twice
+    kernel(x, x, x, rounded, rounded, rounded, work=_SPLITTING_OUTLIERS, flops=6 * x.elements)
     x.process.launch(ELEMENTWISE, 0, 4 * output.bytes)  # addmm copies the output, and adds to the copy
     return record(output, [x], backward, saved=[x])
 
