@@ -135,10 +135,7 @@ def _estimate(jobs: Sequence[Job], placement: Placement, when: WorstCase) -> Est
 def _deployment(jobs: Sequence[Job], placement: Placement) -> Deployment | None:
     for job in jobs:
         if isinstance(runtime := job.runtime, ServerRuntime):
-            if len(jobs) > 1:
-                remedy = "Estimate the others alone, and give what they need as occupied."
-                raise Error(f"A {runtime.title} server holds one model. {remedy}")
-            return runtime.deploy(job, placement)
+            return runtime.deploy(runtime.joined(jobs), placement)
     return None
 
 

@@ -1,4 +1,4 @@
-"""What one card can run: the gallery's language models, each with the mildest way to serve it and to fine-tune it."""
+"""What one card can run: the gallery's language models, each with the mildest way to run it and to fine-tune it."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
@@ -17,12 +17,13 @@ from calc.sources.transformers.model import LanguageModel
 
 SHORTEST_SERVED, SHORTEST_TUNED = 4096, 1024  # tokens: a way that leaves room for fewer is of little use
 HOW_IT_IS_RUN = (
-    f"Each is the mildest way that leaves room for {SHORTEST_SERVED:,} tokens to serve or {SHORTEST_TUNED:,} to "
-    "fine-tune, at batch 1. Serving is with vLLM, or with generate on a card too old for that. Fine-tuning is with "
-    "Trainer in half precision, with checkpointing."
+    f"Each is the mildest way that leaves room for {SHORTEST_SERVED:,} tokens to run or {SHORTEST_TUNED:,} to "
+    "fine-tune, at batch 1. A GGUF is a stock mix under llama.cpp, so its size is a guess. Serving is with vLLM, or "
+    "with generate on a card too old for that. Fine-tuning is with Trainer in half precision, with checkpointing."
 )
 
 _LENGTHS = sorted(length << doublings for length in (1024, 1536) for doublings in range(18))
+_DESKTOP = ("gtx", "rtx", "gb10")  # how the ids of cards for desktops and laptops start
 _PLACE = ("gpu", "budget", "occupied", "calibration")
 
 
@@ -41,21 +42,32 @@ class ModelRow:
     parameters: int
     serving: Way | None
     fine_tuning: Way | None
+    gguf: Way | None = None
 
 
 @dataclass(frozen=True)
 class Fits:
     rows: tuple[ModelRow, ...]  # the smallest model first
+    desktop: bool = False  # or no card is named
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The titles, by a row's field. What most owners of such a card do comes first."""
+        running = [("gguf", "GGUF"), ("serving", "Serve")]
+        return dict([*(running if self.desktop else running[::-1]), ("fine_tuning", "Fine-tune")])
 
     @property
     def sentence(self) -> str:
         served = [row for row in self.rows if row.serving]
         tuned = [row for row in self.rows if row.fine_tuning]
-        if not (served or tuned):
+        local = [row for row in self.rows if row.gguf]
+        if not (served or tuned or local):
             return "None of these models fits."
         serves = f"serves {counted(len(served), 'model')}" + (f", up to {served[-1].title}" if served else "")
         tunes = f"fine-tunes {len(tuned)}, up to {tuned[-1].title}" if tuned else "fine-tunes none"
-        return f"Of these {len(self.rows)}, it {serves}, and {tunes}."
+        runs = f"runs {len(local)} as a GGUF" + (f", up to {local[-1].title}" if local else "")
+        running = f"{runs}; {serves}" if self.desktop else f"{serves}; {runs}"
+        return f"Of these {len(self.rows)}, it {running}; and {tunes}."
 
 
 def fits(scenario: Scenario, progress: Progress = no_progress) -> Fits:
@@ -72,9 +84,19 @@ def fits(scenario: Scenario, progress: Progress = no_progress) -> Fits:
         assert isinstance(model, LanguageModel)
         serving = _mildest(model, _ways_to_serve(model, place, card), SHORTEST_SERVED)
         tuning = _mildest(model, _ways_to_tune(place, card, bool(model.quantisation)), SHORTEST_TUNED)
-        rows.append(ModelRow(name, model.name, model.parameters, serving, tuning))
+        gguf = _mildest(model, _ways_as_gguf(model, place), SHORTEST_SERVED)
+        rows.append(ModelRow(name, model.name, model.parameters, serving, tuning, gguf))
     progress(len(names), len(names))
-    return Fits(tuple(sorted(rows, key=lambda row: row.parameters)))
+    return Fits(tuple(sorted(rows, key=lambda row: row.parameters)), not card or card.id.startswith(_DESKTOP))
+
+
+def _ways_as_gguf(model: LanguageModel, place: Scenario) -> dict[str, Scenario]:
+    mixes = ("mxfp4_moe",) if model.quantisation else ("q8_0", "q4_k_m")
+    ways = {mix.upper().removesuffix("_MOE"): replace(place, loop="llama.cpp", quantize=mix) for mix in mixes}
+    if model.decoder.experts:
+        label, smallest = [*ways.items()][-1]
+        ways[f"{label}, experts on CPU"] = replace(smallest, cpu_experts=len(model.decoder.mixers))
+    return ways
 
 
 def _ways_to_serve(model: LanguageModel, place: Scenario, card: Card | None) -> dict[str, Scenario]:
@@ -127,4 +149,4 @@ def _weights_alone_overflow(model: LanguageModel, job: Scenario) -> bool:
     room = find_card(job.gpu, job.calibration).usable_bytes if job.gpu else job.budget or 0
     if job.training and not job.quantize:
         return model.parameters * (2 if job.lora else 8) > room  # the full way has gradients and two moments too
-    return model.parameters // 2 > room
+    return model.parameters // 2 > room and not job.cpu_experts

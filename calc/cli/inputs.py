@@ -16,7 +16,7 @@ from calc.cli.flags import Settings
 from calc.core.errors import Error, did_you_mean
 from calc.core.thousands import ungroup_values
 from calc.network.model import Model
-from calc.scenario import SETTINGS, Scenario
+from calc.scenario import GGUF_LOOPS, SETTINGS, Scenario
 from calc.scenario.kinds import CardName, Count, ImageSize, LayerName, Memory, Text
 from calc.scenario.setting import OFF
 
@@ -44,8 +44,13 @@ def request_from(names: Sequence[str], settings: Settings, swept: str | None = N
         for its in each:
             if _means_training(its, swept):
                 its["mode"] = "train"
-    first, *others = ((model, Scenario(**its)) for model, its in zip(models, each, strict=True))
+    first, *others = ((model, Scenario(**_usual(model) | its)) for model, its in zip(models, each, strict=True))
     return Request(*first, others)
+
+
+def _usual(model: Model) -> dict[str, Any]:
+    """One of llama.cpp's settings would otherwise choose that for a model from Ollama's store."""
+    return {"loop": model.loops[0]} if model.loops == GGUF_LOOPS[::-1] else {}
 
 
 def field_from(typed: str) -> str:

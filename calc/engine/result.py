@@ -39,6 +39,15 @@ class ActivationRow(LayerRun):
 
 
 @dataclass(frozen=True)
+class RepositoryFile:
+    """One of the files that a model's name could have meant."""
+
+    label: str
+    bytes: int
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
 class Server:
     """What a server makes of a card."""
 
@@ -50,6 +59,14 @@ class Server:
     longest_context: int  # with which it would start
     needed_bytes: int  # the process, with no more cache than the job needs
     allowed_bytes: int  # and with all that the server takes
+    # Of a server that spills to the host what the card has no room for, as they end up.
+    context: int | None = None  # of all its slots together
+    gpu_layers: int | None = None  # as it logs them
+    cpu_experts: int | None = None  # the layers on the card whose experts are not
+    host_bytes: int | None = None  # of weights and cache
+    tokens_per_second: float | None = None  # for one short request
+    prompt_tokens_per_second: float | None = None
+    files: tuple[RepositoryFile, ...] = ()  # where a repository was named without a choice among them
 
 
 @dataclass(frozen=True)
@@ -118,6 +135,8 @@ class Estimate:
     @cached_property
     def _timed(self) -> Timing | Note:
         """Worked out on first use, since most estimates are a search's and only their memory is read."""
+        if self.server and self.server.tokens_per_second:
+            return Note("The speeds are for one short request, and are fitted to published runs on other machines.")
         try:
             return time_step(self._trace, self.card, self._rates, self.scenario)
         except Untimed as why:

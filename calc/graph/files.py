@@ -13,6 +13,8 @@ from calc.core.units import format_bytes
 from calc.network.model import Model
 from calc.sources.capture.file import from_onnx
 from calc.sources.capture.model import CapturedModel
+from calc.sources.gguf.header import MAGIC
+from calc.sources.gguf.loading import from_file
 from calc.sources.onnx.model import OnnxModel
 from calc.sources.onnx.reading import file_types
 from calc.sources.onnx.reading.builder import build, opset_versions
@@ -32,6 +34,8 @@ _JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,64}\{[\s\0]*[\"}
 
 def read_bytes(source: bytes | bytearray | memoryview, name: str | None) -> Model:
     with memoryview(source) as view, view.cast("B") as content:
+        if content[: len(MAGIC)] == MAGIC:
+            return from_file(lambda offset, size: bytes(content[offset : offset + size]), name or "model.gguf")
         return _read(content, name or "model.onnx", name or "The file", folder=None)
 
 
@@ -64,6 +68,9 @@ def _read_file(path: Path, name: str, beside: Files | None = None) -> Model:
     if not stat.S_ISREG(status.st_mode):
         raise Error(f"{path} is a device or a pipe, not an ordinary file. Save the model to a file, and give that.")
     with path.open("rb") as file:
+        if file.read(len(MAGIC)) == MAGIC:
+            folder = Folder(path.parent)
+            return folder.read_each(lambda read: from_file(read, name, path.name, folder), [path.name])[0]
         subject = f"{name}'s {path.name}" if path.suffix == ".json" and name != path.name else name
         beside = beside or (Folder(path.parent) if path.name == CONFIG else None)
         return _read(FileBuffer(file, status.st_size), name, subject, path.parent.resolve(), beside)
@@ -93,6 +100,9 @@ def _read(content: Buffer, name: str, subject: str, folder: Path | None, beside:
             raise Error(f"{subject} is over {format_bytes(snapshot.LARGEST_FILE)}. Record fewer steps.")
         read = snapshot.read_snapshot if snapshot.is_snapshot(head) else recordings.from_bytes
         return RecordedModel(name, read(bytes(content[: len(content)]), subject))
+    if subject.lower().endswith(".gguf"):
+        other = file_types.by_content(subject, head) or f"{subject} is not a GGUF file. Download it again."
+        raise Error(other.replace("an ONNX model", "a GGUF file"))
     starts_like_onnx = head.startswith(_IR_VERSION_TAG)
     try:
         if not starts_like_onnx and (mistake := file_types.by_content(subject, head)):
@@ -120,7 +130,7 @@ def _read(content: Buffer, name: str, subject: str, folder: Path | None, beside:
 
 def _models_in(folder: Path) -> list[str]:
     try:
-        return sorted(each.name for each in folder.iterdir() if each.suffix.lower() == ".onnx")
+        return sorted(each.name for each in folder.iterdir() if each.suffix.lower() in (".onnx", ".gguf"))
     except OSError:
         return []
 

@@ -3,12 +3,15 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from calc.core.errors import Error
-from calc.graph.examples import example, gallery, stand_in_for
+from calc.graph.examples import example, gallery, gallery_names, stand_in_for
 from calc.graph.files import read_bytes, read_path, title_of
 from calc.network.model import Model
+from calc.sources.gguf import ollama
+from calc.sources.gguf.loading import from_repository
 from calc.sources.hub import Address, NotFetched, Repository, is_on_the_hub
 from calc.sources.perceptron import mlp
 from calc.sources.transformers.config import Config
@@ -24,6 +27,7 @@ def load(source: Source, name: str | None = None) -> Model:
 
         calc.load("model.onnx")  # an ONNX file, a capture, a config.json or its folder, or an adapter's folder
         calc.load("Qwen/Qwen3-8B")  # a Hub id, perhaps with @revision, or the address of its page
+        calc.load("Qwen/Qwen3-8B-GGUF:Q4_K_M")  # a GGUF there, by its path, or by its name in Ollama's store
         calc.load("resnet50")  # the gallery's
         calc.load("784,100,10")  # a fully connected network
 
@@ -39,7 +43,7 @@ def load(source: Source, name: str | None = None) -> Model:
     try:
         model = named(source)
     except Error as error:
-        if "/" in source or _WIDTHS.fullmatch(source):
+        if "/" in source or ollama.is_tagged(source) or _WIDTHS.fullmatch(source):
             raise
         raise Error(f"There is no file {source!r}. {error}") from None
     model.name = name or model.name
@@ -48,6 +52,8 @@ def load(source: Source, name: str | None = None) -> Model:
 
 def named(name: str) -> Model:
     """As `load`, but never from a local path, so that a page's visitor can't read the server's files."""
+    if name not in gallery_names() and (ollama.manifest_of(name) or (ollama.is_tagged(name) and "/" not in name)):
+        return ollama.pulled(name)
     if is_remote(name):
         return _from_hub(name)
     return mlp(name) if _WIDTHS.fullmatch(name) else example(name)
@@ -62,7 +68,9 @@ def _is_path(typed: str) -> bool:
         return True
     if is_on_the_hub(typed) or "://" in typed:
         return False
-    return Path(typed).suffix.lower() in (".onnx", ".json") or (Path(typed).name != typed and typed not in gallery())
+    return Path(typed).suffix.lower() in (".onnx", ".json", ".gguf") or (
+        Path(typed).name != typed and typed not in gallery()
+    )
 
 
 def _from_hub(typed: str, may_be_adapter: bool = True) -> Model:
@@ -70,6 +78,13 @@ def _from_hub(typed: str, may_be_adapter: bool = True) -> Model:
         raise Error(f"{typed!r} is not a Hub id. Write it as owner/name, like Qwen/Qwen3-8B.")
     path = PurePosixPath(address.path)
     files = Repository(address, "/".join(path.parent.parts if path.suffix else path.parts))
+    if address.names_a_gguf:
+        return from_repository(Repository(address), {})
+    if address.label or "gguf" in address.repo.lower():  # such a repository may have a config.json too
+        if sizes := files.gguf_sizes():
+            return from_repository(files, sizes)
+        if address.label:
+            raise NotFetched(f"{address} has no GGUF file. Leave :{address.label} out, or name a repository of them.")
     try:
         if config := files.file(CONFIG):
             return read_path(config, str(address), files)
@@ -77,7 +92,12 @@ def _from_hub(typed: str, may_be_adapter: bool = True) -> Model:
     except NotFetched as error:
         raise NotFetched(f"{error}{stand_in_for(address.repo)}") from None
     if not adapter:
-        raise NotFetched(f"{address} has no config.json: for a GGUF file, give the model that it was made from.")
+        sizes = {}
+        with suppress(NotFetched):
+            sizes = files.gguf_sizes()
+        if sizes:
+            return from_repository(files, sizes)
+        raise NotFetched(f"{address} has no config.json and no GGUF file: give the model that it was made from.")
     return _adapted(adapter, str(address), lambda base: _from_hub(base, may_be_adapter=False))
 
 

@@ -38,6 +38,8 @@ class Model(ABC):
     def __init__(self, name: str, inputs: tuple[Input, ...], torch_version: str | None = None) -> None:
         self.name, self._inputs, self.torch_version = name, inputs, torch_version
         self.adapter: Mapping[str, Any] = {}  # the LoRA settings of the adapter by which it was named
+        self.loops: tuple[str, ...] = ()  # the only ones that run it, the usual one first; none where any may
+        self.positions: int | None = None  # the tokens that a language model was made for
         self.simulated: Memo[Any] = Memo(64)  # what later stages have worked out about it
         self.replayed: Memo[Any] = Memo(8)  # these are large
         self._drafts: Memo[Draft] = Memo(8)

@@ -1,9 +1,10 @@
 """What estimates, advice and the page may ask of a runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import ClassVar, NamedTuple
 
+from calc.core.errors import Error
 from calc.core.notes import Note
 from calc.devices import Card
 from calc.devices.hardware import Hardware
@@ -92,6 +93,13 @@ class ServerRuntime(Runtime):
     def suited(self, model: Model, scenario: Scenario) -> Scenario:
         """With the settings that it needs to start in this place at all."""
         return scenario
+
+    def joined(self, jobs: Sequence[Job]) -> Job:
+        """The one job that the models of its process amount to."""
+        if len(jobs) > 1:
+            remedy = "Estimate the others alone, and give what they need as occupied."
+            raise Error(f"A {self.title} server holds one model. {remedy}")
+        return jobs[0]
 
     @abstractmethod
     def deploy(self, job: Job, placement: Placement) -> Deployment: ...

@@ -6,6 +6,7 @@ from calc.core.errors import Error
 from calc.network.model import Model, checked
 from calc.network.shapes import Shapes, TensorInfo
 from calc.runtimes.interface import Runtime
+from calc.runtimes.llamacpp.runtime import LlamaCpp, Ollama
 from calc.runtimes.onnxruntime.runtime import OnnxRuntime
 from calc.runtimes.pytorch.runtime import PyTorch
 from calc.runtimes.recorded.runtime import Recorded
@@ -18,6 +19,8 @@ RUNTIMES: Mapping[str, Runtime] = {  # by `Scenario.runtime`
     "onnxruntime": OnnxRuntime(),
     "tensorflow": TensorFlow(),
     "vllm": Vllm(),
+    "llama.cpp": LlamaCpp(),
+    "ollama": Ollama(),
     "recorded": Recorded(),
 }
 

@@ -25,16 +25,25 @@ from calc.scenario.kinds import (
     Switch,
     TorchVersion,
 )
-from calc.scenario.setting import OFF, STAGES, Group, Setting, Stage, setting
+from calc.scenario.setting import OFF, SERVERS, STAGES, Group, Setting, Stage, setting
 
 ALL_LINEAR = "all-linear"
 VLLM_VERSIONS = ("0.36", "0.19")  # those that are modelled, the newest first
+GGUF_LOOPS = ("llama.cpp", "ollama")
+GGUF_MIXES = (
+    *("f16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_0", "q4_k_m", "q4_k_s", "q4_0", "iq4_nl", "iq4_xs", "mxfp4_moe"),
+    *("q3_k_l", "q3_k_m", "q3_k_s", "q2_k"),
+)
 NOTHING_FROZEN = "none"  # as `freeze`, it overrules the guess that part of a detector is frozen
 
 _MOST_GPUS, _HIGHEST_RANK = 65536, 4096
 _TRAINING, _INFERENCE = {"mode": ("train",)}, {"mode": ("infer",)}
 _VLLM: Condition = {"loop": ("vllm",)}
-_NOT_VLLM: Condition = {"loop": (None, "trainer", "sft")}
+_NO_SERVER: Condition = {"loop": (None, "trainer", "sft")}
+_GGUF: Condition = {"loop": GGUF_LOOPS}
+_NOT_VLLM: Condition = {"loop": (None, "trainer", "sft", *GGUF_LOOPS)}
+_NOT_GGUF: Condition = {"loop": (None, "trainer", "sft", "vllm")}
+_GGUF_CACHES = ("q8_0", "q4_0")
 _WITH_LORA: Condition = {"lora": range(1, _HIGHEST_RANK + 1)}
 _WAYS_TO_TRAIN = ("ddp", "fsdp", "zero1", "zero2")
 _AUTOMATIC = "automatic"
@@ -55,58 +64,60 @@ class Scenario:
                synonyms={"inference": "infer", "eval": "infer", "training": "train"}),
         "Mode", "Whether the model is run or trained.", Group.JOB, "network", default="infer")
     loop: str | None = setting(
-        Choice({"trainer": "transformers' Trainer", "sft": "TRL's SFTTrainer", "vllm": "A vLLM server"},
-               synonyms={"plain": None, "trl": "sft", "sfttrainer": "sft"},
-               when={"trainer": _TRAINING, "sft": _TRAINING, "vllm": _INFERENCE}),
-        "Loop", "What runs the model: a loop written by hand, Trainer, TRL's SFTTrainer, or a vLLM server.",
-        Group.MACHINE, "network", unset="a plain loop", models=["config"], pytorch_only=True)
+        Choice({"trainer": "transformers' Trainer", "sft": "TRL's SFTTrainer", "vllm": "A vLLM server",
+                "llama.cpp": "llama.cpp", "ollama": "Ollama"},
+               synonyms={"plain": None, "trl": "sft", "sfttrainer": "sft", "llamaserver": "llama.cpp"},
+               when={"trainer": _TRAINING, "sft": _TRAINING, **dict.fromkeys(("vllm", *GGUF_LOOPS), _INFERENCE)}),
+        "Loop", "What runs the model: a loop written by hand, Trainer, TRL's SFTTrainer, or a server.",
+        Group.MACHINE, "network", unset="a plain loop", models=["loops"], pytorch_only=True)
     task: str | None = setting(
         Choice({name: name.replace("-", " ").capitalize() for name in _TASKS},
                synonyms={"sequenceclassification": "text-classification", "causallm": "text-generation",
                          "text2textgeneration": "text-generation", "sentencesimilarity": "feature-extraction"}),
         "Head", "Which head a transformers model has, by the Hub's name for its task.", Group.SHAPES, "network",
-        unset="its own", when=_NOT_VLLM, models=["heads"], pytorch_only=True)
+        unset="its own", when=_NO_SERVER, models=["heads"], pytorch_only=True)
 
     # Sizes, per GPU and per micro-step. What is left out comes from the file, or is chosen and reported.
     batch: int | None = setting(
-        Count(), "Batch", "Samples for each GPU in each step. Under vLLM, requests at once.", Group.JOB, "sizes",
-        models=["batch"])
+        Count(), "Batch", "Samples for each GPU in each step. Under a server, requests at once.", Group.JOB,
+        "sizes", models=["batch"])
     image: tuple[int, ...] | None = setting(
         ImageSize(), "Image", "Height by width, like 540x960. A depth, or a clip's frames, goes first: 16x224x224.",
         Group.JOB, "sizes", models=["image"])
     sequence: int | None = setting(
         Length(), "Sequence", "Tokens in each sample, or in the prompt.", Group.JOB, "sizes", models=["sequence"],
-        when=_NOT_VLLM)
+        when=_NO_SERVER)
     generate: int | None = setting(
         Length(), "New tokens", "Tokens that transformers' generate adds to the prompt.", Group.JOB, "network",
-        unset="one forward pass", when={**_INFERENCE, **_NOT_VLLM}, models=["config"], pytorch_only=True,
+        unset="one forward pass", when={**_INFERENCE, **_NO_SERVER}, models=["config"], pytorch_only=True,
         sweep=(1, 256, 1024, 4096))
     context: int | None = setting(
-        Length(least=0), "Context", "Tokens already in the KV cache. Under vLLM, the longest request.",
+        Length(least=0), "Context", "Tokens already in the KV cache. Under a server, the longest request.",
         Group.JOB, "sizes", models=["context"])
     shapes: Mapping[str, Shape] = setting(
         Shapes(), "Shapes", "The shape of an input, or of a tensor whose size the file leaves open, like x=1x3x48x320.",
-        Group.SHAPES, "sizes", default={}, when=_NOT_VLLM, models=["graph"])
+        Group.SHAPES, "sizes", default={}, when=_NO_SERVER, models=["graph"])
 
     precision: str | None = setting(
         Choice({"fp32": "fp32", "fp16": "Pure fp16", "bf16": "Pure bf16", "amp-fp16": "Autocast fp16",
                 "amp-bf16": "Autocast bf16"},
                synonyms={"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"},
-               when=dict.fromkeys(("amp-fp16", "amp-bf16"), _NOT_VLLM)),
+               when=dict.fromkeys(("amp-fp16", "amp-bf16"), _NO_SERVER)),
         "Precision", "Autocast (amp) keeps the weights in fp32. The others cast them too.", Group.JOB, "trace",
-        unset="as stored")
+        unset="as stored", when=_NOT_GGUF)
     quantize: str | None = setting(
         Choice({"int8": "int8", "int4": "4-bit", "int4-double": "4-bit, double quantised", "fp8": "fp8",
-                "gptq-int4": "4-bit GPTQ or AWQ"},
+                "gptq-int4": "4-bit GPTQ or AWQ", **{mix: mix.upper() for mix in GGUF_MIXES}},
                synonyms={"nf4": "int4", "4bit": "int4", "8bit": "int8", "w8a8": "int8", "gptq": "gptq-int4",
                          "awq": "gptq-int4", "w4a16": "gptq-int4"},
-               when={"fp8": _VLLM, "gptq-int4": _VLLM}),
-        "Quantised weights", "Store the Linear layers as bitsandbytes does, or as vLLM does. With LoRA this trains.",
+               when={"fp8": _VLLM, "gptq-int4": _VLLM, **dict.fromkeys(("int8", "int4", "int4-double"), _NOT_GGUF),
+                     **dict.fromkeys(GGUF_MIXES, _GGUF)}),
+        "Quantised weights", "Store the Linear layers as bitsandbytes, vLLM or a GGUF does. With LoRA this trains.",
         Group.JOB, "network", unset=OFF, pytorch_only=True)
     padding: bool | None = setting(
         Switch("With padding", "No padding"), "Padding",
         "Batches hold padding, and so a mask, which FlashAttention can't take. Unset, only the range counts it.",
-        Group.ASSUMPTIONS, "network", unset=_AUTOMATIC, when=_NOT_VLLM, models=["config"], pytorch_only=True)
+        Group.ASSUMPTIONS, "network", unset=_AUTOMATIC, when=_NO_SERVER, models=["config"], pytorch_only=True)
     channels_last: bool = setting(
         Switch(), "Channels last", "Keep the weights and the inputs in torch.channels_last, which tensor cores prefer.",
         Group.SHAPES, "trace", default=False, models=["image"], pytorch_only=True)
@@ -114,16 +125,16 @@ class Scenario:
         Choice({"default": "torch.compile", "reduce-overhead": "With CUDA graphs"},
                synonyms={"true": "default", "on": "default", "false": None, "inductor": "default"}),
         "Compile", "torch.compile of the model, in this mode. It fuses kernels, and keeps less for backward.",
-        Group.MACHINE, "trace", unset=OFF, when=_NOT_VLLM, pytorch_only=True, sweep=(None, "default"))
+        Group.MACHINE, "trace", unset=OFF, when=_NO_SERVER, pytorch_only=True, sweep=(None, "default"))
     tf32: bool = setting(
         Switch(), "TF32", "Multiply fp32 matrices on tensor cores, with 10 bits of mantissa. It changes only the time.",
-        Group.MACHINE, "card", default=False, when=_NOT_VLLM, pytorch_only=True)
+        Group.MACHINE, "card", default=False, when=_NO_SERVER, pytorch_only=True)
     cudnn_benchmark: bool = setting(
         Switch(), "cudnn.benchmark", "cuDNN tries its kernels for each new shape, which takes memory for a moment.",
-        Group.MACHINE, "card", default=False, when=_NOT_VLLM, pytorch_only=True)
+        Group.MACHINE, "card", default=False, when=_NO_SERVER, pytorch_only=True)
     cut: str | None = setting(
         LayerName(), "Cut the model after", "The last module or layer that runs, for a backbone without its head.",
-        Group.SHAPES, "network", unset="no cut", when=_NOT_VLLM)
+        Group.SHAPES, "network", unset="no cut", when=_NO_SERVER)
 
     # Training
     optimizer: str | None = setting(
@@ -163,19 +174,34 @@ class Scenario:
     # Inference
     forget_no_grad: bool = setting(
         Switch(), "no_grad forgotten", "Run without torch.no_grad().", Group.INFERENCE, "trace",
-        default=False, when={**_INFERENCE, **_NOT_VLLM, "generate": (None,)}, pytorch_only=True)
+        default=False, when={**_INFERENCE, **_NO_SERVER, "generate": (None,)}, pytorch_only=True)
     last_logits: bool = setting(
         Switch(), "Last logits only", "Compute logits for the last position only, as generate always does.",
-        Group.INFERENCE, "network", default=False, when={**_INFERENCE, **_NOT_VLLM, "generate": (None,)},
+        Group.INFERENCE, "network", default=False, when={**_INFERENCE, **_NO_SERVER, "generate": (None,)},
         ignored_elsewhere=True, models=["sequence"], pytorch_only=True)
     kv_cache: bool | None = setting(
         Switch("Kept", "Not kept"), "KV cache",
         "Keep keys and values, as transformers does. Unset: kept for a config; for a file, only the range counts them.",
-        Group.INFERENCE, "network", unset=_AUTOMATIC, when={**_INFERENCE, **_NOT_VLLM}, models=["sequence", "no cache"],
-        pytorch_only=True)
+        Group.INFERENCE, "network", unset=_AUTOMATIC, when={**_INFERENCE, **_NO_SERVER},
+        models=["sequence", "no cache"], pytorch_only=True)
     kv_precision: str | None = setting(
-        Choice({"fp8": "fp8"}, synonyms={"auto": None, "fp8e4m3": "fp8", "fp8e5m2": "fp8"}),
-        "KV cache precision", "vLLM's kv_cache_dtype.", Group.INFERENCE, "network", unset=OFF, when=_VLLM)
+        Choice({each: each for each in ("fp8", *_GGUF_CACHES)},
+               synonyms={"auto": None, "f16": None, "fp8e4m3": "fp8", "fp8e5m2": "fp8"},
+               when={"fp8": _VLLM, **dict.fromkeys(_GGUF_CACHES, _GGUF)}),
+        "KV cache precision", "vLLM's kv_cache_dtype, or llama.cpp's -ctk and -ctv.", Group.INFERENCE, "network",
+        unset=OFF, when={"loop": ("vllm", *GGUF_LOOPS)})
+    gpu_layers: int | None = setting(
+        Count(least=0), "Layers on the card", "llama.cpp's -ngl. More than there are means all.", Group.INFERENCE,
+        "trace", unset="as --fit decides", when=_GGUF, sweep=(0, 8, 16, 24, 32, 999))
+    cpu_experts: int | None = setting(
+        Count(least=0), "Experts on the CPU", "llama.cpp's --n-cpu-moe: so many layers keep theirs on the host.",
+        Group.INFERENCE, "trace", unset="as --fit decides", when={"loop": ("llama.cpp",)}, sweep=(0, 8, 16, 24, 999))
+    ubatch: int | None = setting(
+        Count(), "Tokens in a pass", "llama.cpp's -ub: how much of a prompt is read at once.", Group.INFERENCE, "trace",
+        unset="the server's default", when=_GGUF, sweep=(128, 512, 2048))
+    host_bandwidth: int | None = setting(
+        Count(), "Host bandwidth", "GB/s of the host's memory, which set the speed of what spills to the CPU.",
+        Group.INFERENCE, "card", unset="a guess", when=_GGUF, sweep=(25, 50, 100, 200))
     memory_fraction: float | None = setting(
         Fraction(), "Memory fraction", "vLLM's gpu_memory_utilization: the share of the card that it fills.",
         Group.INFERENCE, "card", unset="vLLM's default", when=_VLLM, sweep=(0.8, 0.85, 0.9, 0.95))
@@ -194,7 +220,8 @@ class Scenario:
     strategy: str | None = setting(
         Choice({"ddp": "DDP", "data-parallel": "DataParallel", "fsdp": "FSDP", "zero1": "ZeRO stage 1",
                 "zero2": "ZeRO stage 2", "split": "Split by layers"},
-               synonyms={"dp": "data-parallel"}, when=dict.fromkeys(_WAYS_TO_TRAIN, _TRAINING)),
+               synonyms={"dp": "data-parallel"},
+               when={**dict.fromkeys(_WAYS_TO_TRAIN, _TRAINING), "data-parallel": _NO_SERVER}),
         "Strategy", "How the GPUs are used: unless told, ddp in training and split in inference.",
         Group.MACHINE, "trace", when={"gpus": range(2, _MOST_GPUS + 1), **_NOT_VLLM}, pytorch_only=True)
     allocator: str | None = setting(
@@ -202,7 +229,7 @@ class Scenario:
                 "onnxruntime": "ONNX Runtime", "onnxruntime-exact": "ONNX Runtime, exact arena",
                 "tensorflow": "TensorFlow (approximate)"}),
         "Framework and allocator", "Automatic is PyTorch, or ONNX Runtime for a graph that only it can run.",
-        Group.MACHINE, "trace", unset=_AUTOMATIC, when=_NOT_VLLM, ignored_elsewhere=True)
+        Group.MACHINE, "trace", unset=_AUTOMATIC, when=_NO_SERVER, ignored_elsewhere=True)
     gpu: str | None = setting(
         CardName(), "Card", "One that 'vramplan gpus' lists, like t4 or 'RTX 4090'; or cpu.", Group.JOB, "card")
     budget: int | None = setting(
@@ -218,20 +245,20 @@ class Scenario:
         Group.MACHINE, "card", default="auto")
     torch_version: str | None = setting(
         TorchVersion(), "PyTorch version", "The release, like 2.13. It decides which attention kernel runs.",
-        Group.MACHINE, "trace", unset="the profile's or the file's", when=_NOT_VLLM, ignored_elsewhere=True)
+        Group.MACHINE, "trace", unset="the profile's or the file's", when=_NO_SERVER, ignored_elsewhere=True)
 
     # What the export hid. Left out, each is read from the evidence in the file.
     batchnorm: bool | None = setting(
         Switch("Folded by the export", "None was folded"), "BatchNorm",
         "The export folded BatchNorm into the convolutions, though PyTorch runs it as a layer of its own.",
-        Group.ASSUMPTIONS, "network", unset=_AUTOMATIC, when=_NOT_VLLM, models=["graph"])
+        Group.ASSUMPTIONS, "network", unset=_AUTOMATIC, when=_NO_SERVER, models=["graph"])
     attention: str | None = setting(
         Choice({"fused": "Fused", "eager": "Eager"}), "Attention",
         "Eager attention keeps a square matrix for each head. The fused kernel does not.",
         Group.ASSUMPTIONS, "network", unset=_AUTOMATIC, when=_NOT_VLLM)
     tied_embeddings: bool | None = setting(
         Switch("Tied", "Not tied"), "Embeddings", "The output layer shares the embedding table.",
-        Group.ASSUMPTIONS, "network", unset=_AUTOMATIC, when=_NOT_VLLM)
+        Group.ASSUMPTIONS, "network", unset=_AUTOMATIC, when=_NO_SERVER)
     dropout: bool | None = setting(
         Switch("With dropout", "No dropout"), "Dropout", "The model trains with dropout, which an export drops.",
         Group.ASSUMPTIONS, "network", unset=_AUTOMATIC, when=_TRAINING, ignored_elsewhere=True)
@@ -249,6 +276,8 @@ class Scenario:
         given = [each for name, each in SETTINGS.items() if values[name] is not each.default]
         for each in given:
             values[each.name] = each.read(values[each.name])
+        if self.loop is None and not self.training and self._is_for_a_gguf():
+            values["loop"] = GGUF_LOOPS[0]
         if self.gpus > 1 and self.strategy is None and not self.serving:
             values["strategy"] = "ddp" if self.training else "split"
         if self.loop == "sft" and self.training:  # TRL's defaults
@@ -257,7 +286,8 @@ class Scenario:
             values["checkpointing"] = None
         self._check_strategy()  # these first, since they say more than the declarations could
         if self.serving and self.sequence:
-            raise Error("vLLM takes no sequence. For the longest request, prompt and answer together, set context.")
+            remedy = "For the longest request, prompt and answer together, set context."
+            raise Error(f"{SERVERS[str(self.loop)]} takes no sequence. {remedy}")
         for each in given:
             each.check(values)
         self._check_combination()
@@ -275,7 +305,7 @@ class Scenario:
 
     @property
     def serving(self) -> bool:
-        return self.loop == "vllm"
+        return self.loop in SERVERS
 
     @property
     def with_trainer(self) -> bool:
@@ -323,6 +353,11 @@ class Scenario:
         """The fields that differ from their defaults: `Scenario(**job.settings()) == job`."""
         return {name: getattr(self, name) for name, each in SETTINGS.items() if getattr(self, name) != each.default}
 
+    def _is_for_a_gguf(self) -> bool:
+        """Whether it sets something that only llama.cpp has."""
+        own = self.gpu_layers, self.cpu_experts, self.ubatch, self.host_bandwidth
+        return self.quantize in GGUF_MIXES or self.kv_precision in _GGUF_CACHES or own != (None,) * len(own)
+
     def _check_strategy(self) -> None:
         if self.strategy and self.gpus == 1:
             raise Error(f"{self.strategy} spreads a job over several GPUs. Set gpus to 2 or more, or leave it out.")
@@ -338,6 +373,10 @@ class Scenario:
             for name in _PYTORCH_ONLY:
                 if getattr(self, name):
                     raise Error(f"{name} is simulated for PyTorch only. Choose the pytorch allocator, or leave it out.")
+        if self.loop in GGUF_LOOPS and (self.gpu == "cpu" or self.allocator):
+            raise Error("llama.cpp is simulated on a GPU, with its own allocator. Choose a card, and no allocator.")
+        if self.kv_precision in _GGUF_CACHES and self.attention == "eager":
+            raise Error("A quantised cache needs flash attention. Leave attention or kv_precision out.")
         if self.serving and (self.gpu == "cpu" or self.allocator not in (None, "pytorch")):
             raise Error("vLLM runs on a GPU, with PyTorch's allocator. Choose a card, and leave allocator out.")
         if self.generate and self.kv_cache is False:

@@ -172,7 +172,7 @@ class Choice(_Scalar):
     def _tidied(self, typed: Any) -> Any:
         if isinstance(typed, str) and typed in self.labels:
             return typed
-        spellings = {choice.replace("-", ""): choice for choice in self.labels} | dict(self.synonyms)
+        spellings = {re.sub(r"[\W_]", "", choice): choice for choice in self.labels} | dict(self.synonyms)
         return spellings.get(re.sub(r"[\W_]", "", str(typed).lower()), typed)
 
     def _schema(self) -> tuple[Any, dict[str, Any]]:

@@ -12,6 +12,7 @@ from calc.scenario.kinds import Choice, Condition, Switch, ValueKind
 Stage = Literal["sizes", "network", "trace", "card"]  # of an estimate, in order
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
+SERVERS = {"vllm": "vLLM", "llama.cpp": "llama.cpp", "ollama": "Ollama"}  # the loops that are, with their names
 OFF = "off"  # as `unset`: leaving the field out is one of its choices
 
 
@@ -82,7 +83,7 @@ class Setting:
 
     def _require(self, subject: str, condition: Condition, values: Mapping[str, Any]) -> None:
         if failing := unmet(condition, values):
-            raise Error(_refusal(subject, self.name, failing[0], condition[failing[0]]))
+            raise Error(_refusal(subject, self.name, failing[0], condition[failing[0]], values["loop"]))
 
 
 def setting(kind: ValueKind, label: str, help: str, group: Group, stage: Stage, **more: Any) -> Any:
@@ -98,13 +99,13 @@ def unmet(condition: Condition, values: Mapping[str, Any]) -> list[str]:
     return [name for name, allowed in condition.items() if values[name] not in allowed]
 
 
-def _refusal(subject: str, name: str, other: str, allowed: Collection[Any]) -> str:
+def _refusal(subject: str, name: str, other: str, allowed: Collection[Any], loop: str) -> str:
     if other == "mode":
         (mode,) = allowed
         activity = "training" if mode == "train" else "inference"
         return f"{subject} applies to {activity} only. Set mode to {mode}, or leave {name} out."
-    if other == "loop" and None in allowed:
-        return f"{subject} does not apply under vLLM. Leave {name} out, or change loop."
+    if other == "loop" and None in allowed and loop in SERVERS:
+        return f"{subject} does not apply under {SERVERS[loop]}. Leave {name} out, or change loop."
     values = (allowed.start, "more") if isinstance(allowed, range) else allowed
     words = ("unset" if each is None else str(each) for each in values)
     return f"{subject} applies only where {other} is {' or '.join(words)}. Change {other}, or leave {name} out."

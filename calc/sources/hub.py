@@ -4,6 +4,9 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from http import HTTPStatus
 from multiprocessing import TimeoutError as PoolTimeout
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -15,9 +18,9 @@ from calc.core.errors import Error
 SECONDS_ALLOWED = 11  # for all the requests about one model
 
 _NAME = r"\w[\w.-]*"
-_ID = re.compile(rf"(?P<repo>{_NAME}/{_NAME})(@(?P<revision>\w[\w./-]*))?", re.ASCII)
+_ID = re.compile(rf"(?P<repo>{_NAME}/{_NAME})(@(?P<revision>\w[\w./-]*))?(:(?P<label>{_NAME}))?", re.ASCII)
 _URL = re.compile(
-    rf"(https?://)?(www\.)?(huggingface|hf)\.co/(?P<repo>({_NAME}/)??{_NAME})"
+    rf"(https?://)?(www\.)?(huggingface|hf)\.co/(?P<repo>({_NAME}/)??{_NAME})(:(?P<label>{_NAME}))?"
     r"(/(tree|blob|resolve|raw|commit)/(?P<revision>refs/\w+/\w+|[^/?#]+)(/(?P<path>[^?#]*))?)?/?([?#].*)?",
     re.ASCII,
 )
@@ -38,17 +41,22 @@ class Address(NamedTuple):
     repo: str
     revision: str | None = None
     path: str = ""  # of a file or a folder in it
+    label: str = ""  # of one of its GGUF files, such as Q4_K_M
 
     @classmethod
     def parse(cls, typed: str) -> "Address | None":
-        """From `owner/name`, `owner/name@revision`, or the address of one of its pages."""
+        """From `owner/name`, `owner/name@revision`, either with `:label`, or the address of one of its pages."""
         if match := _URL.fullmatch(typed.strip()):
             revision = match["revision"] and unquote(match["revision"])
             path = unquote(match["path"] or "").strip("/")
-            return None if ".." in f"{revision}/{path}" else cls(match["repo"], revision, path)
+            return None if ".." in f"{revision}/{path}" else cls(match["repo"], revision, path, match["label"] or "")
         match = _ID.fullmatch(typed.strip())
         is_id = match and ".." not in typed and not _MODEL_FILES.search(match["repo"])
-        return cls(match["repo"], match["revision"]) if match and is_id else None
+        return cls(match["repo"], match["revision"], label=match["label"] or "") if match and is_id else None
+
+    @property
+    def names_a_gguf(self) -> bool:
+        return self.path.lower().endswith(".gguf")
 
     def __str__(self) -> str:
         return f"{self.repo}@{self.revision}" if self.revision not in (None, "main") else self.repo
@@ -79,9 +87,42 @@ class Repository:
                 raise NotFetched(f"{self.address} {reason}.") from None
             return Path(cached) if isinstance(cached, str) else None
 
-    def read_each(self, read: Callable[[Callable[[int], bytes]], Answer], names: Iterable[str]) -> list[Answer]:
-        """`read` is handed a function that gives a file's first bytes. Raises OSError, as on a timeout."""
-        return self._in_time(lambda name: read(lambda size: self._start(name, size)), names)
+    def read_each(self, read: Callable[[Callable[[int, int], bytes]], Answer], names: Iterable[str]) -> list[Answer]:
+        """`read` is handed a function that gives a file's bytes by offset and size. Raises OSError, as on a timeout."""
+        return self._in_time(lambda name: read(partial(self._piece, name)), names)
+
+    def gguf_sizes(self) -> dict[str, int]:
+        """The bytes of each GGUF file in the folder, by its path from there. Raises NotFetched."""
+        try:
+            files = self._in_time(self._listing, [self._folder])[0]
+        except OSError as error:
+            raise self.refusal("its list of files", error) from None
+        return {path: size for path, size in files.items() if path.lower().endswith(".gguf")}
+
+    def refusal(self, what: str, error: OSError) -> NotFetched:
+        """For what `read_each` raises."""
+        status = getattr(error, "code", None) or getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            remedy = "check the name, or run `hf auth login` if it is gated or private"
+            return NotFetched(f"The Hub has no {self.address}, or does not show {what}: {remedy}.")
+        remedy = "check the network, or give the file's path or its first megabytes"
+        return NotFetched(f"{self.address} could not be fetched from the Hub within {SECONDS_ALLOWED} s: {remedy}.")
+
+    def _listing(self, folder: str) -> dict[str, int]:
+        """Out of the Hub's reach, what its cache holds."""
+        from huggingface_hub import HfApi, errors, snapshot_download
+
+        repo, revision = self.address.repo, self.address.revision
+        try:
+            tree = HfApi().list_repo_tree(repo, folder or None, recursive=True, revision=revision)
+            return {each.path.removeprefix(self._path("")): each.size for each in tree if hasattr(each, "size")}
+        except errors.HfHubHTTPError:
+            raise
+        except Exception as error:  # each release's HTTP library has errors of its own
+            with suppress(OSError, ValueError):
+                root = Path(snapshot_download(repo, revision=revision, local_files_only=True), folder)
+                return {each.relative_to(root).as_posix(): each.stat().st_size for each in root.rglob("*.gguf")}
+            raise ConnectionError(error) from error
 
     def _in_time(self, ask: Callable[[str], Answer], names: Iterable[str]) -> list[Answer]:
         """The pool's threads are daemons, so one that hangs holds up neither the caller nor its exit."""
@@ -115,9 +156,10 @@ class Repository:
             reason = f"could not be fetched ({error.strerror or error}): check the Hub's cache folder, {_OTHERWISE}"
         raise NotFetched(f"{self.address} {reason}.")
 
-    def _start(self, name: str, size: int) -> bytes:
-        """No more is read, even from a server that ignores the range."""
+    def _piece(self, name: str, offset: int, size: int) -> bytes:
+        """Nothing beyond it is read, even from a server that ignores the range."""
         from http.client import HTTPException
+        from urllib.error import HTTPError
         from urllib.request import Request, urlopen
 
         from huggingface_hub import constants, hf_hub_url, try_to_load_from_cache
@@ -126,14 +168,21 @@ class Repository:
         repo, revision, path = self.address.repo, self.address.revision, self._path(name)
         if isinstance(cached := try_to_load_from_cache(repo, path, revision=revision), str):
             with Path(cached).open("rb") as file:
+                file.seek(offset)
                 return file.read(size)
         if constants.HF_HUB_OFFLINE:
             raise ConnectionError("HF_HUB_OFFLINE is set")
-        request = Request(hf_hub_url(repo, path, revision=revision), headers={"Range": f"bytes=0-{size - 1}"})
+        span = f"bytes={offset}-{offset + size - 1}"
+        request = Request(hf_hub_url(repo, path, revision=revision), headers={"Range": span})
         for header, value in build_hf_headers().items():
             request.add_unredirected_header(header, value)  # the token is not for the storage that it redirects to
         try:
             with urlopen(request, timeout=SECONDS_ALLOWED) as response:
-                return bytes(response.read(size))
+                skipped = 0 if response.status == HTTPStatus.PARTIAL_CONTENT else offset
+                return bytes(response.read(skipped + size)[skipped:])
+        except HTTPError as error:
+            if error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # the file has ended
+                return b""
+            raise
         except HTTPException as error:
             raise ConnectionError(error) from error

@@ -19,6 +19,7 @@ def _members(*groups: Group) -> tuple[Setting, ...]:
 MODE, SHAPES, CARD, BUDGET = (SETTINGS[name] for name in ("mode", "shapes", "gpu", "budget"))
 SIZES = tuple(each for each in _members(Group.JOB) if each.stage == "sizes")
 OF_A_LANGUAGE_MODEL = tuple(SETTINGS[name] for name in ("generate", "lora", "quantize"))  # in view, beside its sizes
+OF_A_GGUF = tuple(SETTINGS[name] for name in ("loop", "kv_precision"))
 ASSUMPTIONS = _members(Group.ASSUMPTIONS)
 FOLDS: Mapping[str, tuple[Setting, ...]] = {
     "Precision and optimizer": tuple(each for each in _members(Group.JOB) if each not in (MODE, *SIZES, CARD, BUDGET)),
@@ -45,7 +46,7 @@ def read(setting: Setting, text: str) -> Any:
 
 def is_changed(setting: Setting, text: str | None) -> bool:
     """Whether a link's text asks for something other than silence would. These loops come with a task."""
-    return text not in (None, setting.write(setting.default), setting.unset, "vllm", "trainer")
+    return text not in (None, setting.write(setting.default), setting.unset, "vllm", "llama.cpp", "trainer")
 
 
 def _shape(line: str) -> tuple[str, str]:

@@ -16,7 +16,7 @@ from calc.engine.result import Estimate
 from calc.estimation import with_sizes_used
 from calc.network.model import Model, sizes
 from calc.runtimes.registry import RUNTIMES, at_sizes, runtime_for
-from calc.scenario import SETTINGS, Scenario, Setting
+from calc.scenario import GGUF_LOOPS, SETTINGS, Scenario, Setting
 from calc.scenario.kinds import Condition
 from calc.scenario.setting import unmet
 from calc.ui import controls, models, own_card
@@ -62,8 +62,11 @@ class Query:
 def traits_of(model: Model, loop: str | None = None) -> set[str]:
     """What a field's `models` can ask for: each size that it has, "no cache" if it takes none, "graph" or "config"."""
     sizes = (*advice.adjustable_sizes(model), *["heads"] * model.has_heads)
+    if model.loops:
+        return {"loops", *sizes}
     if model.from_config:
         return {
+            "loops",
             "batch",
             "sequence",
             "config",
@@ -110,13 +113,14 @@ class Draft:
 
     def choices(self, setting: Setting) -> dict[str, str]:
         """The labels of those that are open, given the other fields."""
-        return {each: label for each, label in setting.choices.items() if self._meets(setting.condition_for(each))}
+        return {each: label for each, label in setting.choices.items() if self._is_open(setting, each)}
 
     def shown(self, name: str) -> Any:
         """The value in force: for a field that nobody set, the one that follows from the model or the others."""
         if name in self.values or self.model is None:
             return self.values.get(name, _DEFAULTS[name])
-        if name not in advice.adjustable_sizes(self.model):
+        picks_its_own = self.values.get("loop") in GGUF_LOOPS  # so a size that nobody set stays blank
+        if picks_its_own or name not in advice.adjustable_sizes(self.model):
             with attempt():
                 return getattr(self.scenario(), name)
             return _DEFAULTS[name]
@@ -124,6 +128,11 @@ class Draft:
             with attempt():
                 return getattr(at_sizes(self.model, self.scenario()).sizes, name)
         return getattr(sizes(self.model), name)
+
+    def _is_open(self, setting: Setting, value: Any) -> bool:
+        """A model that only some servers run is never trained."""
+        only = {"loop": self.model.loops, "mode": ("infer",)} if self.model and self.model.loops else {}
+        return value in only.get(setting.name, (value,)) and self._meets(setting.condition_for(value))
 
     def _meets(self, condition: Condition) -> bool:
         return not unmet(condition, ChainMap(self.values, _DEFAULTS))
@@ -140,7 +149,7 @@ class Draft:
             except Error as error:
                 unreadable[name] = error
                 continue
-            if self._meets(setting.condition_for(value)):
+            if self._is_open(setting, value):
                 chosen[setting.name] = value
         return chosen, unreadable
 
@@ -157,6 +166,8 @@ class Draft:
 @lru_cache(16)
 def _suiting(model: Model, with_batch: bool) -> dict[str, Any]:
     """Training at a usual batch where the model allows it, unless the file was plainly made to be served."""
+    if model.loops:
+        return {"mode": "infer", "loop": model.loops[0]}
     if model.from_config:
         return {}
     with suppress(Error):

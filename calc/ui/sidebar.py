@@ -87,7 +87,7 @@ def draw(setting: Setting, draft: Draft, **looks: Any) -> None:
     text = setting.write(shown)
     blank = (
         {controls.UNSET_AS.get(setting.name, ""): unset[0].upper() + unset[1:]}
-        if unset and unset not in setting.choices
+        if unset and unset not in setting.choices and not (setting.name == "loop" and draft.model and draft.model.loops)
         else {}
     )
     match setting.kind:
@@ -127,6 +127,8 @@ def _fold(title: str, count: int, what: str) -> Any:
 
 
 def _also_in_view(draft: Draft) -> Sequence[Setting]:
+    if draft.model and draft.model.loops:
+        return controls.OF_A_GGUF
     return controls.OF_A_LANGUAGE_MODEL if "config" in draft.traits else ()
 
 
@@ -134,7 +136,7 @@ def _uploader() -> None:
     """Each file gets a new box. A used one would keep the file's bytes, and show its name beside another model."""
     key = f"upload {st.session_state.setdefault('files taken', 0)}"
     with st.container(gap=None, key="uploading"):
-        st.file_uploader("Or an ONNX file, config or recording", key=key, on_change=_take_upload, args=(key,))
+        st.file_uploader("Or an ONNX, GGUF, config or recording", key=key, on_change=_take_upload, args=(key,))
         with st.popover("No file?", type="tertiary"):
             _export_help()
 
@@ -159,7 +161,7 @@ def _model_picker(draft: Draft) -> None:
     if key not in titles:  # a link may spell a model's name in its own way, or name one that isn't here
         key = next((each for each, title in titles.items() if draft.model and title == draft.model.name), key)
         titles = titles if key in titles else {key: models.title_of_missing(key)} | titles
-    help = "Type to search the list, or type a language model's Hub id, like Qwen/Qwen3-8B."
+    help = "Type to search the list, or type a Hub id, like Qwen/Qwen3-8B or Qwen/Qwen3-8B-GGUF:Q4_K_M."
     widgets.choice("model", "Model", titles, key, save=_choose_model, accept_new_options=True, help=help)
     if key == models.WIDTHS:
         _widths()
@@ -172,6 +174,8 @@ def _widths() -> None:
 
 
 def _export_help() -> None:
+    st.markdown("Of a **GGUF**, type its Hub name as the model, or upload its first megabytes, which hold its header:")
+    st.code("head -c 64M model.gguf > header.gguf", "sh")
     st.markdown("**Record** your training script, unchanged, and upload that file. This page never runs code.")
     st.code("vramplan run -o run.vramplan -- python train.py", "sh")
     st.markdown("Or **capture** a PyTorch module where its code runs, and upload that file. It needs no GPU.")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from calc.scenario import GGUF_LOOPS, GGUF_MIXES
 from calc.ui import state, widgets
 from calc.ui.query import Draft
 from calc.ui.state import Settings
@@ -21,6 +22,7 @@ TASKS = {
     "fine-tune": Task("Fine-tune", {"mode": "train", "loop": "", "generate": ""}),
     "generate": Task("Generate", {"mode": "infer", "loop": "", "generate": "256"}),
     "serve": Task("Serve", {"mode": "infer", "loop": "vllm", "generate": ""}),
+    "gguf": Task("GGUF", {"mode": "infer", "loop": "llama.cpp", "generate": "", "quantize": "q4_k_m"}),
 }
 METHODS = {
     "full": Task("Full", {"lora": "", "quantize": ""}),
@@ -30,6 +32,8 @@ METHODS = {
 
 
 def task_of(draft: Draft) -> str:
+    if draft.values.get("loop") in GGUF_LOOPS:
+        return "gguf"
     return "fine-tune" if draft.values["mode"] == "train" else "serve" if draft.values.get("loop") else "generate"
 
 
@@ -46,6 +50,8 @@ def _labels(tasks: Mapping[str, Task]) -> dict[str, str]:
 
 def _choose_task(name: str) -> None:
     """Quantised weights don't train, so fine-tuning them brings adapters."""
+    if state.settings().get("quantize") in GGUF_MIXES and name != "gguf":
+        state.update({"quantize": ""})
     settings = state.settings()
     needs_adapters = name == "fine-tune" and "quantize" in settings and "lora" not in settings
     state.update({**TASKS[name].settings, **({"lora": _USUAL_RANK} if needs_adapters else {})})

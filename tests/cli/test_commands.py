@@ -168,6 +168,7 @@ def test_explain_counts_every_model_in_the_process(vramplan):
 
 
 EVERY_FIELD = [
+    Scenario(loop="llama.cpp", gpu_layers=0, cpu_experts=2, ubatch=128, host_bandwidth=80),
     Scenario(
         mode="train", batch=2, image=(64, 96), sequence=5, context=0, shapes={"a=b c": (1, 2), "s": ()}, cut="-x 'y'",
         precision="amp-bf16", optimizer="sgd", accumulate=2, checkpointing="blocks", freeze="$(z)\x1b\n;é", lora=4,

@@ -38,7 +38,7 @@ WRONG_FILES = {
     "another pickle": pickle.dumps({"w": 1}),
     "zip archive": zipped("model.onnx"),
     "safetensors": struct.pack("<Q", len(HEADER)) + HEADER + bytes(4),
-    "GGUF": b"GGUF\x03\0\0\0" + bytes(100),
+    "no language model": b"GGUF\x03\0\0\0" + bytes(100),
     "no model_type": b'{"architectures": []}',
     "not an ONNX model": b"Entry not found",
 }

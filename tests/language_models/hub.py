@@ -25,12 +25,16 @@ FILES = {  # by repository and revision
         **{f"{layer}.safetensors": safetensors(packed_mlps(layer)) for layer in range(2)},
     },
 }
+SIZES = {}  # by file, as a listing gives them
+IGNORES_RANGES = "acme/whole-GGUF"
 GATED, HANGING = "meta-llama/Llama-3.1-8B", "acme/hanging"
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.asked.append((self.path, self.headers["Range"]))
+        if (tree := re.match("/api/models/(.+)/tree/main", self.path)) and (tree[1], "main") in FILES:
+            return self.listing(FILES[tree[1], "main"])
         match = re.fullmatch("/(.+)/resolve/(.+?)/(.+)", self.path)
         repo, revision, name = match.groups() if match else ("", "", "")
         if repo == HANGING:
@@ -45,11 +49,21 @@ class _Handler(BaseHTTPRequestHandler):
         )
         status, code = (401, "GatedRepo") if repo == GATED else (200, None) if content else (404, code)
         body = content if isinstance(content, bytes) else json.dumps(content).encode()
+        if status == 200 and repo != IGNORES_RANGES and (span := self.headers["Range"]):
+            first, last = map(int, re.findall(r"\d+", span))
+            status, body = 206 if first < len(body) else 416, body[first : last + 1]
         self.send_response(status)
         commit = sha1(revision.encode()).hexdigest()
         headers = {"ETag": f'"{sha1(body).hexdigest()}"', "X-Repo-Commit": commit, "Content-Length": len(body)}
         for header, value in (headers | ({"X-Error-Code": code} if code else {})).items():
             self.send_header(header, str(value))
+        self.end_headers()
+        return body
+
+    def listing(self, files):
+        rows = [{"type": "file", "path": name, "oid": "0", "size": SIZES.get(name, 1)} for name in files]
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body := json.dumps(rows).encode())))
         self.end_headers()
         return body
 

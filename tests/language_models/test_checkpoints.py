@@ -106,3 +106,10 @@ def test_transformers_expands_fp8_before_ada_and_for_trl():
     model = model_of(quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
     assert [bits(model, loop=None, gpu=gpu)[DOWN.format(0)] for gpu in ("a10", "l4", "t4")] == [16, 8, 16]
     assert bits(model, mode="train", loop="sft", precision="bf16")[DOWN.format(0)] == 16
+
+
+def test_an_adapter_that_trains_whole_modules_is_refused(tmp_path):
+    adapter = {"peft_type": "LORA", "base_model_name_or_path": "acme/tiny-llama", "modules_to_save": ["lm_head"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(adapter))
+    with pytest.raises(calc.Error, match=r"also trains whole modules \(lm_head\)"):
+        calc.load(tmp_path)

@@ -36,3 +36,11 @@ def test_it_needs_a_card_or_a_budget(capsys):
     assert main(["fits"]) == 2
     assert "Set gpu to a card" in capsys.readouterr().err
     assert advice.fits(Scenario(budget="1GB")).sentence == "None of these models fits."
+
+
+def test_a_desktop_card_leads_with_gguf():
+    found = advice.fits(Scenario(gpu="rtx-3050"))
+    labels = {row.name: row.gguf and row.gguf.label for row in found.rows}
+    wanted = {"qwen3_0_6b": "Q8_0", "qwen3_30b_a3b": "Q4_K_M, experts on CPU", "qwen3_32b": None}
+    assert wanted.items() <= labels.items()
+    assert [*found.columns][:2] == [*replace(found, desktop=False).columns][1::-1] == ["gguf", "serving"]

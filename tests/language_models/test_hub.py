@@ -67,7 +67,7 @@ def test_a_refusal_is_one_line_with_the_remedy(tmp_path, name, words):
     ],
 )
 def test_an_address_is_read_as_it_is_pasted(typed, address):
-    assert Address.parse(typed) == address
+    assert Address.parse(typed) == (address and Address(*address))
 
 
 def test_a_revision_an_adapter_and_a_checkpoints_headers(tmp_path):

@@ -17,6 +17,7 @@ KINDS = {
     "fine-tuning": {"model": "llama3_2_1b", "lora": 8},
     "generating": {"model": "llama3_2_1b", "mode": "infer", "generate": 2},
     "serving": {"model": "llama3_2_1b", "mode": "infer", "loop": "vllm"},
+    "gguf": {"model": "llama3_2_1b", "mode": "infer", "loop": "llama.cpp", "quantize": "q4_k_m"},
 }
 
 

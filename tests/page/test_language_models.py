@@ -8,8 +8,9 @@ from playwright.sync_api import expect
 import calc
 from calc import advice
 from calc.ui.faults import FAULT
+from tests.gguf_files.files import header
 from tests.language_models.configs import LLAMA, model_of
-from tests.language_models.hub import stand_in
+from tests.language_models.hub import FILES, stand_in
 from tests.page import browser
 
 pytestmark = pytest.mark.browser
@@ -86,3 +87,14 @@ def test_a_config_can_be_uploaded(page):
     file = {"name": "config.json", "mimeType": "", "buffer": json.dumps(LLAMA).encode()}
     page.locator("input[type=file]").set_input_files(file)
     shows(page, mode="train", loop="trainer")
+
+
+def test_a_gguf_by_its_name(page, monkeypatch):
+    content = header("qwen3_30b_a3b-Q4_K_M")
+    monkeypatch.setitem(FILES, ("acme/moe-GGUF", "main"), {"moe-Q4_K_M.gguf": content})
+    type_name(page, "acme/moe-GGUF:Q4_K_M")
+    sentence = advice.verdict_sentence(calc.estimate(calc.load(content), calc.Scenario(gpu="a10")))
+    expect(page.locator(".st-key-verdict")).to_contain_text(sentence)
+    browser.settle(page)
+    assert FAULT not in page.inner_text("body")
+    assert offered(page) == {"Context"}

@@ -24,6 +24,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 import calc
 from calc.devices.hardware import Hardware
 from calc.graph import example, gallery
+from data.scripts.derive_llamacpp_speed import header
 from tests.tools.benchmark_graph import seconds, stacked, traced_peak
 from tests.tools.zoo import ZOO
 from tests.traces import trace_of
@@ -38,6 +39,7 @@ COMMANDS = (
     "plan qwen3_32b --mode train --gpus 8 --strategy fsdp --accumulate 4 --gpu a100-80gb",
     "plan {hybrid} --loop vllm --context 32K --gpu h100-sxm",
     "plan gemma3_27b --mode train --loop sft --lora 16 --image 896 --gpu h100-sxm",
+    "plan {gguf} --context 32K --gpu rtx-4070",
     "fits --gpu rtx-4090",
     "sweep llama3_3_70b batch 1..100+1 --mode train --lora 16 --gpu h200",
 )
@@ -127,8 +129,10 @@ def commands():
     with TemporaryDirectory() as folder:
         hybrid = Path(folder, "config.json")
         hybrid.write_text(json.dumps(QWEN3_5_27B))
+        gguf = Path(folder, "moe.gguf")
+        gguf.write_bytes(header("qwen3_30b_a3b-Q4_K_M"))
         for line in COMMANDS:
-            runs = [(whole_command(UNIT)[0], *whole_command(line.format(hybrid=hybrid))) for _ in range(3)]
+            runs = [(whole_command(UNIT)[0], *whole_command(line.format(hybrid=hybrid, gguf=gguf))) for _ in range(3)]
             unit, taken, memory = map(min, zip(*runs, strict=True))
             print(f"{line}: {taken:.1f} s, {taken / unit:.1f} units of {unit:.2f} s, {memory / 1e6:.0f} MB")
 

@@ -13,7 +13,7 @@ from calc.core.units import format_bytes
 from calc.network.model import Model
 from calc.runtimes.interface import ServerRuntime
 from calc.runtimes.registry import RUNTIMES
-from calc.scenario import MOST_BYTES, Scenario
+from calc.scenario import GGUF_LOOPS, MOST_BYTES, Scenario
 
 _UNEXPLAINED = 1.3  # times the estimate: beyond its error on real cards
 # Their figures count a cache or a workspace that is sized to the card, or the whole card, and not the model's tensors.
@@ -29,7 +29,9 @@ def checked_against(
     diagnosis: Diagnosis, model: Model, scenario: Scenario, beside: Beside, context: int | None = None
 ) -> Diagnosis:
     """`context` is the longest request that the message names."""
-    is_served = isinstance(RUNTIMES.get(diagnosis.program or ""), ServerRuntime) and model.from_config
+    # A config does not say which GGUF was loaded.
+    takes_it = diagnosis.program in model.loops if diagnosis.program in GGUF_LOOPS else model.from_config
+    is_served = isinstance(RUNTIMES.get(diagnosis.program or ""), ServerRuntime) and takes_it
     if diagnosis.cause not in ON_GPU or not (is_served or need(diagnosis.figures)):
         return diagnosis
     if diagnosis.program in _NOT_COMPARABLE and not is_served:

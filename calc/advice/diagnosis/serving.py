@@ -27,7 +27,8 @@ def served(diagnosis: Diagnosis, model: Model, scenario: Scenario, context: int 
         scenario = replace(scenario, occupied=max(scenario.occupied, others))
     result = estimate(model, scenario)
     job, server = result.scenario, result.server
-    text = f"To serve {job.context:,} tokens, {model.name} needs about {format_bytes(result.needed_bytes)} on each GPU"
+    served = f"To serve {job.context:,} tokens, {model.name}" if job.context else model.name
+    text = f"{served} needs about {format_bytes(result.needed_bytes)} on each GPU"
     notes = [Note(f"{text}, of which {format_bytes(result.parts['weights'])} are weights.")]
     if server is None:
         notes.append(Note(compare_cards(model, job, batches=False).sentence + " Name your card for remedies."))

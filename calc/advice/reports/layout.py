@@ -190,9 +190,14 @@ def of_fits(found: Fits) -> Iterator[Block]:
         return (way.label + " (tight)" * (way.verdict == Verdict.TIGHT), f"{way.longest:,}") if way else ("no", "")
 
     rows = [
-        (row.name, f"{row.parameters / 1e9:.1f}B", *cells(row.serving), *cells(row.fine_tuning)) for row in found.rows
+        (
+            row.name,
+            f"{row.parameters / 1e9:.1f}B",
+            *(cell for way in found.columns for cell in cells(getattr(row, way))),
+        )
+        for row in found.rows
     ]
-    yield Grid(("Model", ">Size", "Serve", ">Context", "Fine-tune", ">Sequence"), rows)
+    yield Grid(("Model", ">Size", *(cell for title in found.columns.values() for cell in (title, ">Tokens"))), rows)
     yield Paragraph(HOW_IT_IS_RUN, "aside")
     yield Paragraph(found.sentence, "strong")
 

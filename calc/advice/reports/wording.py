@@ -52,6 +52,10 @@ def _server_sentence(estimate: Estimate, verdict: Verdict) -> str:
 
 
 def time_sentence(estimate: Estimate) -> str:
+    if (server := estimate.server) and server.tokens_per_second and server.prompt_tokens_per_second:
+        writes, reads = map(format_amount, (server.tokens_per_second, server.prompt_tokens_per_second))
+        guess = " (a guess)" * any(note.guess and note.setting == "host_bandwidth" for note in estimate.notes)
+        return f"For one request it writes about {writes} tokens a second{guess}, and reads a prompt at {reads}."
     if not (timing := estimate.timing):
         return estimate.time_notes[0].text
     what = "a step" if estimate.scenario.training else "generating" if estimate.scenario.generate else "a pass"

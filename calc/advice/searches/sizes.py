@@ -11,7 +11,6 @@ from calc.network.model import Model, sizes
 from calc.network.shapes import Sizes
 from calc.runtimes.registry import at_sizes, runtime_for
 from calc.scenario import Scenario
-from calc.sources.transformers.model import LanguageModel
 
 SIZE_NAMES = ("batch", "image", "sequence", "context")
 
@@ -47,7 +46,7 @@ def grid_for(model: Model, scenario: Scenario, setting: str) -> Grid | None:
     # Memory is not monotonic, so where a search starts decides what it finds. That must not be what was typed.
     origin = 0 if setting == "image" else getattr(sizes(model), setting) or 1
     most = model.largest_simulated(setting)
-    if isinstance(model, LanguageModel):
+    if model.positions:
         grid = Grid(setting, base) if setting == "batch" else _of_positions(model, scenario, setting, given)
         return replace(grid, origin=origin)
     if setting == "batch":
@@ -58,11 +57,11 @@ def grid_for(model: Model, scenario: Scenario, setting: str) -> Grid | None:
     return None
 
 
-def _of_positions(model: LanguageModel, scenario: Scenario, setting: str, given: Sizes) -> Grid:
+def _of_positions(model: Model, scenario: Scenario, setting: str, given: Sizes) -> Grid:
     """The cache, the prompt and the new tokens share them."""
     at_sizes(model, with_setting(scenario, setting, 1))  # refuses a length that the job has not
     others = (given.context if setting == "sequence" else given.sequence) or 0
-    most = max(model.decoder.max_position_embeddings - others - (scenario.generate or 0), 1)
+    most = max((model.positions or 1) - others - (scenario.generate or 0), 1)
     return Grid(setting, min(getattr(given, setting) or 1, most), most=most)
 
 

@@ -16,6 +16,7 @@ from calc.network.grid import Grid, with_setting
 from calc.network.model import Model
 from calc.scenario import SETTINGS, Scenario
 from calc.scenario.kinds import Memory
+from calc.scenario.setting import unmet
 
 MOST_POINTS = 500
 
@@ -77,7 +78,8 @@ def _usual_values(model: Model, scenario: Scenario, setting: str) -> Sequence[An
     if setting == "gpu":
         return [card.id for card in cards(scenario.calibration)]
     if usual := SETTINGS[setting].usual_values:
-        return usual
+        loop = {**vars(scenario), "loop": scenario.loop or next(iter(model.loops), None)}
+        return [each for each in usual if "loop" not in unmet(SETTINGS[setting].condition_for(each), loop)]
     if setting not in SIZE_NAMES:
         raise Error(f"{setting} has no usual values. Give the ones to try.")
     grid = grid_for(model, scenario, setting)

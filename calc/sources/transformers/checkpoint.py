@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -27,7 +28,9 @@ Answer = TypeVar("Answer")
 class Files(Protocol):
     def file(self, name: str) -> Path | None: ...
 
-    def read_each(self, read: Callable[[Callable[[int], bytes]], Answer], names: Iterable[str]) -> list[Answer]: ...
+    def read_each(
+        self, read: Callable[[Callable[[int, int], bytes]], Answer], names: Iterable[str]
+    ) -> list[Answer]: ...
 
 
 class Folder(NamedTuple):
@@ -38,14 +41,15 @@ class Folder(NamedTuple):
     def file(self, name: str) -> Path | None:
         return self.path / name if (self.path / name).is_file() else None
 
-    def read_each(self, read: Callable[[Callable[[int], bytes]], Answer], names: Iterable[str]) -> list[Answer]:
-        def start(name: str, size: int) -> bytes:
+    def read_each(self, read: Callable[[Callable[[int, int], bytes]], Answer], names: Iterable[str]) -> list[Answer]:
+        def piece(name: str, offset: int, size: int) -> bytes:
             if not (path := self.file(name)):
                 raise FileNotFoundError(name)
             with path.open("rb") as file:
+                file.seek(offset)
                 return file.read(size)
 
-        return [read(lambda size, name=name: start(name, size)) for name in names]  # type: ignore[misc]
+        return [read(partial(piece, name)) for name in names]
 
 
 class StoredModule(NamedTuple):
@@ -104,12 +108,12 @@ def _modules(files: Files) -> dict[str, StoredModule]:
     return {name: each for name, each in modules.items() if each.weight_bytes > 0}
 
 
-def _header(start: Callable[[int], bytes]) -> dict[str, tuple[str, int]]:
+def _header(read: Callable[[int, int], bytes]) -> dict[str, tuple[str, int]]:
     """Each tensor's type and bytes. The file begins with the length of a JSON table, and that table."""
-    head = start(_USUAL_HEADER)
+    head = read(0, _USUAL_HEADER)
     if (end := 8 + int.from_bytes(head[:8], "little")) > _LARGEST_HEADER:
         raise ValueError("not a safetensors file")
-    table = json.loads((head if end <= len(head) else start(end))[8:end])
+    table = json.loads((head if end <= len(head) else read(0, end))[8:end])
     table.pop("__metadata__", None)
     return {
         name: (str(each["dtype"]), int(each["data_offsets"][1] - each["data_offsets"][0]))

@@ -28,6 +28,9 @@ def base_of(adapter: Config) -> str:
 
 def lora_settings(adapter: Config) -> dict[str, object]:
     """A regular expression for the targets is taken as all Linear layers."""
+    if saved := adapter.get("modules_to_save") and adapter.items("modules_to_save", str):
+        cause = f"{adapter.subject} also trains whole modules ({', '.join(saved):.80}), which is not simulated"
+        raise Error(f"{cause}. Give its training script to vramplan run, or for inference give its base model.")
     listed = isinstance(adapter.get("target_modules"), list)
     job = Scenario(
         mode="train",

@@ -37,6 +37,7 @@ class LanguageModel(Model):
         super().__init__(name, (Input("input_ids", INT64, ("batch", "sequence")),))
         self.model_type = checkpoint.config.text("model_type")
         self.decoder = decoder_of(checkpoint.config, checkpoint.float_type)
+        self.positions = self.decoder.max_position_embeddings
         self.quantisation = quantisation_of(checkpoint)
         self._nets: Memo[Writer] = Memo(8)
 

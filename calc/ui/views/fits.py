@@ -1,4 +1,4 @@
-"""What the card can run: each of the gallery's language models, served and fine-tuned."""
+"""What the card can run: each of the gallery's language models, run and fine-tuned."""
 
 import streamlit as st
 
@@ -12,7 +12,7 @@ from calc.ui import answers, display, state, widgets
 from calc.ui.display import plain
 from calc.ui.query import OF_THE_PLACE, Query, about_the_job, changes_between, place_of
 
-_WIDTHS = (6, 5, 5)
+_WIDTHS = (5, 5, 5, 5)
 
 
 def show(query: Query | None) -> None:
@@ -23,12 +23,12 @@ def show(query: Query | None) -> None:
     found = answers.fits(place)
     display.heading(plain(found.sentence), plain(f"{_name(place)}. Click a way to open it as a job."))
     with st.container(key="ways", gap=None):
-        for column, title in zip(st.columns(_WIDTHS), ("Model", "Serve", "Fine-tune"), strict=True):
+        for column, title in zip(st.columns(_WIDTHS), ("Model", *found.columns.values()), strict=True):
             column.markdown(f"**{title}**")
         for row in found.rows:
             name, *columns = st.columns(_WIDTHS, vertical_alignment="center")
             name.markdown(f"{plain(row.title)} &nbsp;:gray[:small[{format_count(row.parameters)}]]")
-            for column, task in zip(columns, ("serving", "fine_tuning"), strict=True):
+            for column, task in zip(columns, found.columns, strict=True):
                 with column:
                     _way(row.name, getattr(row, task), f"{task} {row.name}", place)
     st.caption(plain(HOW_IT_IS_RUN))

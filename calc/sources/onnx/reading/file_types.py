@@ -16,7 +16,6 @@ _KINDS = (
     (rb"\x1f\x8b|\xfd7zXZ|BZh|\x28\xb5\x2f\xfd|7z\xbc\xaf", "a compressed file", "Unpack it, and give the .onnx file."),
     (rb".{257}ustar", "a tar archive", "Unpack it, and give the .onnx file inside."),
     (rb'.{4}\x00{4}\{\s*["}]', "a safetensors file, which holds weights but no graph", _EXPORT),
-    (rb"GGUF", "a GGUF file, which holds weights but no graph", "Give an ONNX export of the same model."),
     (rb"\x89HDF", "an HDF5 file, as Keras saves", 'Load it in Keras and call model.export(format="onnx").'),
     (rb".{4}TFL3", "a TensorFlow Lite file", "Convert it with tf2onnx, and give the .onnx file."),
     (rb".{4}ORTM", "in ONNX Runtime's own format", "Give the .onnx file that it was made from."),
