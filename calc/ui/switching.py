@@ -41,6 +41,8 @@ def choose(key: str) -> None:
     settings, seen = state.settings(), _seen()
     previous, beside = models.chosen(settings), keys_beside(settings)
     changes = dict.fromkeys(OF_ONE_MODEL, "") | {"model": key}
+    if (model := own_draft(state.changed(settings, changes)).model) and model.loops:
+        changes["quantize"] = ""  # a GGUF has a mix of its own
     if key not in seen:
         changes |= _batch_if_it_runs(state.changed(settings, changes), settings.get("batch", ""))
     elif key in beside:

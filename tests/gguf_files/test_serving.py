@@ -119,3 +119,9 @@ def test_what_does_not_apply_is_refused(settings, complaint):
 def test_ollama_gives_a_hybrid_one_slot():
     hybrid, job = model("qwen3_5_9b-Q4_K_M"), Scenario(loop="ollama", gpu="h200", context=4096)
     assert calc.largest_batch(hybrid, job) == calc.estimate(hybrid, job).server.requests == 1
+
+
+def test_a_tied_embedding_is_on_both_devices_and_counts_once():
+    rows = estimate("llama3_2_1b-Q8_0").weights
+    assert {row.module for row in rows} >= {"CPU.token_embd", "GPU.token_embd"}
+    assert sum(row.parameters for row in rows) == calc.load("llama3_2_1b").parameters

@@ -89,9 +89,10 @@ def test_a_config_can_be_uploaded(page):
     shows(page, mode="train", loop="trainer")
 
 
-def test_a_gguf_by_its_name(page, monkeypatch):
+def test_a_gguf_by_its_name_keeps_its_own_mix(site, page, monkeypatch):
     content = header("qwen3_30b_a3b-Q4_K_M")
     monkeypatch.setitem(FILES, ("acme/moe-GGUF", "main"), {"moe-Q4_K_M.gguf": content})
+    browser.visit(page, site[0], model="qwen3_8b", gpu="a10", mode="infer", loop="llama.cpp", quantize="q2_k")
     type_name(page, "acme/moe-GGUF:Q4_K_M")
     sentence = advice.verdict_sentence(calc.estimate(calc.load(content), calc.Scenario(gpu="a10")))
     expect(page.locator(".st-key-verdict")).to_contain_text(sentence)

@@ -1,6 +1,7 @@
 """A placed model as a trace, from which the tables and the charts are drawn."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from calc.runtimes.llamacpp.buffers import Offload, Options
 from calc.sources.gguf.header import Tensor
@@ -24,8 +25,13 @@ def trace_of(offload: Offload, options: Options, projector: Sequence[Tensor], he
         recorder.free(recorder.allocate(used[block.dimensions], Part.ACTIVATIONS, 0), 0)
 
     def weights() -> list[WeightRow]:
-        tables = ((each, False) for each in model.tables)
-        return [_weight(*each) for each in (*tables, *offload.placed(), *((each, True) for each in projector))]
+        rows = [_weight(each, False) for each in model.tables]
+        for tensor, on_card in (*offload.placed(), *((each, True) for each in projector)):
+            if tensor not in model.tables:
+                rows.append(_weight(tensor, on_card))
+            elif on_card:  # a tied embedding's copy
+                rows.append(replace(_weight(tensor, True), parameters=0))
+        return rows
 
     def layers() -> list[LayerRun]:
         shape, size = (options.tokens, model.hidden), 4 * options.tokens * model.hidden
