@@ -33,6 +33,7 @@ def test_every_field_of_a_scenario_has_a_control_that_offers_every_choice():
         {"model": "llama3_2_1b", "mode": "train", "lora": 4},
         {"model": "llama3_2_1b", "mode": "infer"},
         {"model": "llama3_2_1b", "mode": "infer", "loop": "vllm"},
+        {"model": "llama3_2_1b", "mode": "infer", "loop": "llama.cpp"},
     ):
         page = Page(**job, batch=1, gpus=2, view="diagnose")
         for name in filter(page.has, SETTINGS):
