@@ -4,6 +4,10 @@
 
 A history is gzipped JSON, cut from a PyTorch memory snapshot. `events` are [action, size, address, stream], with
 `actions` as the legend. `initial_segments` are [address, size, stream, small, [[address, size, requested], ...]].
+
+The eight that CI replays are not in this repository. Their snapshots were published on GitHub, in ZidongLiu/DeComFL,
+silmont2000/assignment2-systems, kkaitlyn111/cs336-a2-systems, cranberrii/ftcourse, JasperSolt/EoR_NN,
+HugePandaCoder/octree-nca-groupeq, Maphsge4/select_n and Constructor-Sun/code_location.
 """
 
 import argparse
