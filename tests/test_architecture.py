@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-# Each may import from itself and from those above it. docs/architecture.md has the same table.
+# Each may import from itself and from those above it. docs/architecture.md has the same list.
 LEVELS = [
     ("calc.core",),
     ("calc.scenario",),

@@ -91,11 +91,11 @@ EVERYTHING = {
 
 
 def test_the_docs_name_every_field_and_choice():
-    rows = re.findall(r"^\|.*", (Path(__file__).parents[1] / "docs/what-ifs.md").read_text("utf-8"), re.MULTILINE)
-    named = set(re.findall(r"`(\w+)`", "".join(row.split("|")[1] for row in rows)))
+    page = (Path(__file__).parents[1] / "docs/what-ifs.md").read_text("utf-8")
+    named = set(re.findall(r"`(\w+)`", "".join(re.findall(r"^- (.*?): ", page, re.MULTILINE))))
     assert not SETTINGS.keys() - named
     choices = {choice for name, each in SETTINGS.items() if name != "allocator" for choice in each.choices}
-    assert not choices - set(re.findall(r"`([\w.-]+)`", "".join(rows)))  # the allocators have a page of their own
+    assert not choices - set(re.findall(r"`([\w.-]+)`", page))  # the allocators have a page of their own
 
 
 def test_it_is_a_plain_dataclass():

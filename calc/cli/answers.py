@@ -77,7 +77,7 @@ def _next_steps(request: inputs.Request, result: Estimate) -> Iterator[Block]:
         return
     model, scenario, beside = request.model, request.scenario, request.beside
     with progress_bar("Searching") as progress:
-        has_batch = "batch" in advice.adjustable_sizes(model, scenario)
+        has_batch = brief.asks_for_a_batch(result) and "batch" in advice.adjustable_sizes(model, scenario)
         batch = advice.limit(model, scenario, "batch", beside) if has_batch else None
         remedies = None if result.verdict == Verdict.FITS else advice.remedies(model, scenario, beside, progress)
     yield from brief.next_steps(result, batch, remedies)

@@ -20,8 +20,8 @@ app = typer.Typer(
 )
 
 _MODEL_HELP = (
-    "An ONNX file, a config.json or its folder, a Hub id like Qwen/Qwen3-8B, a gallery name like resnet50, "
-    "or layer widths like 784,100,10."
+    "An ONNX file, a GGUF, a recording, a config.json or its folder, a Hub id like Qwen/Qwen3-8B, a gallery name "
+    "like resnet50, or layer widths like 784,100,10. For a script, see 'vramplan run'."
 )
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
 _MODELS = typer.Argument(metavar="MODEL", help=f"{_MODEL_HELP} Several share one process.", show_default=False)

@@ -1,7 +1,7 @@
 """Tell the comma in `1,024` from the one in `128,256`, where a text may hold several numbers.
 
 Each function returns the text without its thousands separators, so that any comma left parts two numbers. Where both
-readings are likely it raises an Error that shows how to write each. docs/command-line.md has the rules as a table.
+readings are likely it raises an Error that shows how to write each. docs/command-line.md has examples.
 """
 
 import re

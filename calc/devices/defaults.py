@@ -22,7 +22,7 @@ MEASURED = Hardware((9, 0), 132)  # the H200, whose chip is also the H100 SXM's 
 # What a graph can't show, as a share of the reserved bytes: about the 90th percentile of the simulation's error on
 # other architectures (docs/accuracy.md). The reference models hide nothing, so no calibration reveals it.
 _SIMULATION_MARGIN = 0.03
-# Where an arena doubles, one buffer can cost a whole region: the worst miss under doubling in docs/allocators.md.
+# Where an arena doubles, one buffer can cost a whole region: the worst miss as shipped, on the test double.
 _OTHER_FRAMEWORKS_MARGIN = 0.20
 # The H200's contexts are within 10 MiB of the estimate, and an H100's with another driver is within 20.
 _MEASURED_CONTEXT_MARGIN = 24 * MIB

@@ -38,7 +38,8 @@ def example(name: str) -> Model:
     if len(matches) > 1:
         raise Error(f"{name!r} could be {' or '.join(matches)}. Choose one.")
     if not matches:
-        raise Error(f"The gallery has no {name!r}.{did_you_mean(name, spellings)} Choose from {', '.join(spellings)}.")
+        nearest = did_you_mean(name, spellings, most=3) or " It has models such as resnet50, bert_base and qwen3_8b."
+        raise Error(f"The gallery has no {name!r}.{nearest} A Hub id has an owner, like Qwen/Qwen3-8B.")
     title = _titles()[matches[0]]
     return read_path(gallery()[title], title)
 

@@ -1,4 +1,4 @@
-"""Scenario, with each field declared once. To add one, declare it here and give it a row in docs/what-ifs.md."""
+"""Scenario, with each field declared once. To add one, declare it here and give it a line in docs/what-ifs.md."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, fields, replace

@@ -278,3 +278,10 @@ def test_a_setting_of_training_means_training(vramplan, flags, mode):
 
 def test_help_starts_with_the_card_and_the_mode(vramplan):
     assert re.findall(r"│ (--[a-z]+)", vramplan("estimate --help").out)[:3] == ["--gpu", "--budget", "--mode"]
+
+
+def test_a_wrong_model_gets_three_names_or_the_command_for_it(vramplan, tmp_path):
+    (tmp_path / "train.py").write_text("import torch")
+    (tmp_path / "weights.pt").write_bytes(b"\x80\x02 pickled")
+    assert re.search(r"Did you mean qwen3_8b, \w+ or \w+\?", vramplan("estimate qwen3_7b").err)
+    assert all("vramplan run" in vramplan("estimate", name).err for name in ("train.py", "weights.pt"))

@@ -19,9 +19,14 @@ def verdict(estimate: Estimate) -> Block:
     return Paragraph(verdict_sentence(estimate), estimate.verdict or "strong")
 
 
+def asks_for_a_batch(estimate: Estimate) -> bool:
+    """A server is planned by its context, unless several requests were asked for."""
+    return estimate.verdict is not None and (not estimate.server or (estimate.scenario.batch or 1) > 1)
+
+
 def next_steps(estimate: Estimate, batch: Limit | None, remedies: Remedies | None) -> Iterator[Block]:
     """The batch to use, and the best remedy where one is needed."""
-    if batch and (batch.largest or not estimate.server):  # a server's verdict has said why it doesn't start
+    if batch and asks_for_a_batch(estimate):
         yield Paragraph(batch.sentence, "sequel")
     if remedies and estimate.verdict != Verdict.FITS:
         yield Paragraph(remedies.sentence, "sequel")
@@ -34,8 +39,7 @@ def of_job(names: Sequence[str], estimate: Estimate) -> Iterator[Block]:
     shares = ", ".join(f"{_in_a_sentence(titles[part])} {format_bytes(estimate.parts[part])}" for part in parts[::-1])
     low, high = format_bytes(estimate.low_bytes), format_bytes(estimate.high_bytes)
     yield Paragraph(f"At the peak{f' (likely {low} to {high})' * (low != high)}: {shares}.", "aside")
-    if estimate.timing:
-        yield Paragraph(time_sentence(estimate), "aside")
+    yield from _speed(estimate)
 
 
 def assumptions(estimate: Estimate) -> Iterator[Block]:
@@ -51,6 +55,7 @@ def of_plan(names: Sequence[str], plan: Plan) -> Iterator[Block]:
     yield Paragraph(job_sentence(names, plan.estimate.scenario))
     others = [each.sentence for each in plan.limits if each is not batch and each.largest]
     yield Paragraph(" ".join([*others, plan.cards.sentence]), "aside")
+    yield from _speed(plan.estimate)
     if len(names) > 1:
         yield Paragraph(f"Limits and remedies change only {names[0]}.", "aside")
     yield remedy_grid(plan.remedies.ranked[:_MOST_REMEDIES])
@@ -59,6 +64,11 @@ def of_plan(names: Sequence[str], plan: Plan) -> Iterator[Block]:
         yield Code(best.code)
     yield from assumptions(plan.estimate)
     yield from (Bullets([Note(hint)]) for hint in plan.remedies.hints)
+
+
+def _speed(estimate: Estimate) -> Iterator[Block]:
+    if estimate.timing or (estimate.server and estimate.server.tokens_per_second):
+        yield Paragraph(time_sentence(estimate), "aside")
 
 
 def _in_a_sentence(text: str) -> str:

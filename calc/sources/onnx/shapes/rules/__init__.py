@@ -2,6 +2,9 @@
 
 The common operators have a rule here, since that is several times quicker than a library and checks that the
 sizes agree. All others go to `libraries`.
+
+A rule raises `Mismatch` where the node can't run or breaks its operator's definition, as `NodeCall`'s accessors do, and
+`Unknown` where the file leaves the size open. Any other exception is a bug, and is not caught.
 """
 
 from calc.sources.onnx.shapes.rules import (
