@@ -89,7 +89,7 @@ def test_exit_codes_follow_the_verdict(vramplan):
     [
         ("estimate", "MODEL"),
         ("estimate missing.onnx", "missing.onnx"),
-        ("estimate resnet51", "Did you mean resnet50?"),
+        ("estimate resnet51", "Did you mean resnet50, resnet18 or"),
         ("estimate .", "folder"),
         (f"estimate {NET} --bach 2", "--batch"),
         (f"estimate {NET} --batch two", "whole number"),
