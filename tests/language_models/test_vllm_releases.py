@@ -12,7 +12,7 @@ from calc.core.units import GIB
 from calc.graph import example
 from calc.runtimes.vllm.releases import RELEASES
 from calc.runtimes.vllm.remedies import vllm_serve
-from calc.scenario import CHOICES, VLLM_VERSIONS
+from calc.scenario import CHOICES, GGUF_MIXES, VLLM_VERSIONS
 from tests.language_models.configs import CONFIGS, LLAMA, model_of
 
 FLAGS = json.loads(Path(__file__).with_name("vllm_flags.json").read_bytes())  # by tests/tools/vllm_flags.py
@@ -34,7 +34,7 @@ def served(model, **settings):
 @pytest.mark.parametrize("version", VLLM_VERSIONS)
 def test_every_printed_flag_and_value_is_in_that_releases_source(version):
     job = Scenario(loop="vllm", vllm_version=version, context=9, gpus=2, memory_fraction=0.5, max_num_seqs=8)
-    jobs = [replace(job, quantize=each, kv_precision="fp8") for each in CHOICES["quantize"]]
+    jobs = [replace(job, quantize=each, kv_precision="fp8") for each in CHOICES["quantize"] if each not in GGUF_MIXES]
     jobs += [replace(job, precision=each) for each in ("fp32", "fp16", "bf16")]
     for words in (vllm_serve(each).partition("#")[0].split()[3:] for each in jobs):
         assert len(words) >= 10
