@@ -141,5 +141,49 @@ def reading_values(batch):
     assert torch.empty(3, device="meta").device.type == "meta"
 
 
+def older_habits(batch):
+    """Each of these works on a card."""
+    model = nn.DataParallel(nn.Linear(8, 8)).cuda()
+    assert isinstance(model(torch.ones(batch, 8)), torch.cuda.FloatTensor)
+    assert torch.compile(model)._orig_mod is model
+    torch.save({"model": model.module, "rng": torch.get_rng_state()}, "all.pt")
+    for place in (None, lambda storage, where: storage if where == "cpu" else storage.cuda()):
+        saved = torch.load("all.pt", place, weights_only=False)
+        assert saved["model"].weight.is_cuda and not saved["rng"].is_cuda
+    scores, lengths = model(torch.ones(6, 2, 8)).log_softmax(-1), torch.full((2,), 3)
+    F.ctc_loss(scores, torch.ones(2, 3, dtype=torch.long).cuda(), 2 * lengths, lengths).backward()
+    torch.func.vmap(torch.func.grad(lambda x: x.sin().sum()))(torch.linalg.inv(model.module.weight))
+    torch.set_default_tensor_type("torch.cuda.FloatTensor")
+    assert torch.zeros(1).is_cuda
+    if hasattr(torch.backends, "fp32_precision"):
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+
+
+def evaluated_encoder(batch):
+    """The fused paths. Padding alone makes a nested tensor, and with a mask every score is held."""
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), 2).cuda().eval()
+    x = torch.ones(batch, 1024, 64, device="cuda")
+    with torch.no_grad():
+        model(x, src_key_padding_mask=x[..., 0] == 0)
+        model(x, mask=torch.zeros(1024, 1024, device="cuda"))
+
+
+def own_sampler(batch):
+    """Its evaluation takes the most, comes after 1,000 steps, and needs a prediction for every sample."""
+    model, data = nn.Linear(8, 4096).cuda(), torch.ones(6000, 8)
+    optimizer = torch.optim.SGD(model.parameters())
+    for x in DataLoader(data, batch_sampler=[range(batch)] * 1000):
+        model(x.cuda()).sum().backward()
+        optimizer.step()
+    with torch.no_grad():
+        assert len(torch.cat([model(x.cuda()) for x in DataLoader(data, 1000)])) == len(data)
+
+
+def counted_steps(batch):
+    """It counts on its loader never running out."""
+    model, batches = nn.Linear(8, 8).cuda(), iter(DataLoader(torch.ones(1000, 8), batch))
+    train(model, lambda: model(next(batches).cuda()).sum(), steps=20)
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](int(sys.argv[2]) if sys.argv[2:] else 16)

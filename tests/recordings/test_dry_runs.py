@@ -30,11 +30,16 @@ def real_peak(name):
 
     from tests.recordings import idioms
 
+    if name == "generating":  # the double computes nothing, so generate might never see that it is done
+        from transformers import GenerationMixin
+
+        steps = iter([True, True, True, False])
+        GenerationMixin._has_unfinished_sequences = lambda *_, **__: next(steps)
     getattr(idioms, name)(16)
     return torch.cuda.max_memory_allocated()
 
 
-@pytest.mark.parametrize("name", ["encoder", "autoencoder", "checkpointed", "generating"])
+@pytest.mark.parametrize("name", ["encoder", "autoencoder", "checkpointed", "generating", "evaluated_encoder"])
 def test_the_peak_is_pytorchs(name):
     result = calc.estimate(dry_run(name, BARE_A100).model, BARE_A100)
     assert result.allocated_bytes == pytest.approx(
@@ -52,6 +57,18 @@ def test_a_long_run_is_cut_short_but_reaches_its_optimizer():
     result = calc.estimate(dry_run("accumulating").model, T4)
     assert result.parts["optimizer"] >= 2 * 2048 * 2048 * 4
     assert any("was stopped" in note.text and "no evaluation" in note.text for note in result.notes)
+
+
+def test_older_habits_run():
+    assert calc.estimate(dry_run("older_habits").model, T4).scenario.tf32
+
+
+def test_an_evaluation_is_reached_behind_any_sampler_and_read_whole_if_the_script_needs_that():
+    assert calc.estimate(dry_run("own_sampler").model, T4).allocated_bytes >= 2 * 6000 * 4096 * 4
+
+
+def test_a_script_that_runs_out_of_batches_gets_more():
+    assert any("after 20 optimizer steps" in x.text for x in calc.estimate(dry_run("counted_steps").model, T4).notes)
 
 
 def test_a_leak_is_named_by_its_line_and_never_fits():
@@ -93,6 +110,7 @@ def test_the_largest_batch_of_a_loop_over_samples_comes_from_its_peaks():
     ("code", "named"),
     [
         ("torch.distributed.init_process_group('nccl')", "torch.distributed"),
+        ("torch.eye(2).to_sparse().cuda()", "sparse tensors"),
         (
             "torch.library.define('mine::op', '(Tensor x) -> Tensor'); torch.ops.mine.op(torch.ones(2).cuda())",
             "mine::op",

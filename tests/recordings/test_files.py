@@ -48,9 +48,10 @@ def test_a_recording_holds_no_path_and_no_argument():
     assert "encoder" not in text and not any(line.startswith("/") for line in json.loads(text)["runs"][0]["lines"])
 
 
-def test_a_recorded_job_cant_be_changed():
-    with pytest.raises(Error, match="recorded as it ran, so precision"):
-        calc.estimate(calc.load(VERSION_1), Scenario(precision="fp16"))
+@pytest.mark.parametrize(("name", "value"), [("precision", "fp16"), ("compile", "default"), ("accumulate", 8)])
+def test_a_recorded_job_cant_be_changed(name, value):
+    with pytest.raises(Error, match=f"recorded as it ran, so {name}"):
+        calc.estimate(calc.load(VERSION_1), Scenario(mode="train", **{name: value}))
 
 
 def test_a_damaged_or_a_later_recording_gets_a_sentence():

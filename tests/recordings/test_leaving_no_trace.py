@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import nullcontext
 from pathlib import Path
@@ -76,6 +77,24 @@ def test_the_script_sees_its_own_writes_and_nobody_else_does(folder, with_landlo
     assert last_lines(EVERY_KIND_OF_WRITE) == ["all as expected"]
 
 
+def test_of_the_cache_only_downloads_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("TORCH_HOME", raising=False)
+    (tmp_path / "best.pt").write_text("mine")
+    code = "open('best.pt', 'w'); os.mkdir('torch'); open('torch/resnet.pth', 'w')"
+    assert not last_lines(f"import os; os.chdir(os.environ['XDG_CACHE_HOME']); {code}")
+    assert (tmp_path / "best.pt").read_text() == "mine" and (tmp_path / "torch/resnet.pth").exists()
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="This system has no such RAM disk.")
+def test_a_file_on_the_ram_disk_is_kept_too():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
+        Path(name, "data").touch()
+        shared = "multiprocessing.Array('i', 4)[0] = 1"
+        assert not last_lines(f"import multiprocessing, shutil; shutil.rmtree({name!r}); {shared}")
+        assert Path(name, "data").exists()
+
+
 def test_linux_stops_a_write_that_goes_around_python(folder):
     with writes_only_in([]) as restrict:
         if not restrict:
@@ -115,6 +134,7 @@ def test_an_interruption_leaves_no_process_and_no_file(folder, sign, tmp_path_fa
         ("python -m torch.distributed.run train.py", "one process"),
         ("accelerate launch train.py", "one process"),
         ("train.py", "python train.py"),
+        ("SEED=1 python train.py", "Set SEED before"),
         ("no-such-program", "no program"),
         (f"{sys.executable} -I train.py", "Leave them out"),
     ],

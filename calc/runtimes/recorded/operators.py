@@ -69,6 +69,8 @@ def tensor_on(storage: Storage, layout: Layout) -> Tensor:
 def results_of(process: Process, call: Call, inputs: Operands) -> Operands | None:
     """The first of its outputs, where a rule makes them. None for an operator that is one plain kernel."""
     name, named = call.operator, dict(zip(call.names, inputs, strict=True))
+    if not all(inputs):  # one is on the host, which no rule expects
+        return None
     if name in _BY_RULE:
         kind, names = _BY_RULE[name]
         return _by_rule(process, kind, call, [*map(named.get, names.split())], call.outputs)

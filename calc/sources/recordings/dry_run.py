@@ -22,11 +22,10 @@ from calc.devices import Card
 from calc.sources.recordings.landlock import writes_only_in
 from calc.sources.recordings.recording import Run, run_from
 
-_BATCHES = (4, 32, 512)  # from each loader. It takes more where a step accumulates over more
 _LAST_LINES = 15
 _LAUNCHERS = re.compile(r"torchrun|deepspeed|mpirun|srun|horovodrun|torch\.distributed\.(run|launch)")
 _ONE_PROCESS = "Run the script as one process, with python. For several GPUs, use estimate with --gpus."
-_CACHES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "UV_CACHE_DIR")
+_DOWNLOADS = {"HF_HOME": "huggingface", "TORCH_HOME": "torch", "HF_HUB_CACHE": None, "HF_DATASETS_CACHE": None}
 # Python imports this as it starts. The user's own file of that name, if they have one, runs too.
 _SITECUSTOMIZE = """
 import importlib.machinery, importlib.util, os, sys
@@ -52,11 +51,11 @@ def dry_run(command: Sequence[str], card: Card, batch: int | None = None) -> Run
     """`{batch}` in the command becomes `batch`."""
     words = [word.replace("{batch}", str(batch)) for word in command] if batch else [*command]
     _check(words)
-    for batches in _BATCHES:
-        report = _run_once(words, card, batches)
-        if not report["needs_more_batches"]:
-            break
-    return replace(run_from(report["run"]), batch=batch)
+    pace: Mapping[str, Any] | None = {}
+    while pace is not None:
+        reports, status, last_lines = _run_once(words, card, pace)
+        pace = next((each["next_pace"] for each in reports if each["next_pace"]), None)
+    return replace(run_from(_only_one(reports, program_of(words), status, last_lines)["run"]), batch=batch)
 
 
 def program_of(command: Sequence[str]) -> str:
@@ -72,6 +71,8 @@ def _check(words: Sequence[str]) -> None:
     program = Path(words[0]).name
     if _LAUNCHERS.fullmatch(program_of(words[:3]) if "-m" in words[:2] else program) or words[1:2] == ["launch"]:
         raise Error(f"A dry run follows one process, and this command starts several. {_ONE_PROCESS}")
+    if re.match(r"\w+=", words[0]):
+        raise Error(f"Set {words[0].partition('=')[0]} before vramplan, or start the command with env.")
     if program.endswith(".py") and not shutil.which(words[0]):
         raise Error(f"Start the command with the Python that runs it, like: python {words[0]}")
     if not shutil.which(words[0]):
@@ -81,17 +82,18 @@ def _check(words: Sequence[str]) -> None:
         raise Error("Python's -I, -E and -S would keep the dry run out of the script. Leave them out.")
 
 
-def _run_once(words: Sequence[str], card: Card, batches: int) -> Mapping[str, Any]:
+def _run_once(words: Sequence[str], card: Card, pace: Mapping[str, Any]) -> tuple[list[Any], int, list[str]]:
+    """Each Python's report, the command's status, and its last lines."""
     with TemporaryDirectory(prefix="vramplan-") as name:
         scratch = Path(name).resolve()
         for folder in ("site", "files", "runs", "tmp"):
             (scratch / folder).mkdir()
         guest = str(Path(__file__).with_name("guest") / "__init__.py")
         (scratch / "site/sitecustomize.py").write_text(_SITECUSTOMIZE.format(guest=guest), encoding="utf-8")
-        writable = [*(str(scratch / each) for each in ("runs", "tmp")), "/dev", "/proc", *_caches()]
+        writable = [*(str(scratch / each) for each in ("runs", "tmp")), "/dev", "/proc", *_downloads()]
         seen = {"name": card.name, "capability": card.compute_capability, "total_memory": card.usable_bytes}
         seen |= {"multi_processor_count": card.multiprocessors}
-        orders = {"scratch": str(scratch), "writable": writable, "folder": str(Path.cwd()), "batches": batches}
+        orders = {"scratch": str(scratch), "writable": writable, "folder": str(Path.cwd()), "pace": pace}
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, (str(scratch / "site"), os.environ.get("PYTHONPATH")))),
             **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch / "tmp")),
@@ -100,17 +102,30 @@ def _run_once(words: Sequence[str], card: Card, batches: int) -> Mapping[str, An
             "PYTORCH_JIT": "0",
             "MPLBACKEND": "agg",
         }
-        with writes_only_in([str(scratch), *writable]) as restrict:
+        with writes_only_in(
+            [str(scratch), *writable, *_outside_the_project(_cache(), os.getenv("UV_CACHE_DIR"))]
+        ) as restrict:
             environment["VRAMPLAN_DRY_RUN"] = json.dumps(orders | {"card": seen, "confined": bool(restrict)})
             status, last_lines = _execute(words, environment, restrict)
         reports = [json.loads(each.read_text(encoding="utf-8")) for each in (scratch / "runs").iterdir()]
-    return _only_one(reports, program_of(words), status, last_lines)
+    return reports, status, last_lines
 
 
-def _caches() -> list[str]:
-    """Downloads are real and worth keeping, so these stay writable, unless the user works inside one."""
-    folders = (Path(each).expanduser().resolve() for each in ("~/.cache", *filter(None, map(os.getenv, _CACHES))))
-    return [str(each) for each in folders if not Path.cwd().is_relative_to(each)]
+def _cache() -> Path:
+    """Programs such as uv write here. What Python writes goes to the overlay, since some keep checkpoints here too."""
+    return Path(os.getenv("XDG_CACHE_HOME") or "~/.cache")
+
+
+def _downloads() -> list[str]:
+    """They are real and worth keeping, so these folders stay writable."""
+    return _outside_the_project(
+        *(os.getenv(name) or (usual and _cache() / usual) for name, usual in _DOWNLOADS.items())
+    )
+
+
+def _outside_the_project(*folders: str | Path | None) -> list[str]:
+    resolved = (Path(each).expanduser().resolve() for each in folders if each)
+    return [str(each) for each in resolved if not Path.cwd().is_relative_to(each)]
 
 
 def _execute(

@@ -15,9 +15,10 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from calc.core.errors import Error
-from calc.sources.capture.observing import custom_functions, fast_paths
+from calc.sources.capture.observing import custom_functions
 from calc.sources.capture.observing.observer import Observer
 from calc.sources.capture.observing.tensors import CARD
+from calc.sources.recordings.guest import fast_paths
 
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 _CHECKPOINTS = ("_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl")

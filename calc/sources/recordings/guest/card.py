@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ContextDecorator
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+from torch.nn.parallel._functions import Scatter
 
 from .patching import Function, patch
 from .recorder import CARD, Recorder
@@ -18,10 +19,6 @@ _DOES_NOTHING = (
     "set_device_index", "_record_memory_history", "_dump_snapshot",
 )  # fmt: skip
 _IN_USE = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
-
-
-class CannotFollow(BaseException):
-    """No Exception, so that the script's own handlers let it through."""
 
 
 class _Idle(ContextDecorator):
@@ -113,13 +110,13 @@ def install(card: Mapping[str, Any], recorder: Recorder) -> None:
             recorder.settings["compile"] = (
                 "reduce-overhead" if mode in ("reduce-overhead", "max-autotune") else "default"
             )
-        return (lambda function: function) if model is None else model
+        return uncompiled if model is None else uncompiled(model)
 
-    def refuse(owner: object, name: str, what: str) -> None:
-        @patch(owner, name)
-        def refused(*_: object, **__: object) -> NoReturn:
-            recorder.refusal = what
-            raise CannotFollow(what)
+    def uncompiled(model: Any) -> Any:
+        """A module still gets its wrapper, since scripts reach for `_orig_mod`."""
+        return torch.compiler.disable(model) if isinstance(model, torch.nn.Module) else model
 
-    refuse(torch.distributed, "init_process_group", "torch.distributed")
-    refuse(torch.cuda.CUDAGraph, "__new__", "CUDA graphs")
+    # DataParallel, on one card
+    patch(Scatter, "apply")(lambda _, _devices, _sizes, _dim, x: (x.to(CARD),))
+    patch(torch.distributed, "init_process_group")(lambda *_, **__: recorder.refuse("torch.distributed"))
+    patch(torch.cuda.CUDAGraph, "__new__")(lambda *_, **__: recorder.refuse("CUDA graphs"))

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .patching import patch
+from . import fast_paths
+from .patching import Function, patch
 from .recorder import THREAD, Recorder, label, on_card, unrecorded
 
 _KEY = "AutocastPrivateUse1"
@@ -47,6 +48,14 @@ def install(recorder: Recorder) -> None:
     def clear(original: Callable[[], None]) -> None:
         original()
         THREAD.cast_weights.clear()
+
+    for kind, fused in fast_paths.FORWARDS.items():
+
+        @patch(kind, "forward")
+        def forward(original: Function, module: Any, *given: Any, fused: Function = fused, **options: Any) -> Any:
+            tensors = [*_tensors([*given, *options.values()]), *module.parameters()]
+            trains = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+            return (fused if on_card(tensors[0]) and not trains else original)(module, *given, **options)
 
 
 def _dispatch_key() -> Any:
@@ -156,6 +165,8 @@ class _CudaForms:
             "aten::dropout": self._dropout,
             "aten::softmax.int": partial(self._softmax, aten._softmax),
             "aten::log_softmax.int": partial(self._softmax, aten._log_softmax),
+            "aten::_masked_softmax": lambda x, _mask, dim, _kind: x.softmax(dim),  # it has no meta kernel
+            "aten::ctc_loss.Tensor": self._ctc_loss,
             "aten::scaled_dot_product_attention": self._attention,
             **({"aten::rms_norm": self._rms_norm} if hasattr(aten, "_fused_rms_norm") else {}),
         }
@@ -182,6 +193,13 @@ class _CudaForms:
     @staticmethod
     def _softmax(kernel: Any, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
         return kernel(x, dim, True) if (x.dtype, dtype) == (torch.float16, torch.float32) else NotImplemented
+
+    @staticmethod
+    def _ctc_loss(scores: Tensor, targets: Tensor, lengths: Tensor, counts: Tensor, *rest: Any, **options: Any) -> Any:
+        """CUDA's takes the lengths from the host too."""
+        if on_card(counts):
+            return NotImplemented
+        return aten.ctc_loss.Tensor(scores, targets, lengths, counts.cuda(), *rest, **options)
 
     def _attention(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Any = None, p: float = 0, causal: bool = False, **_: Any

@@ -43,7 +43,7 @@ class Operator:
         self.returns_one = len(schema.returns) == 1 and not isinstance(schema.returns[0].type, torch.ListType)
         self.returns_first = self.returns_one and aliases and self.name.endswith("_")
         self.writes_lists = bool(self.written) and not schema.returns
-        self.only_writes = self.writes_lists or (self.returns_first and not self.name.startswith("resize"))
+        self.only_writes = not schema.returns or (self.returns_first and not self.name.startswith("resize"))
         self.is_costly, self.reads = self.name in _COSTLY, self.name in _READS
         self.leaves_values, self.is_uninitialised = self.name in _LEAVE_VALUES, self.name in _UNINITIALISED
         # Their numbers change no shape, and may change with every step.

@@ -21,6 +21,7 @@ from .patching import Function, patch
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _INSTALLED = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib"))  # importing reads them very often
+_RAM_DISK = "/dev/shm/"  # among the devices, but people keep files there
 _HIDDEN = ".removed-by-dry-run"  # after its name, in the upper folder. On disk, so that child processes agree
 
 
@@ -153,7 +154,8 @@ class Overlay:
             real = self._from_upper(os.path.abspath(os.fsdecode(path)))
             if follow:  # or a link would lead the write to a real file
                 real = self._from_upper(os.path.realpath(self._visible(real)))
-            yield None if os.path.join(real, "").startswith(self._writable) else real
+            is_writable = os.path.join(real, "").startswith(self._writable) and not real.startswith(_RAM_DISK)
+            yield None if is_writable else real
         finally:
             self._thread.inside = False
 

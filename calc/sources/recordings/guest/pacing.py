@@ -5,9 +5,9 @@ import gc
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 from weakref import ref
@@ -19,19 +19,37 @@ from torch.utils.data import BatchSampler, DataLoader
 from .patching import Function, patch
 from .recorder import Recorder, label, label_weights
 
+_BATCHES = (4, 32, 512)  # from each loader: the first, unless a run shows that it needs more
 _LEAST_STEPS, _STEPS_AFTER_EVALUATING = 5, 2
 _MOST_STEPS, _PATIENCE_EVENTS = 50, 250_000  # of waiting for an evaluation, or for the peak to repeat
 _MOST_EVENTS = 1_000_000
 _OTHER_FRAMEWORKS = ("tensorflow", "jax", "cupy", "cudf", "paddle", "onnxruntime", "tensorrt", "pycuda", "vllm")
 
 
+class _Shortened:
+    """A loader's own kind of sampler."""
+
+    def __init__(self, sampler: Any, pacing: "Pacing") -> None:
+        self._sampler, self._pacing = sampler, pacing
+
+    def __len__(self) -> int:
+        return self._pacing.length(len, self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._pacing.first_batches(iter, len, self._sampler)
+
+
 class Pacing:
-    def __init__(self, recorder: Recorder, batches: int, folder: Path) -> None:
-        self._recorder, self._batches, self._folder, self._process = recorder, batches, folder, os.getpid()
+    def __init__(self, recorder: Recorder, pace: Mapping[str, Any], folder: Path) -> None:
+        """`pace` is empty, or what the last run asked for."""
+        self._recorder, self._folder, self._process = recorder, folder, os.getpid()
+        self._batches: int = pace.get("batches", _BATCHES[0])
+        self._whole_evaluations: bool = pace.get("whole_evaluations", False)
         self._leader: Callable[[], Any] = lambda: None  # the optimizer whose steps are counted
         self._peaks: list[int] = []  # of each step
         self._inference: list[int] = []  # products without gradients in each: a teacher's recur, an evaluation's don't
-        self._shortened = False
+        self._shortened = self._cut_an_evaluation = False
+        self._in_sampler = False  # one that draws from another gets all of it
 
     def install(self) -> None:
         torch.manual_seed(0)
@@ -46,18 +64,64 @@ class Pacing:
             vars(loader).update(num_workers=0, pin_memory=False, timeout=0, persistent_workers=False)
             vars(loader).update(prefetch_factor=None, multiprocessing_context=None)
 
-        lengths = BatchSampler.__len__
-        patch(BatchSampler, "__len__")(lambda original, sampler: min(original(sampler), self._batches))
+        lengths, batches, own = BatchSampler.__len__, BatchSampler.__iter__, vars(DataLoader)["_index_sampler"].fget
+        patch(BatchSampler, "__len__")(self.length)
+        patch(BatchSampler, "__iter__")(lambda _, sampler: self.first_batches(batches, lengths, sampler))
 
-        @patch(BatchSampler, "__iter__")
-        def first_batches(original: Function, sampler: Any) -> Iterator[Any]:
-            length = _MOST_EVENTS
-            with suppress(TypeError):  # a stream has none
-                length = lengths(sampler)
-            self._shortened |= length > self._batches
-            for index, batch in enumerate(islice(original(sampler), self._batches)):
-                self._recorder.mark("batch", left=length - index - 1)
-                yield batch
+        def sampler_of(loader: Any) -> Any:
+            kind = type(sampler := own(loader))
+            is_left = getattr(kind, "__iter__", None) is BatchSampler.__iter__ or not hasattr(kind, "__len__")
+            return sampler if is_left else _Shortened(sampler, self)
+
+        DataLoader._index_sampler = property(sampler_of)  # type: ignore[assignment]
+
+    def length(self, length_of: Function, sampler: Any) -> int:
+        length: int = length_of(sampler)
+        return length if self._in_sampler else min(length, self._batches)
+
+    def first_batches(self, batches_of: Function, length_of: Function, sampler: Any) -> Iterator[Any]:
+        if self._in_sampler:
+            yield from batches_of(sampler)
+            return
+        length, backward_calls = _MOST_EVENTS, self._recorder.backward_calls
+        with self._sampling():
+            with suppress(TypeError, NotImplementedError):  # a stream has none
+                length = length_of(sampler)
+            batches = batches_of(sampler)
+        self._shortened |= length > self._batches
+        for index in count():
+            with self._sampling():
+                if (batch := next(batches, None)) is None:
+                    return
+            evaluates = self._recorder.backward_calls == backward_calls
+            if index >= self._batches and not (evaluates and self._whole_evaluations):
+                self._cut_an_evaluation |= evaluates
+                return
+            self._recorder.mark("batch", left=max(length - index - 1, 0))
+            yield batch
+
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
+        self._in_sampler = True
+        try:
+            yield
+        finally:
+            self._in_sampler = False
+
+    def _next_pace(self) -> dict[str, Any] | None:
+        """For another run, where this one saw too little, or may have failed because its loaders were short."""
+        error, pace = getattr(sys, "last_value", None), {"batches": self._batches}
+        # A step may accumulate over more batches. `next(batches)` and `step % (len(loader) // 10)` count on more too.
+        ran_out = isinstance(error, StopIteration | ZeroDivisionError)
+        saw_no_steps = not error and len(self._peaks) < 2 and self._recorder.backward_calls > 0
+        if self._shortened and (ran_out or saw_no_steps) and self._batches < _BATCHES[-1]:
+            return {
+                "batches": _BATCHES[_BATCHES.index(self._batches) + 1],
+                "whole_evaluations": self._whole_evaluations,
+            }
+        if error and self._cut_an_evaluation and not self._recorder.refusal:  # a prediction for each label, say
+            return pace | {"whole_evaluations": True}
+        return None
 
     def _after_call(self) -> None:
         if len(self._recorder.events) > _MOST_EVENTS:
@@ -103,10 +167,10 @@ class Pacing:
         for each in gc.get_objects():
             if issubclass(type(each), torch.nn.Module):
                 label_weights(each)
-        backends = torch.backends
-        settings = {
-            "tf32": torch.get_float32_matmul_precision() != "highest",
-            "cudnn_benchmark": backends.cudnn.benchmark,
+        matmul = torch.backends.cuda.matmul
+        settings = {  # once the newer switch is set, PyTorch refuses to read the older
+            "tf32": matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32,
+            "cudnn_benchmark": bool(torch.backends.cudnn.benchmark),
         }
         allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
         run = {
@@ -117,8 +181,7 @@ class Pacing:
             "storages": [each or {"bytes": 0} for each in recorder.storages], "events": events,
             "calls": [_described(*call) for call in recorder.calls],
         }  # fmt: skip
-        needs_more = len(self._peaks) < 2 and self._shortened and recorder.backward_calls > 0
-        report = {"run": run, "refusal": recorder.refusal, "needs_more_batches": needs_more}
+        report = {"run": run, "refusal": recorder.refusal, "next_pace": self._next_pace()}
         (self._folder / f"{self._process}.json").write_text(json.dumps(report))
         sys.stdout.flush()
         sys.stderr.flush()

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -21,6 +21,10 @@ _is_meta, _storage_of = BASE.is_meta.__get__, BASE.untyped_storage
 _MOST_KEPT_BYTES = 1 << 22  # of real numbers from the host: larger ones are weights or pictures, which decide no size
 _ON_META = {"device": META, "generator": None}
 _LOSS = 0.5  # what a number reads as that sums up made-up ones
+
+
+class CannotFollow(BaseException):
+    """No Exception, so that the script's own handlers let it through."""
 
 
 class _Thread(threading.local):
@@ -77,7 +81,11 @@ def block_of(storage: Any) -> Block | None:
 
 
 def _block(x: Tensor) -> Block | None:
-    return getattr(_storage_of(x), "_block", None) if _is_meta(x) else None
+    try:
+        return getattr(_storage_of(x), "_block", None) if _is_meta(x) else None
+    except NotImplementedError:  # torch.func's wrappers have no storage, and nor has a sparse tensor
+        functorch = torch._C._functorch
+        return _block(functorch.get_unwrapped(x)) if functorch.is_functorch_wrapped_tensor(x) else None
 
 
 def on_card(x: Tensor) -> bool:
@@ -133,6 +141,10 @@ class Recorder:
     def mark(self, mark: str, **more: int) -> None:
         self.events.append({"mark": mark, **more})
 
+    def refuse(self, what: str) -> NoReturn:
+        self.refusal = what
+        raise CannotFollow(what)
+
     def resized(self, storage: Any) -> None:
         if block_of(storage):
             storage._block = None
@@ -162,6 +174,12 @@ class Recorder:
             for _, x in operands:
                 if isinstance(x, torch.nn.Parameter):
                     label(x, "weights")
+                if x.layout != torch.strided:
+                    self.refuse("sparse tensors")
+            if options.get("layout") not in (None, torch.strided):
+                self.refuse("sparse tensors")
+            if operator.is_costly and not all(_is_meta(x) for _, x in operands):  # the meta device lets it pass
+                raise RuntimeError("Expected all tensors to be on the same device, but found cuda:0 and cpu")
             if operator.is_view:
                 return function(*arguments, **options)
             if certain and (operator.reads or _leaves_the_card(operator, operands, device)):
@@ -213,9 +231,10 @@ class Recorder:
         try:
             values = operator.function(*on_host(arguments), **on_host(options))
         except NotImplementedError:
-            self.refusal = f"{operator.recorded_name}, which runs only on CUDA"
-            raise
+            self.refuse(f"{operator.recorded_name}, an operator for CUDA alone")
         values = [values] if operator.returns_one else values or []
+        if any(isinstance(x, Tensor) and (x.layout != torch.strided or x.is_nested) for x in values):
+            self.refuse("sparse or nested tensors")
         results = [x.to(META).contiguous() if isinstance(x, Tensor) else x for x in values]
         return results[0] if operator.returns_one else results or None, values
 

@@ -30,5 +30,5 @@ def _pose_as_a_card(torch: ModuleType) -> None:
     card.install(_ORDERS["card"], recorder)
     tensors.install(recorder, _overlay)
     kernels.install(recorder)
-    pacing.Pacing(recorder, _ORDERS["batches"], Path(_ORDERS["scratch"], "runs")).install()
+    pacing.Pacing(recorder, _ORDERS["pace"], Path(_ORDERS["scratch"], "runs")).install()
     recorder.install()

@@ -2,13 +2,11 @@
 
 import copy
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _device
-from torch.utils._pytree import tree_map
 
 from .overlay import Overlay
 from .patching import Function, after_import, patch
@@ -18,6 +16,18 @@ _LEGACY_TYPES = {
     "Float": torch.float32, "Half": torch.float16, "BFloat16": torch.bfloat16, "Double": torch.float64,
     "Long": torch.int64, "Int": torch.int32, "Byte": torch.uint8, "Bool": torch.bool,
 }  # fmt: skip
+
+
+class _LegacyType(type):
+    """torch.cuda.FloatTensor and the like."""
+
+    dtype: torch.dtype
+
+    def __call__(cls, *given: Any) -> Any:
+        return getattr(torch, cls.__name__.rpartition(".")[2])(*given).to(CARD)
+
+    def __instancecheck__(cls, x: object) -> bool:
+        return isinstance(x, Tensor) and on_card(x) and x.dtype == cls.dtype
 
 
 def install(recorder: Recorder, overlay: Overlay) -> None:
@@ -95,17 +105,15 @@ def _move_to_the_card(recorder: Recorder) -> None:
         options.pop("device", None)
         return original(torch.empty(0, dtype=x.dtype), *given, **options).to(CARD)
 
-    def legacy(name: str) -> Callable[..., Tensor]:
-        def constructor(*given: Any) -> Tensor:
-            made: Tensor = getattr(torch, f"{name}Tensor")(*given).to(CARD)
-            return made
+    types = {name: _LegacyType(f"torch.cuda.{name}Tensor", (), {"dtype": each}) for name, each in _LEGACY_TYPES.items()}
+    vars(torch.cuda).update({f"{name}Tensor": each for name, each in types.items()})
+    by_name = {each.__name__: each.dtype for each in types.values()}
 
-        constructor.__name__ = f"torch.cuda.{name}Tensor"
-        return constructor
-
-    types = {legacy(name): dtype for name, dtype in _LEGACY_TYPES.items()}
-    vars(torch.cuda).update({each.__name__.rpartition(".")[2]: each for each in types})
-    by_name = {each.__name__: dtype for each, dtype in types.items()}
+    @patch(torch, "set_default_tensor_type")
+    def set_default_type(original: Function, kind: Any) -> None:
+        dtype = by_name.get(getattr(kind, "__name__", kind))
+        torch.set_default_dtype(dtype) if dtype else original(kind)
+        torch.set_default_device(CARD if dtype else None)
 
     @patch(Tensor, "type")
     def typed(original: Function, x: Tensor, dtype: Any = None, *rest: Any, **options: Any) -> Any:
@@ -157,7 +165,8 @@ def _copy_and_save(overlay: Overlay) -> None:
     def pickled(original: Function, x: Tensor, protocol: int) -> Any:
         """As one element on the host, so that a checkpoint takes no time and no room."""
         if on_card(x):
-            x = x.detach().cpu() if x.numel() <= 1 else torch.zeros((), dtype=x.dtype).expand(x.shape)
+            x = x.detach().cpu() if x.numel() <= 1 else torch.zeros((), dtype=x.dtype, device="cpu").expand(x.shape)
+            _for_the_card(x.untyped_storage())
         return original(x, protocol)
 
     @patch(torch, "save")
@@ -166,22 +175,26 @@ def _copy_and_save(overlay: Overlay) -> None:
         original(obj, overlay.for_writing(f, keep=False) if isinstance(f, str | os.PathLike) else f, *rest, **options)
 
     @patch(torch, "load")
-    def load(original: Function, f: Any, map_location: Any = None, *rest: Any, **options: Any) -> Any:
-        places = []
+    def load(original: Function, f: Any, *rest: Any, **options: Any) -> Any:
+        return original(overlay.for_reading(f) if isinstance(f, str | os.PathLike) else f, *rest, **options)
 
-        def on_the_host(storage: Any, saved_on: str) -> Any:
-            place = map_location.get(saved_on, saved_on) if isinstance(map_location, dict) else map_location
-            places.append(saved_on if place is None else place)
-            return storage
+    # A storage that is saved from the card, or loaded to it, is the host's with a mark. Its tensors move once built.
+    torch.serialization.register_package(
+        0,
+        lambda storage: getattr(storage, "_saved_on", None),
+        lambda storage, location: _for_the_card(storage) if _is_cuda(location) else None,
+    )
+    patch(torch.UntypedStorage, "cuda")(lambda _, storage, *__, **___: _for_the_card(storage))
 
-        def to_the_card(each: Any) -> Any:
-            return each.to(CARD) if isinstance(each, Tensor | torch.nn.Module) else each
+    @patch(torch._utils, "_rebuild_tensor", "_rebuild_tensor_v3")
+    def rebuild(original: Function, storage: Any, *rest: Any) -> Any:
+        x = original(storage, *rest)
+        return x.to(CARD) if hasattr(storage._untyped_storage, "_saved_on") else x
 
-        f = overlay.for_reading(f) if isinstance(f, str | os.PathLike) else f
-        if callable(map_location) or str(map_location) in ("cpu", "meta"):
-            return original(f, map_location, *rest, **options)
-        loaded = original(f, on_the_host, *rest, **options)
-        return tree_map(to_the_card, loaded) if any(map(_is_cuda, places)) else loaded
+
+def _for_the_card(storage: Any) -> Any:
+    storage._saved_on = str(CARD)
+    return storage
 
 
 def _name_kernels(module: Any, recorder: Recorder) -> None:

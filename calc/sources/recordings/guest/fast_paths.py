@@ -1,7 +1,8 @@
 """The fused inference paths of nn.MultiheadAttention and nn.TransformerEncoder, as the calls that they make on CUDA.
 
-PyTorch takes them for no tensor on the meta device. They mirror aten/src/ATen/native/transformers/transformer.cpp and
-cuda/attention.cu. Each returns NotImplemented where PyTorch would take the ordinary path.
+Captures use them too. PyTorch's own are single operators, which would hide what they take inside. These mirror
+ATen's transformers/transformer.cpp and cuda/attention.cu.
+Each returns NotImplemented where PyTorch would take the ordinary path.
 """
 
 from collections.abc import Callable
