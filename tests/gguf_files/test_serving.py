@@ -66,6 +66,16 @@ def test_fits_means_all_on_the_card_at_the_context_asked():
     assert (forced.fits, forced.server.starts, forced.server.tokens_per_second) == (False, False, None)
 
 
+def test_a_shorter_context_is_all_that_fit_chooses_on_one_card():
+    result = calc.estimate(calc.load("gemma3_27b"), Scenario(quantize="q4_0", gpu="24GB"))
+    assert result.verdict == "fits" and result.server.gpu_layers == 63 and 4096 < result.server.context < 131072
+
+
+def test_a_configs_mxfp4_experts_stay_so():
+    result = calc.estimate(calc.load("gpt_oss_20b"), Scenario(loop="ollama"))
+    assert result.parts["weights"] == pytest.approx(estimate("gpt_oss_20b-MXFP4_MOE").parts["weights"], rel=0.05)
+
+
 def test_the_tables_say_what_is_where():
     result = estimate(EXPERTS, gpu="rtx-4070", context=8192)
     by_device = {row["module"]: row["bytes"] for row in tables.weight_table(result, 1).rows}

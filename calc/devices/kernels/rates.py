@@ -49,6 +49,10 @@ class Peaks(NamedTuple):
     watts: float | None
     process_nm: float | None
 
+    def clocks(self, card: Card) -> float:
+        """Cycles a second, of all its multiprocessors together."""
+        return self.fp32 / 2 / _LANES.get(card.compute_capability, 128)
+
 
 @dataclass(frozen=True)
 class Rates:
@@ -112,8 +116,7 @@ class Efficiencies:
     high: float
 
     def rates(self, card: Card, peaks: Peaks) -> Rates:
-        capability = card.compute_capability
-        clocks = peaks.fp32 / 2 / _LANES.get(capability, 128)  # of all its multiprocessors together
+        capability, clocks = card.compute_capability, peaks.clocks(card)
         half = dict.fromkeys((FLOAT16, BFLOAT16) if capability >= (8, 0) else (FLOAT16,), peaks.half)
         flops = {Work(KernelKind.TIME_STEP): 1 / self.step_seconds}
         for dtype in FLOAT32, FLOAT16, BFLOAT16:

@@ -50,7 +50,7 @@ class Startup:
             below_bytes=around.below,
             above_bytes=around.above,
             server=self._server,
-            verdict=Verdict.of(self._fits(self._options), roomy=True),
+            verdict=Verdict.of(self._shortening_is_enough or self._fits(self._options), roomy=True),
             account=self._account(),
             notes=(*notes, *self._notes()),
         )
@@ -86,9 +86,18 @@ class Startup:
 
         return self.asked._replace(context=fit.fitted_context(self.asked.context, bytes_at, self._target))
 
+    @property
+    def _shortening_is_enough(self) -> bool:
+        """On one card --fit stops there, though under a sliding window its line overshoots into the free margin."""
+        return self.scenario.gpus == 1 and self._least.context < self._options.context and self._starts_as_wanted
+
+    @property
+    def _starts_as_wanted(self) -> bool:
+        return self._process(self._wanted, self._options) <= self._capacity
+
     @cached_property
     def _offload(self) -> Offload:
-        if self._is_placed_by_hand or self.placement.capacity_bytes is None:
+        if self._is_placed_by_hand or self._shortening_is_enough or self.placement.capacity_bytes is None:
             return self._wanted
         return fit.fitted_offload(self.whole, lambda each: self._buffers(each, self._options) <= self._target)
 

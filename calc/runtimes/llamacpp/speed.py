@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from calc.core.bundled import DATA
 from calc.devices import Card
-from calc.devices.kernels.rates import _LANES, Peaks
+from calc.devices.kernels.rates import Peaks
 from calc.runtimes.llamacpp.buffers import Offload
 
 FITTED = DATA / "llamacpp_speed.json"
@@ -45,7 +45,7 @@ def work_of(offload: Offload) -> Work:
 
 def at_peak_rates(work: Work, card: Card, peaks: Peaks) -> tuple[float, float, float]:
     """The seconds to read a token's weights, for one operation on each, and for one clock cycle in each block."""
-    clock = peaks.fp32 / 2 / _LANES.get(card.compute_capability, 128) / card.multiprocessors
+    clock = peaks.clocks(card) / card.multiprocessors
     return work.card_bytes / peaks.bandwidth, work.card_weights / peaks.fp32, work.blocks / clock
 
 

@@ -27,10 +27,10 @@ def converted(model: LanguageModel) -> Structure:
         if weight.parameter and name not in net.tower_weights:
             block, own = (f"blk.{match[1]}.", match[2]) if (match := _IN_A_LAYER.fullmatch(name)) else ("", name)
             role = roles.get(own) or roles.setdefault(own, _role(own))
-            shape = weight.shape[::-1]
-            if model.decoder.experts and model.decoder.experts.style == "llama4" and role.endswith("_exps"):
+            shape, routed = weight.shape[::-1], role.endswith("_exps.weight")
+            if routed and model.decoder.experts and model.decoder.experts.style == "llama4":
                 shape = shape[1], shape[0], shape[2]
-            tensors.append(Tensor.of(block + role, shape, native if role.endswith("_exps") else "F16"))
+            tensors.append(Tensor.of(block + role, shape, native if routed else "F16"))
     metadata = {f"{model.model_type}.{key}": value for key, value in _keys(model.decoder).items()}
     header = Header({"general.architecture": model.model_type, **metadata}, tuple(tensors))
     return structure_of(header, model.name, converted=True)
