@@ -96,7 +96,7 @@ def _placed(jobs: Jobs) -> tuple[list[Job], Placement]:
         cause = "Two models that train share their backward passes in ways that only their script shows."
         raise Error(f"{cause} Give that to vramplan run, or set mode to train for one of them alone.")
     card = find_card(where.gpu, where.calibration) if where.gpu else None
-    if card and (refusal := first.runtime.refusal(card)):
+    if card and (refusal := first.runtime.refusal(where, card)):
         raise Error(refusal)
     return [first, *others], Placement.of(card, correction_for(where, card), where)
 

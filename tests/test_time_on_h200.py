@@ -47,6 +47,11 @@ def test_cuda_graphs_spare_the_host_and_keep_a_pool():
     assert graphs.timing.operations == eager.timing.operations
 
 
+def test_a_card_without_triton_cant_compile():
+    with pytest.raises(calc.Error, match=r"needs compute capability 7\.0"):
+        calc.estimate(example("resnet50"), calc.Scenario(compile="default", gpu="gtx-1080-ti"))
+
+
 @pytest.mark.parametrize(("gpu", "offered"), [("a100-80gb", True), ("gtx-1080-ti", False)])
 def test_compiling_is_a_remedy_with_its_price(gpu, offered):
     (job,) = (job for job in COMPILED if job.name == "mobilenet_v2" and job.scenario.training)

@@ -102,7 +102,7 @@ def _ways_as_gguf(model: LanguageModel, place: Scenario) -> dict[str, Scenario]:
 def _ways_to_serve(model: LanguageModel, place: Scenario, card: Card | None) -> dict[str, Scenario]:
     job = replace(place, loop="vllm")
     server = RUNTIMES[job.runtime]
-    if isinstance(server, ServerRuntime) and not (card and server.refusal(card)):
+    if isinstance(server, ServerRuntime) and not (card and server.refusal(job, card)):
         job = server.suited(model, job)
         narrower = "fp8" if not card or has_bf16(card) else "int8", "gptq-int4"
     else:

@@ -50,8 +50,8 @@ class Runtime(ABC):
         """The job in a few words."""
         return "training" if scenario.training else "inference"
 
-    def refusal(self, card: Card) -> str | None:
-        """Why it can't run on this card at all."""
+    def refusal(self, scenario: Scenario, card: Card) -> str | None:
+        """Why it can't run the job on this card at all."""
         return None
 
     @abstractmethod

@@ -166,3 +166,8 @@ def test_explain_tells_what_would_start_the_loaded_model():
     assert "To serve 65,536 tokens" in diagnosis.notes[0].text
     assert any("--max-model-len 65536 --kv-cache-dtype fp8" in line for line in diagnosis.advice)
     assert advice.explain(message, model("llama3_1_8b"), Scenario(gpu="h100-sxm")).accounted_for is False
+
+
+def test_a_model_without_a_state_is_not_told_to_lower_its_requests():
+    result = calc.estimate(calc.load("qwen3_8b"), Scenario(loop="vllm", gpu="l4", context=8192, occupied="3GB"))
+    assert result.verdict == "tight" and "may hold only" in advice.report(["qwen3_8b"], result)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from calc.core.errors import Error
 from calc.core.notes import Note
+from calc.devices import Card
 from calc.devices.hardware import Hardware
 from calc.engine.result import Estimate
 from calc.network.model import Model
@@ -43,6 +44,9 @@ class PyTorch(Framework):
         return super().activity(scenario) + {"trainer": " with Trainer", "sft": " with SFTTrainer"}.get(
             str(scenario.loop), ""
         )
+
+    def refusal(self, scenario: Scenario, card: Card) -> str | None:
+        return switches.refusal(scenario, card)
 
     def simulate(self, model: Model, scenario: Scenario, hardware: Hardware, worst_case: bool) -> Trace:
         return trace(model.network(scenario, worst_case), scenario, hardware)

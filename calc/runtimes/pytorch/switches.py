@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from calc.core.notes import Note
+from calc.devices import HOST, Card
 from calc.engine.result import Estimate
 from calc.runtimes.change import Change, Harm, Section, Snippet, when
 from calc.scenario import Scenario
@@ -24,6 +25,16 @@ def notes_on_switches(job: Scenario) -> Iterator[Note]:
         yield Note(_TRIAL_RUNS, setting="cudnn_benchmark")
 
 
+def refusal(job: Scenario, card: Card) -> str | None:
+    if job.compile and card.id != HOST and not _has_triton(card):
+        return f"torch.compile needs compute capability 7.0, which the {card.name} lacks. Run the job uncompiled."
+    return None
+
+
+def _has_triton(card: Card | None) -> bool:
+    return card is None or card.compute_capability >= _TRITON
+
+
 def statements(job: Scenario) -> Iterator[Snippet]:
     if job.tf32:
         yield Snippet('torch.set_float32_matmul_precision("high")', Section.LOADING)
@@ -36,7 +47,6 @@ def statements(job: Scenario) -> Iterator[Snippet]:
 def compiling(now: Estimate) -> Change:
     """Only where it was measured to save memory: in training on one card. bitsandbytes' layers break the graph."""
     job = now.scenario
-    compiles = now.card is None or now.card.compute_capability >= _TRITON
-    applies = compiles and job.training and not (job.compile or job.quantize or job.strategy)
+    applies = _has_triton(now.card) and job.training and not (job.compile or job.quantize or job.strategy)
     cost = "Compiling takes up to minutes at the start, and again for new shapes. The saving is a guess."
     return Change("Compile the model", Harm.SPEED, cost, _COMPILE, when(applies, compile="default"))

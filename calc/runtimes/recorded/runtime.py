@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from calc.core.errors import Error
 from calc.core.notes import Note
 from calc.core.units import format_bytes
+from calc.devices import Card
 from calc.devices.hardware import Hardware
 from calc.engine.result import Estimate
 from calc.network.model import Model
@@ -11,8 +13,8 @@ from calc.network.shapes import Shapes
 from calc.runtimes import common_changes as common
 from calc.runtimes.change import Change, Harm, Settings, Snippet
 from calc.runtimes.interface import Framework, Job
+from calc.runtimes.pytorch import switches
 from calc.runtimes.pytorch.remedies import expandable_segments
-from calc.runtimes.pytorch.switches import notes_on_switches
 from calc.runtimes.recorded import playback
 from calc.scenario import Scenario
 from calc.sources.recordings.model import RecordedModel
@@ -31,23 +33,26 @@ class Recorded(Framework):
         return isinstance(model, RecordedModel)
 
     def shapes(self, model: Model, scenario: Scenario) -> Shapes:
+        assert isinstance(model, RecordedModel)
+        recorded = _as_it_ran(model)
+        for name, value in scenario.settings().items():
+            if name not in model.open_settings and value != recorded.get(name):
+                raise Error(f"{model.name} was recorded as it ran, so {name} can't be set. Change the program instead.")
         return model.shapes(scenario)
 
     def defaults(self, model: Model, scenario: Scenario) -> Settings:
         assert isinstance(model, RecordedModel)
         own = "pytorch-expandable" if model.last.expandable_segments else "pytorch"
-        survey = _survey(model, model.last)
-        batches = survey.steps[survey.usual_step - 1].batches if survey.steps and model.last.batch else 1
-        mode = "train" if model.trains else "infer"
-        switches = {name: getattr(model.last, name) for name in ("compile", "cudnn_benchmark")}
-        switches["tf32"] = scenario.tf32 or model.last.tf32
-        return {"mode": mode, "allocator": scenario.allocator or own, "accumulate": max(batches, 1), **switches}
+        return {**_as_it_ran(model), "allocator": scenario.allocator or own, "tf32": scenario.tf32 or model.last.tf32}
 
     def notes(self, job: Job) -> Iterator[Note]:
-        return notes_on_switches(job.scenario)
+        return switches.notes_on_switches(job.scenario)
 
     def sizes(self, model: Model, scenario: Scenario) -> tuple[str, ...]:
         return ("batch",) if isinstance(model, RecordedModel) and model.growing else ()
+
+    def refusal(self, scenario: Scenario, card: Card) -> str | None:
+        return switches.refusal(scenario, card)
 
     def simulate(self, model: Model, scenario: Scenario, hardware: Hardware, worst_case: bool) -> Trace:
         assert isinstance(model, RecordedModel)
@@ -84,6 +89,13 @@ class Recorded(Framework):
             yield "The peak is in the optimizer's step: fused=True needs no temporaries."
         if "weights" in large and not model.trains:
             yield f"The weights hold {large['weights']}: a narrower type, or offloading a part, keeps less."
+
+
+def _as_it_ran(model: RecordedModel) -> Settings:
+    run, survey = model.last, _survey(model, model.last)
+    batches = survey.steps[survey.usual_step - 1].batches if survey.steps and run.batch else 1
+    mode = "train" if model.trains else "infer"
+    return {"mode": mode, "accumulate": max(batches, 1), "compile": run.compile, "cudnn_benchmark": run.cudnn_benchmark}
 
 
 def _keeps_activations(run: Run) -> bool:

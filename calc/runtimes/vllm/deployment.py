@@ -210,7 +210,7 @@ class Startup:
             running = f"{counted(server.requests, 'request')} of {job.context:,} tokens at once"
             running += "" if self._fits else f", not {job.batch:,}"
             doubt = f"But the cache may hold only {server.low_cache_tokens:,}."
-            if self._cache_bytes - self._margins[0] < self._for_decoding:
+            if max(self._cache_bytes - self._margins[0], 0) < self._for_decoding:
                 doubt = "But the cache may have fewer blocks than a step has requests. Lower max_num_seqs."
             starts = f"vLLM starts with a cache of {server.cache_tokens:,} tokens, and runs {running}"
             return starts, doubt if verdict == Verdict.TIGHT else longest

@@ -46,7 +46,7 @@ class Vllm(ServerRuntime):
     def sizes(self, model: Model, scenario: Scenario) -> tuple[str, ...]:
         return "batch", "context"
 
-    def refusal(self, card: Card) -> str | None:
+    def refusal(self, scenario: Scenario, card: Card) -> str | None:
         if card.compute_capability >= (7, 0):
             return None
         return f"vLLM needs compute capability 7.0, which the {card.name} lacks. Use generate instead."

@@ -15,12 +15,9 @@ from calc.scenario import Scenario
 from calc.sources.recordings.growth import are_alike, at_batch
 from calc.sources.recordings.recording import Recording, Run, to_bytes
 
-_OPEN = ("batch", "allocator", "gpu", "budget", "occupied", "calibration", "torch_version", "tf32")
-_RECORDED = ("mode", "accumulate", "compile", "cudnn_benchmark")  # the runtime fills these in, whatever they were
-
 
 class RecordedModel(Model):
-    open_settings = _OPEN
+    open_settings = ("batch", "allocator", "gpu", "budget", "occupied", "calibration", "torch_version", "tf32")
 
     def __init__(self, name: str, recording: Recording) -> None:
         self.recording, self.last = recording, recording.runs[-1]
@@ -47,8 +44,6 @@ class RecordedModel(Model):
         return exact or self._runs.get(batch, lambda: at_batch(self.growing, batch or 1))
 
     def shapes(self, scenario: Scenario) -> Shapes:
-        if fixed := [name for name in scenario.settings() if name not in (*_OPEN, *_RECORDED)]:
-            raise Error(f"{self.name} was recorded as it ran, so {fixed[0]} can't be set. Change the program instead.")
         if scenario.framework != "pytorch":
             raise Error(f"{self.name} was recorded under PyTorch. Leave allocator out, or choose one of PyTorch's.")
         batch, recorded = scenario.batch or self.last.batch, [run.batch for run in self.recording.runs]
