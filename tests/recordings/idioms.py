@@ -79,6 +79,7 @@ def generating(batch):
     with tempfile.TemporaryDirectory() as folder:
         transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, eos_token_id=None)).save_pretrained(folder)
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16, device_map="cuda")
+    model.set_attn_implementation("eager")  # otherwise a value decides on the mask, and the double has no values
     with torch.inference_mode():
         model.generate(torch.ones(batch, 512, dtype=torch.long, device=model.device), max_new_tokens=3)
 

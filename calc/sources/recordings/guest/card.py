@@ -114,7 +114,7 @@ def install(card: Mapping[str, Any], recorder: Recorder) -> None:
 
     def uncompiled(model: Any) -> Any:
         """A module still gets its wrapper, since scripts reach for `_orig_mod`."""
-        return torch.compiler.disable(model) if isinstance(model, torch.nn.Module) else model
+        return torch.compiler.disable(model) if isinstance(model, torch.nn.Module) else model  # type: ignore[no-untyped-call]
 
     # DataParallel, on one card
     patch(Scatter, "apply")(lambda _, _devices, _sizes, _dim, x: (x.to(CARD),))
