@@ -145,6 +145,7 @@ def _by_rule(process: Process, kind: str, call: Call, inputs: Operands, outputs:
     attributes = {
         **options,
         "mode": "nearest" if "nearest" in call.operator else "linear",
+        "in_float32": any(each and each.dtype == "float32" for each in outputs[:1]),  # a softmax may widen float16
         "strides": options.get("stride"),
         "dilations": options.get("dilation"),
         "group": options.get("groups", 1),

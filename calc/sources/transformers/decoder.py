@@ -143,6 +143,3 @@ class Decoder:
 
     def intermediate_of(self, layer: int) -> int:
         return self.sharing_intermediate if self.shares_keys(layer) else self.intermediate
-
-    def has_experts(self, layer: int) -> bool:
-        return bool(self.experts and self.experts.layers[layer])
