@@ -2,52 +2,48 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import TypeVar
 
 import streamlit as st
 
 from calc import advice
+from calc.core.memo import Memo
 from calc.devices import stored
-from calc.devices.profiles.store import StoredProfiles
 from calc.engine.result import Estimate
 from calc.scenario import Scenario
 from calc.ui.query import Query, estimate_of
 
 T = TypeVar("T")
 
-
-@dataclass(frozen=True)
-class _Bar:
-    """A progress bar. All compare equal, so that one can be passed through a cache."""
-
-    label: str = field(compare=False)
-    slot: Any = field(compare=False)
-
-    def __call__(self, done: int, total: int) -> None:
-        # Drawing is also where Streamlit abandons a run whose settings have changed.
-        self.slot.progress(min(1.0, done / max(1, total)), self.label)
+_fits: Memo[advice.Fits] = Memo(16)
+_limits: Memo[advice.Limit] = Memo(32)
 
 
 @contextmanager
-def _progress(label: str) -> Iterator[_Bar]:
+def _progress(label: str) -> Iterator[advice.Progress]:
     slot = st.empty()
+
+    def draw(done: int, total: int) -> None:
+        # Drawing is also where Streamlit abandons a run whose settings have changed.
+        slot.progress(min(1.0, done / max(1, total)), label)
+
     try:
-        yield _Bar(label, slot)
+        yield draw
     finally:
         slot.empty()
 
 
 def _with_progress(label: str, kept: int, search: Callable[..., T]) -> Callable[..., T]:
-    @lru_cache(kept)
-    def cached(query: Query, bar: _Bar, **arguments: Hashable) -> T:
-        bar(0, 1)  # the first step may be the slowest
-        return search(query.model, query.scenario, beside=query.beside, progress=bar, **arguments)
+    memo: Memo[T] = Memo(kept)
 
     def answer(query: Query, **arguments: Hashable) -> T:
+        def searched() -> T:
+            bar(0, 1)  # the first step may be the slowest
+            return search(query.model, query.scenario, beside=query.beside, progress=bar, **arguments)
+
         with _progress(label) as bar:
-            return cached(query, bar, **arguments)
+            return memo.get((query.key, *arguments.items()), searched)
 
     return answer
 
@@ -61,7 +57,7 @@ frontier = _with_progress("Finding the largest batch at each size…", 16, advic
 
 def fits(place: Scenario) -> advice.Fits:
     with _progress("Trying each model…") as bar:
-        return _fits(place, stored(), bar)
+        return _fits.get((place, stored()), lambda: advice.fits(place, bar))
 
 
 def estimate(query: Query) -> Estimate:
@@ -79,7 +75,9 @@ def detailed(query: Query) -> Estimate:
 
 def limit(query: Query, setting: str) -> advice.Limit:
     with st.spinner("Searching…", show_time=True):
-        return _limit(query, setting)
+        return _limits.get(
+            (query.key, setting), lambda: advice.limit(query.model, query.scenario, setting, query.beside)
+        )
 
 
 def places(query: Query) -> list[str]:
@@ -89,13 +87,3 @@ def places(query: Query) -> list[str]:
         path = row.module.split(".")
         names |= dict.fromkeys(".".join(path[: depth + 1]) or row.name for depth in range(len(path)))
     return list(reversed(names))
-
-
-@lru_cache(16)
-def _fits(place: Scenario, profiles: StoredProfiles, bar: _Bar) -> advice.Fits:
-    return advice.fits(place, bar)
-
-
-@lru_cache(32)
-def _limit(query: Query, setting: str) -> advice.Limit:
-    return advice.limit(query.model, query.scenario, setting, query.beside)

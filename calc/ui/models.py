@@ -154,5 +154,6 @@ def _keep(uploads: dict[str, Model], key: str, model: Model) -> Model:
     return model
 
 
-_named = lru_cache(48)(graph.named)
+# A model holds its traces, so these set the server's memory. One page may need a full process and a pinned model.
+_named = lru_cache(MOST_UPLOADS + 2)(graph.named)
 _mlp = lru_cache(4)(graph.mlp)

@@ -1,15 +1,16 @@
 """From the page's settings to the job that they ask about."""
 
 from collections import ChainMap, Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 from urllib.parse import parse_qsl
+from weakref import ref
 
 from calc import advice
 from calc.core.errors import Error
+from calc.core.memo import Memo
 from calc.devices import stored
 from calc.devices.profiles.store import StoredProfiles
 from calc.engine.result import Estimate
@@ -31,17 +32,24 @@ _START: dict[str, Any] = {"mode": "train", "gpu": own_card.USUAL_CARD}  # what a
 _PLACE = [name for name, each in SETTINGS.items() if each.stage == "card" and not each.when]
 OF_THE_PLACE = {*_PLACE, own_card.STARTING_CARD, own_card.STARTING_BUDGET}
 _DEFAULTS = {name: each.default for name, each in SETTINGS.items()}
+_starts: Memo[dict[str, Any]] = Memo(32)
+_estimates: Memo[Estimate] = Memo(6)
 
 
 @dataclass(frozen=True)
 class Query:
-    """It keys the caches, so it holds all that an answer depends on."""
+    """All that an answer depends on."""
 
     model: Model
     scenario: Scenario
     beside: tuple[tuple[Model, Scenario], ...] = ()
     words: tuple[str, ...] = field(default=(), compare=False)  # the models, as the command line names them
     profiles: StoredProfiles = field(default_factory=stored)
+
+    @property
+    def key(self) -> Hashable:
+        """For a cache. It does not keep the models alive, since each holds tens of megabytes of traces."""
+        return self.profiles, *((ref(model), its) for model, its in ((self.model, self.scenario), *self.beside))
 
     @property
     def training(self) -> bool:
@@ -155,15 +163,15 @@ class Draft:
 
     def _usual(self, settings: Settings, chosen: Mapping[str, Any]) -> dict[str, Any]:
         suiting = {}
-        if self.model:
-            with attempt():  # a batch would overrule the first axis of a shape that is given outright
-                suiting = _suiting(self.model, with_batch="shapes" not in chosen)
+        if model := self.model:
+            with_batch = "shapes" not in chosen  # a batch would overrule the first axis of a shape given outright
+            with attempt():
+                suiting = _starts.get((ref(model), with_batch), lambda: _suiting(model, with_batch))
         if "config" in self.traits and chosen.get("mode", "train") == "train":
             suiting = {"loop": "trainer"}
         return _START | suiting | own_card.starting_values(settings, chosen)
 
 
-@lru_cache(16)
 def _suiting(model: Model, with_batch: bool) -> dict[str, Any]:
     """Training at a usual batch where the model allows it, unless the file was plainly made to be served."""
     if model.loops:
@@ -181,9 +189,8 @@ def _suiting(model: Model, with_batch: bool) -> dict[str, Any]:
     return {"mode": "infer"}
 
 
-@lru_cache(6)
 def estimate_of(query: Query) -> Estimate:
-    return advice.estimate_beside(query.model, query.scenario, query.beside)
+    return _estimates.get(query.key, lambda: advice.estimate_beside(query.model, query.scenario, query.beside))
 
 
 def own_draft(settings: Settings) -> Draft:

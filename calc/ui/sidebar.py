@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import streamlit as st
+from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from calc.advice.searches.cards import by_size
 from calc.core.text import printable
@@ -133,7 +134,7 @@ def _also_in_view(draft: Draft) -> Sequence[Setting]:
 
 
 def _uploader() -> None:
-    """Each file gets a new box. A used one would keep the file's bytes, and show its name beside another model."""
+    """Each file gets a new box. A used one would show the file's name beside another model."""
     key = f"upload {st.session_state.setdefault('files taken', 0)}"
     with st.container(gap=None, key="uploading"):
         st.file_uploader("Or an ONNX, GGUF, config or recording", key=key, on_change=_take_upload, args=(key,))
@@ -145,6 +146,8 @@ def _take_upload(key: str) -> None:
     state.forgive()
     if file := st.session_state[key]:
         st.session_state["files taken"] += 1
+        if run := get_script_run_ctx():  # Streamlit would keep every file's bytes until the visitor leaves
+            run.uploaded_file_mgr.remove_session_files(run.session_id)
         try:
             with st.spinner("Reading the file…", show_time=True):
                 switching.take_upload(models.upload(file.name, file.getvalue()))

@@ -1,16 +1,31 @@
-"""The server's work for a changed batch on Overview, against a rerun that changes nothing. Needs Chromium.
+"""The page's server: its work for a click, and its memory under use.
 
-    python -m tests.tools.benchmark_page
+    python -m tests.tools.benchmark_page                 a changed batch, against a rerun. Needs Chromium
+    python -m tests.tools.benchmark_page soak [MINUTES]  its resident memory while four visitors use it
 
-Times are the processor's, of a real server that a browser drives. The two kinds of run take turns, so that both meet
-the same disturbances, and no batch comes twice.
+Times are the processor's, of a real server that a browser drives on Overview. The two kinds of run take turns, so that
+both meet the same disturbances, and no batch comes twice.
+
+The soak's visitors speak the page's protocol without a browser. Each opens a random model on a random card, goes
+through random views and batches, and leaves for the next. They pause, so that the server is busy half of the time.
 """
 
+import random
+import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlencode
 
 import psutil
+from streamlit.proto.BackMsg_pb2 import BackMsg
+from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
+from websockets.sync.client import connect
 
+from calc import graph
+from calc.devices import cards
+from calc.ui.faults import FAULT
+from calc.ui.page import VIEWS
 from tests.page import browser
 
 JOBS = {
@@ -21,6 +36,8 @@ JOBS = {
     "Llama 3.1 8B, serving": {"model": "llama3_1_8b", "mode": "infer", "loop": "vllm", "context": 8192},
 }
 WARM_UP, ROUNDS = 2, 10
+VISITORS, CLICKS, BUSY = 4, 8, 0.5
+TASKS = ({}, {"lora": 16}, {"mode": "infer"}, {"mode": "infer", "loop": "vllm"})
 
 
 def used(server):
@@ -49,6 +66,45 @@ def measure(server, page):
     return sum(reruns[WARM_UP:]) / ROUNDS, sum(changes[WARM_UP:]) / ROUNDS
 
 
+def click(socket, settings):
+    """Ask for a run, and read to its end."""
+    socket.send(BackMsg(rerun_script={"query_string": urlencode(settings)}).SerializeToString())
+    while not ForwardMsg.FromString(frame := socket.recv()).HasField("script_finished"):
+        if FAULT.encode() in frame:
+            print(f"A fault at {urlencode(settings)}", flush=True)
+
+
+def soak(minutes=20):
+    with tempfile.TemporaryDirectory() as home, browser.server(home) as address:
+        (server,), clicks = psutil.Process().children(), []
+        stream = f"{address.replace('http', 'ws')}/_stcore/stream"
+        with connect(stream, max_size=None, proxy=None) as socket:
+            click(socket, {})
+        start, before = time.monotonic(), used(server)
+
+        def elapsed():
+            return time.monotonic() - start
+
+        def visit(pick):
+            while elapsed() < 60 * minutes:
+                job = {"model": pick(graph.gallery_names()), "gpu": pick(cards()).id, **pick(TASKS)}
+                with connect(stream, max_size=None, proxy=None, ping_interval=None) as socket:
+                    for _ in range(CLICKS):
+                        click(socket, job | {"view": pick([*VIEWS]), "batch": pick(range(1, 65))})
+                        clicks.append(job)
+                        time.sleep(max(1, (sum(server.cpu_times()[:2]) - before) / BUSY - elapsed()))
+                        if elapsed() > 60 * minutes:
+                            return
+
+        with ThreadPoolExecutor(VISITORS) as pool:
+            visits = [pool.submit(visit, random.Random(seed).choice) for seed in range(VISITORS)]
+            for minute in range(minutes + 1):
+                time.sleep(max(0, 60 * minute - elapsed()))
+                print(f"{minute} min: {server.memory_info().rss / 1e6:.0f} MB after {len(clicks)} clicks", flush=True)
+            for each in visits:
+                each.result()
+
+
 def main():
     with tempfile.TemporaryDirectory() as home, browser.server(home) as address:
         (server,) = psutil.Process().children()
@@ -61,4 +117,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    soak(*map(int, sys.argv[2:])) if sys.argv[1:2] == ["soak"] else main()
