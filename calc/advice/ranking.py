@@ -1,15 +1,17 @@
 """Try each change on a job, and rank those that help."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 from math import inf
 from typing import NamedTuple, TypeVar
 
 from calc.advice.estimator import Beside, Estimator, Progress, estimate_beside, no_progress, with_sizes
 from calc.core.errors import Error
 from calc.core.units import format_amount, format_bytes
+from calc.engine.evaluation import Probe
 from calc.engine.result import Estimate, Verdict
 from calc.engine.timing import Timing
 from calc.network.model import Model
@@ -40,7 +42,7 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Remedies:
-    ranked: tuple[Remedy, ...]  # those that fit, mildest and then fastest first; then the others, by saving
+    ranked: tuple[Remedy, ...]  # those that fit, then the tight, mildest and fastest first; then the others, by saving
     sentence: str
     code: str = ""  # of the job as it stands, where its whole program is known
     hints: tuple[str, ...] = ()  # changes that can't be simulated
@@ -58,27 +60,38 @@ class _Outcome(NamedTuple):
     needed_bytes: int
     verdict: Verdict | None
     fits: bool | None
+    starts: bool  # a server may, though it runs too few requests
     timing: Timing | None
+
+    @classmethod
+    def of(cls, scenario: Scenario, result: Estimate) -> "_Outcome":
+        starts = not result.server or result.server.starts
+        return cls(scenario, result.needed_bytes, result.verdict, result.fits, starts, result.timing)
+
+    @property
+    def trouble(self) -> tuple[int, bool]:
+        """The less the better."""
+        return _VERDICTS.index(self.verdict), not self.starts
+
+    def is_as_good_as(self, other: "_Outcome") -> bool:
+        return self.needed_bytes <= (1 + _WORTH_SAYING) * other.needed_bytes and (self.fits or not other.fits)
 
 
 def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Progress = no_progress) -> Remedies:
     """Every saving is the difference between two estimates. For a job that fits, each change's gentlest form."""
     now = with_sizes(model, estimate_beside(model, scenario, beside))
-    trials = _Trials(model, scenario, beside, now)
     runtime = runtime_for(model, scenario)
     changes = [each for each in runtime.changes(model, now) if each.options]
     steps = [_Step(change, change.options[0]) for change in changes]
     found: list[list[_Step]] = []
-    for done, step in enumerate(steps):
-        progress(done, len(steps) + 1)
+    trials = _Trials(model, scenario, beside, now, lambda: progress(min(len(found), len(steps)), len(steps) + 1))
+    for step in steps:
         found.append(trials.gentlest([step], step) if trials.short else [step])
-    progress(len(steps), len(steps) + 1)
     combined, least = trials.combination_either_way(steps) if trials.short else ([], None)
-    found += [combined] if len(combined) > 1 else []
+    found += [combined, *trials.variants(combined, steps)] if len(combined) > 1 else []
     if model.from_config and any(step.change.harm == Harm.HARDWARE for step in combined):  # most have one card
         alone, _ = trials.combination_either_way([step for step in steps if step.change.harm != Harm.HARDWARE])
         found += [alone] if len(alone) > 1 else []
-    progress(len(steps) + 1, len(steps) + 1)
 
     places = {change.title: place for place, change in enumerate(changes)}
 
@@ -93,25 +106,30 @@ def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Pr
         slowdown = trials.slowdown(chosen) if harm in (Harm.SPEED, Harm.HARDWARE) else None
         speed = round(slowdown / _SAME_TIME) if slowdown else inf
         more_cards = model.from_config and any(step.change.harm == Harm.HARDWARE for step in chosen)
-        return 0, more_cards, harm, _VERDICTS.index(outcome.verdict), speed, place, len(chosen)
+        return 0, _VERDICTS.index(outcome.verdict), more_cards, harm, speed, place, len(chosen)
 
     ranked = tuple(trials.remedy(chosen) for chosen in sorted(filter(trials.helps, found), key=rank))
+    progress(len(steps) + 1, len(steps) + 1)
     return Remedies(ranked, _sentence(now, ranked, least), trials.program(), tuple(runtime.hints(model, now)))
 
 
 class _Trials:
-    def __init__(self, model: Model, scenario: Scenario, beside: Beside, now: Estimate) -> None:
+    def __init__(self, model: Model, scenario: Scenario, beside: Beside, now: Estimate, tick: Callable[[], None]):
+        """`tick` is called before each simulation, so that a caller can give up between any two."""
         self._model, self._now, self._asked = model, now, model.with_adapter(scenario)
         self.short = now.verdict in (Verdict.TIGHT, Verdict.DOES_NOT_FIT)
 
         estimator = Estimator(model, beside)
 
         def outcome_of(changed: Scenario) -> _Outcome:
-            result = estimator.for_verdict(changed)
-            return _Outcome(changed, result.needed_bytes, result.verdict, result.fits, result.timing)
+            tick()
+            return _Outcome.of(changed, estimator.for_verdict(changed))
 
-        self._outcome_of = cache(outcome_of)
-        self._least_of = cache(lambda changed: estimator.probe(changed)._replace(fits=bool))  # without its replays
+        def least_of(changed: Scenario) -> Probe:
+            tick()
+            return estimator.probe(changed)._replace(fits=bool)  # without its replays
+
+        self._outcome_of, self._least_of = cache(outcome_of), cache(least_of)
 
     def outcome(self, steps: Sequence[_Step]) -> _Outcome | None:
         return self._ask(self._outcome_of, steps)
@@ -138,8 +156,9 @@ class _Trials:
         outcome, now = self.outcome(steps), self._now
         if outcome is None or (outcome.needed_bytes > now.needed_bytes and not now.server):  # a refusal may be lifted
             return False
-        improves = _VERDICTS.index(outcome.verdict) < _VERDICTS.index(now.verdict)  # perhaps by narrowing the range
-        return improves or outcome.needed_bytes <= (1 - _WORTH_SAYING) * now.needed_bytes
+        if outcome.trouble != (before := _Outcome.of(self._asked, now).trouble):
+            return outcome.trouble < before  # perhaps by narrowing the range
+        return outcome.needed_bytes <= (1 - _WORTH_SAYING) * now.needed_bytes
 
     def gentlest(self, steps: list[_Step], step: _Step) -> list[_Step]:
         """With `step` taken no further than it must be to get the verdict that its furthest form gets."""
@@ -171,7 +190,7 @@ class _Trials:
         chosen: list[_Step] = []
         best, least = None, self._least_of(self._asked)
         for step in steps:
-            if best and best.fits and (best.verdict == Verdict.FITS or step.change.harm > chosen[-1].change.harm):
+            if best and best.verdict == Verdict.FITS:
                 break
             furthest = step._replace(settings=step.change.options[-1])
             more = [*(each for each in chosen if each.settings.keys().isdisjoint(furthest.settings)), furthest]
@@ -179,27 +198,39 @@ class _Trials:
             # One that saves nothing yet is kept, for it may once the peak has moved.
             if probed and probed.least_bytes <= (1 + _WORTH_SAYING) * least.least_bytes:
                 outcome = None if probed.overflows else self.outcome(more)
-                if not best or (outcome and outcome.needed_bytes <= (1 + _WORTH_SAYING) * best.needed_bytes):
+                if not best or (outcome and outcome.is_as_good_as(best)):
                     chosen, best, least = more, outcome, probed
         if best is None or not best.fits:
             return [], self.outcome(chosen)
+        return self._softened(chosen, best.verdict), best
+
+    def _softened(self, chosen: list[_Step], verdict: Verdict | None) -> list[_Step]:
         for step in chosen[::-1]:
             fewer = [each for each in chosen if each is not step]
-            if fewer and self.reaches(fewer, best.verdict):
+            if fewer and self.reaches(fewer, verdict):
                 chosen = fewer
         for step in chosen[::-1]:
             chosen = self.gentlest(chosen, step)
-        return chosen, best
+        return chosen
+
+    def variants(self, chosen: list[_Step], steps: Sequence[_Step]) -> Iterator[list[_Step]]:
+        """With a rival in place of one of its changes, as 4-bit weights for fp8, where that still needs the others."""
+        for old, rival in product(chosen, steps):
+            if rival.change is not old.change and rival.settings.keys() == old.settings.keys():
+                variant = [rival if each is old else each for each in chosen]
+                if self.reaches(variant, Verdict.FITS) and len(variant := self._softened(variant, Verdict.FITS)) > 1:
+                    yield variant
 
     def combination_either_way(self, steps: Sequence[_Step]) -> tuple[list[_Step], _Outcome | None]:
-        """Where none fits, a change that can overshoot is left out, and then taken the other way."""
+        """Until one fits with room, a change that can overshoot is left out, and then taken the other way."""
         chosen, least = self.combination(steps)
         two_way = next((step for step in steps if step.change.fallback), None)
-        if chosen or two_way is None:
+        if two_way is None or (chosen and self.reaches(chosen, Verdict.FITS)):
             return chosen, least
         others = [step for step in steps if step is not two_way]
         back = two_way._replace(change=replace(two_way.change, options=two_way.change.fallback))
-        return self.combination(others)[0] or self.combination([back, *others])[0], least
+        found = [each for each in (chosen, self.combination(others)[0], self.combination([back, *others])[0]) if each]
+        return min(found, key=lambda each: not self.reaches(each, Verdict.FITS), default=[]), least
 
     def slowdown(self, steps: Sequence[_Step]) -> float | None:
         outcome, before = self.outcome(steps), self._now.timing
@@ -259,6 +290,9 @@ def _sentence(now: Estimate, ranked: Sequence[Remedy], least: _Outcome | None) -
         return f"Nothing here makes it fit: with every change at once it still needs {size}. It takes a larger card."
     if best is None:
         return "No change saves enough to be worth making."
+    change = best.title[0].lower() + best.title[1:]
     if now.fits is False:
-        return f"The mildest way to make it fit: {best.title[0].lower()}{best.title[1:]}."
+        return f"The mildest way to make it fit{', though tightly' * (best.verdict == Verdict.TIGHT)}: {change}."
+    if now.verdict == Verdict.TIGHT and best.verdict == Verdict.FITS:
+        return f"The mildest way to leave enough room: {change}."
     return "These changes would leave more room." if now.fits else "These changes save memory."

@@ -102,6 +102,33 @@ def test_readings_that_make_no_sense_are_refused(readings):
         advice.anchor(readings, "batch")
 
 
+def test_a_baseline_on_one_reading_stands_for_the_others_and_says_so():
+    def at_4k(before):
+        return advice.anchor([READINGS[0], Reading("540x960", "7.8 GB", *before)], "image").at("2160x3840")
+
+    assert at_4k([]).process_bytes == at_4k(["1.3 GB"]).process_bytes == pytest.approx(72.5 * GIB)
+    assert "540×960 does not say what the card held before" in at_4k([]).notes[0].text
+    assert at_4k(["0"]).process_bytes == pytest.approx(99.8 * GIB)
+
+
+@pytest.mark.parametrize(("peak", "told"), [("", "at batch 16 has no peak"), ("3GB", "fall, from 4.00 GiB at batch 8")])
+def test_a_reading_without_a_peak_or_below_a_smaller_sizes_is_named(peak, told):
+    with pytest.raises(calc.Error, match=told):
+        advice.anchor([Reading(8, "4GB"), Reading(16, peak)], "batch")
+
+
+@pytest.mark.parametrize("peaks", [("4GB", "3.8GB"), ("2GB", "8GB", "7.5GB")])
+def test_no_answer_is_below_a_peak_that_was_measured_at_a_smaller_size(peaks):
+    curve = advice.anchor([Reading(8 * place, peak) for place, peak in enumerate(peaks, 1)], "batch")
+    assert curve.at(17).process_bytes >= max(held for _, held in curve.readings)
+
+
+def test_a_sweep_of_a_model_with_one_size_names_it_and_says_why():
+    found = advice.sweep(example("vit_b_16"), Scenario(), "image")
+    assert [point.label for point in found.points] == ["224×224"]
+    assert "only one image size, 224×224" in found.notes[0].text
+
+
 def test_a_sweep_explains_why_memory_can_fall_with_a_larger_batch(resnet):
     found = advice.sweep(resnet, Scenario(mode="train"), "batch", range(8, 20))
     reserved = [point.estimate.reserved_bytes for point in found.points]

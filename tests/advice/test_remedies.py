@@ -6,6 +6,7 @@ import calc
 from calc import Scenario, advice
 from calc.graph import example, mlp
 from calc.runtimes.pytorch.remedies import frozen_parts
+from calc.scenario.fields import VLLM_VERSIONS
 from tests import drycuda
 from tests.advice.graphs import with_layers_in_one_module
 
@@ -81,6 +82,25 @@ def test_onnxruntime_gets_no_advice_in_pytorch(resnet):
     found = advice.remedies(resnet, Scenario(batch=4096, gpu="t4", allocator="onnxruntime"))
     assert found.ranked[0].fits
     assert all(remedy.scenario.allocator.startswith("onnxruntime") for remedy in found.ranked)
+
+
+@pytest.mark.parametrize("version", VLLM_VERSIONS)
+def test_the_first_remedy_for_a_server_fits_and_four_bits_are_offered_beside_fp8(version):
+    found = advice.remedies(example("llama3_1_8b"), Scenario(loop="vllm", gpu="rtx-4090", vllm_version=version))
+    assert found.ranked[0].verdict == "fits"
+    fitting = {(each.scenario.quantize, each.scenario.kv_precision) for each in found.ranked if each.verdict == "fits"}
+    assert {("fp8", "fp8"), ("gptq-int4", "fp8")} <= fitting
+
+
+@pytest.mark.parametrize("gpu", ["rtx-4090", "l4", "rtx-3060"])
+@pytest.mark.parametrize("batch", [1, 16])
+def test_no_remedy_worsens_the_verdict_or_stops_a_server(gpu, batch):
+    model, order = example("llama3_2_1b" if gpu == "rtx-3060" else "llama3_1_8b"), ["fits", "tight", "does not fit"]
+    job = Scenario(loop="vllm", gpu=gpu, vllm_version="0.19", context=8192, batch=batch)
+    before, ranked = calc.estimate(model, job), advice.remedies(model, job).ranked
+    verdicts = [order.index(each.verdict) for each in ranked]
+    assert verdicts == sorted(verdicts) and verdicts[-1] <= order.index(before.verdict)
+    assert all(calc.estimate(model, each.scenario).server.starts >= before.server.starts for each in ranked)
 
 
 WIDE = [13056] * 6 + [10]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import combinations
 from statistics import linear_regression
 from typing import NamedTuple
 
@@ -30,7 +31,7 @@ class Reading(NamedTuple):
 
     size: Size | str
     peak_bytes: int | str  # as nvidia-smi showed
-    before_bytes: int | str = 0  # what it showed before the job started
+    before_bytes: int | str = 0  # what it showed before the job started. Unset, the others'; "0" for an empty card
 
 
 @dataclass(frozen=True)
@@ -56,12 +57,14 @@ class Curve:
     readings: tuple[tuple[Size, int], ...]  # the job's own bytes, the smallest size first
     _growth: Growth
     _model_name: str | None
+    _about_the_readings: tuple[Note, ...] = ()
 
     def at(self, size: Size | str) -> Extrapolation:
         size = _size(self.setting, size)
         largest = self.readings[-1][0]
         reach = amount_of(size) / amount_of(largest)
-        middle = self._line(self._growth, size, tilt=0)
+        measured = (held for each, held in self.readings if amount_of(each) <= amount_of(size))
+        middle = max([self._line(self._growth, size, tilt=0), *measured])  # a line can pass below a peak that was seen
         bounds = [self._line(self._growth, size, tilt) for tilt in (-READING_ERROR, READING_ERROR)]
         bounds += [round(middle * (1 + error)) for error in (-READING_ERROR, READING_ERROR)]
         if self._model_name is None and self.setting == "sequence":  # attention may keep a square matrix
@@ -112,6 +115,7 @@ class Curve:
             notes = [Note(f"One size can't tell what is fixed from what grows, so all is scaled with {basis}.", True)]
         else:
             notes = [Note(f"The readings set a fixed part, and a part that grows with {basis}.")]
+        notes[:0] = self._about_the_readings
         notes.append(Note(f"The range allows each reading to be {READING_ERROR:.0%} off.", guess=True))
         if reach > _FAR:
             notes.append(Note("A reading nearer to that size would narrow the range.", guess=True))
@@ -143,9 +147,9 @@ def anchor(
         raise Error(f"Readings can be taken over {', '.join(SIZE_NAMES)}, not over {setting!r}.")
     if not readings:
         raise Error("There are no readings. Give at least one size with the memory that it took; two are better.")
-    own = tuple(sorted((_own(setting, reading) for reading in readings), key=lambda pair: amount_of(pair[0])))
+    own, notes = _own(setting, readings)
     if model is None:
-        return Curve(setting, own, amount_of, None)
+        return Curve(setting, own, amount_of, None, notes)
     require_size(model, setting)
 
     @cache
@@ -153,14 +157,40 @@ def anchor(
         result = estimate_beside(model, with_setting(scenario or Scenario(), setting, size), beside)
         return result.process_bytes - result.parts["slack"]  # the readings bring their own allocator's
 
-    return Curve(setting, own, simulated, model.name)
+    return Curve(setting, own, simulated, model.name, notes)
 
 
-def _own(setting: str, reading: Reading) -> tuple[Size, int]:
-    peak, before = bytes_from(reading.peak_bytes, "A peak"), bytes_from(reading.before_bytes, "A reading")
-    if peak <= before:
-        raise Error(f"A peak of {format_bytes(peak)} must be above the {format_bytes(before)} that was held before it.")
-    return _size(setting, reading.size), peak - before
+def _own(setting: str, readings: Sequence[Reading]) -> tuple[tuple[tuple[Size, int], ...], tuple[Note, ...]]:
+    """The job's own bytes at each size, the smallest size first; and what had to be assumed for them."""
+    held = [_held_before(reading) for reading in readings]
+    usual = min((each for each in held if each is not None), default=0)
+    own, notes = [], []
+    for reading, given in zip(readings, held, strict=True):
+        size, before = _size(setting, reading.size), usual if given is None else given
+        name = f"The reading at {setting} {format_size(size)}"
+        if not str(reading.peak_bytes or "").strip():
+            raise Error(f"{name} has no peak. Give what nvidia-smi showed, or leave that reading out.")
+        if (peak := bytes_from(reading.peak_bytes, "A peak")) <= before:
+            raise Error(f"{name}, {format_bytes(peak)}, must be above the {format_bytes(before)} held before it.")
+        if given is None and before:
+            taken = f"so it is taken to be {format_bytes(before)}, as in another. Give 0 if the card was empty"
+            notes.append(Note(f"{name} does not say what the card held before, {taken}.", guess=True))
+        own.append((size, peak - before))
+    own.sort(key=lambda pair: amount_of(pair[0]))
+    for (smaller, more), (larger, less) in combinations(own, 2):
+        if amount_of(smaller) < amount_of(larger) and less < (1 - READING_ERROR) * more:
+            raise Error(
+                f"The readings fall, from {format_bytes(more)} at {setting} {format_size(smaller)} to "
+                f"{format_bytes(less)} at {format_size(larger)}, so they can't be carried further. See that each is "
+                "the peak of the same job, in a new process, or leave one out."
+            )
+    return tuple(own), tuple(notes)
+
+
+def _held_before(reading: Reading) -> int | None:
+    if not reading.before_bytes:
+        return None
+    return 0 if str(reading.before_bytes).strip() == "0" else bytes_from(reading.before_bytes, "A reading")
 
 
 def _size(setting: str, typed: Size | str) -> Size:

@@ -33,6 +33,7 @@ class CardRow:
     problem: str | None = None  # why the job can't run there at all
     step_seconds: float | None = None  # where it fits
     least_bytes: int | None = None  # of a reading: the process with its cache released
+    tokens_per_second: float | None = None  # that a server writes for one request, where it starts
 
 
 @dataclass(frozen=True)
@@ -60,15 +61,23 @@ class CardComparison:
 
 
 def compare_cards(
-    model: Model, scenario: Scenario, beside: Beside = (), batches: bool = True, progress: Progress = no_progress
+    model: Model,
+    scenario: Scenario,
+    beside: Beside = (),
+    batches: bool = True,
+    progress: Progress = no_progress,
+    among: Sequence[Card] = (),
 ) -> CardComparison:
-    """Each card is taken whole, whatever the scenario's budget. `batches=False` leaves out the searches."""
+    """Each card is taken whole, whatever the scenario's budget. `batches=False` leaves out the searches.
+
+    Without `among`, it takes every card that is known.
+    """
     estimator = Estimator(model, beside)
     own = estimator(scenario)
-    grid = grid_for(model, scenario, "batch") if batches and "batch" in adjustable_sizes(model) else None
+    grid = grid_for(model, scenario, "batch") if batches and "batch" in adjustable_sizes(model, scenario) else None
     searches = _BatchSearches(grid, estimator) if grid else None
     rows: list[CardRow] = []
-    every_card = by_size(cards(scenario.calibration))
+    every_card = by_size(among or cards(scenario.calibration))
     for card in every_card:
         progress(len(rows), len(every_card))
         try:
@@ -78,7 +87,8 @@ def compare_cards(
             continue
         batch = searches.largest(on_card, result, exactly=card == own.card) if searches else None
         seconds = result.step_seconds if result.fits else None
-        rows.append(CardRow(card, card.usable_bytes, result.needed_bytes, result.verdict, batch, None, seconds))
+        row = CardRow(card, card.usable_bytes, result.needed_bytes, result.verdict, batch, step_seconds=seconds)
+        rows.append(replace(row, tokens_per_second=result.server.tokens_per_second) if result.server else row)
     progress(len(rows), len(every_card))
     return CardComparison(tuple(rows))
 

@@ -1,6 +1,7 @@
 """Where a card's memory ends, over the batch and one other size."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cache
 
 from calc.advice.estimator import Beside, Estimator, Progress, capacity_of, no_progress
@@ -16,6 +17,7 @@ from calc.scenario import LARGEST_EXTENT, Scenario
 
 TOLERANCE = 0.05  # of a batch: a few pixels on the map, and half of a search's time
 
+_SURELY_ROOMY = 0.5  # of the capacity: an arena that doubles takes no more than twice this at any smaller batch
 _SIZES = 7  # each with about twice the tokens or pixels of the one before
 
 
@@ -26,15 +28,11 @@ class Edge:
     size: Size | None  # None where only the batch is varied
     roomy_batch: int  # it fits at the top of its range too
     largest_batch: int  # it fits, though it may be tight
+    # Memory does not always grow with the batch. Of the powers of two and the job's own, those that break the order.
+    exceptions: Mapping[int, Verdict]
 
     def verdict_at(self, batch: int) -> Verdict:
-        return (
-            Verdict.FITS
-            if batch <= self.roomy_batch
-            else Verdict.TIGHT
-            if batch <= self.largest_batch
-            else Verdict.DOES_NOT_FIT
-        )
+        return self.exceptions.get(batch) or Verdict.of(batch <= self.largest_batch, batch <= self.roomy_batch)
 
 
 def frontier(
@@ -90,7 +88,19 @@ def _edge(estimator: Estimator, job: Scenario, size: Size | None, guess: int) ->
     if not estimate(guess):
         return None
     largest = Search(fits, guess, LARGEST_EXTENT, tolerance=TOLERANCE).run()
-    return Edge(size, largest and Search(is_roomy, largest, largest, tolerance=TOLERANCE).run(), largest)
+    roomy = largest and Search(is_roomy, largest, largest, tolerance=TOLERANCE).run()
+
+    def doubtful() -> Iterator[int]:
+        """Down from just beyond the edge, while the card is well filled."""
+        yield from [job.batch] if job.batch and job.batch <= 2 * largest else []
+        for power in reversed(range(min(2 * largest, LARGEST_EXTENT).bit_length())):
+            yield 1 << power
+            if (result := estimate(1 << power)) and result.high_bytes <= _SURELY_ROOMY * capacity_of(result):
+                break
+
+    in_order = Edge(size, roomy, largest, {})
+    found = {batch: result.verdict for batch in doubtful() if (result := estimate(batch)) and result.verdict}
+    return replace(in_order, exceptions={at: its for at, its in found.items() if its != in_order.verdict_at(at)})
 
 
 def _roomy(result: Estimate) -> Trial:

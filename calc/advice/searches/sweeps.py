@@ -14,6 +14,7 @@ from calc.devices import cards
 from calc.engine.result import Estimate
 from calc.network.grid import Grid, with_setting
 from calc.network.model import Model
+from calc.runtimes.registry import at_sizes
 from calc.scenario import SETTINGS, Scenario
 from calc.scenario.kinds import Memory
 from calc.scenario.setting import unmet
@@ -54,7 +55,7 @@ def sweep(
         )
     if setting in SIZE_NAMES:
         require_size(model, setting)
-    values = values or _usual_values(model, scenario, setting)
+    is_usual, values = not values, values or _usual_values(model, scenario, setting)
     if len(values) > MOST_POINTS:
         raise Error(f"A sweep takes at most {MOST_POINTS} values, not {len(values):,}. Take larger steps.")
     points: list[SweepPoint] = []
@@ -64,7 +65,11 @@ def sweep(
     progress(len(points), len(values))
     if not any(point.estimate for point in points):
         raise Error(points[0].problem)
-    return Sweep(setting, tuple(points), tuple(_notes(setting, points)))
+    notes = [*_notes(setting, points)]
+    if is_usual and setting in SIZE_NAMES and len(running := [each for each in points if each.estimate]) == 1:
+        only = f"{model.name} runs at only one {setting} size, {running[0].label}"
+        notes.append(Note(f"{only}: its weights or its graph are made for that one. Another takes a new export."))
+    return Sweep(setting, tuple(points), tuple(notes))
 
 
 def difference(first: Estimate, second: Estimate) -> dict[str, int]:
@@ -84,7 +89,7 @@ def _usual_values(model: Model, scenario: Scenario, setting: str) -> Sequence[An
         raise Error(f"{setting} has no usual values. Give the ones to try.")
     grid = grid_for(model, scenario, setting)
     if grid is None:
-        return [getattr(scenario, setting)]
+        return [getattr(at_sizes(model, scenario).sizes, setting)]
     return _around(grid)
 
 
