@@ -110,7 +110,8 @@ def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Pr
 
     ranked = tuple(trials.remedy(chosen) for chosen in sorted(filter(trials.helps, found), key=rank))
     progress(len(steps) + 1, len(steps) + 1)
-    return Remedies(ranked, _sentence(now, ranked, least), trials.program(), tuple(runtime.hints(model, now)))
+    hints = tuple(runtime.hints(model, now))
+    return Remedies(ranked, _sentence(now, ranked, least, bool(hints)), trials.program(), hints)
 
 
 class _Trials:
@@ -281,12 +282,14 @@ def _in_time(slowdown: float) -> str:
     return f"A sample takes about {abs(slowdown - 1):.0%} {'more' if slowdown > 1 else 'less'} time"
 
 
-def _sentence(now: Estimate, ranked: Sequence[Remedy], least: _Outcome | None) -> str:
+def _sentence(now: Estimate, ranked: Sequence[Remedy], least: _Outcome | None, has_hints: bool) -> str:
     best = ranked[0] if ranked else None
     if now.fits is False and not (best and best.fits):
         size = format_bytes(
             min((least or now).needed_bytes, now.needed_bytes, *(each.process_bytes for each in ranked))
         )
+        if has_hints:
+            return f"Nothing that can be simulated makes it fit: it still needs {size}. Change the program."
         return f"Nothing here makes it fit: with every change at once it still needs {size}. It takes a larger card."
     if best is None:
         return "No change saves enough to be worth making."

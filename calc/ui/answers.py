@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import streamlit as st
 
@@ -11,11 +11,12 @@ from calc import advice
 from calc.core.memo import Memo
 from calc.devices import stored
 from calc.engine.result import Estimate
-from calc.scenario import Scenario
+from calc.scenario import LARGEST_EXTENT, Scenario
 from calc.ui.query import Query, estimate_of
 
 T = TypeVar("T")
 
+_FIGURES = ("allocated", "reserved", "process", "low", "high")
 _fits: Memo[advice.Fits] = Memo(16)
 _limits: Memo[advice.Limit] = Memo(32)
 
@@ -51,7 +52,7 @@ def _with_progress(label: str, kept: int, search: Callable[..., T]) -> Callable[
 # A sweep holds a whole estimate for each point, so fewer are kept.
 sweep = _with_progress("Simulating each size…", 2, advice.sweep)
 remedies = _with_progress("Simulating each change…", 16, advice.remedies)
-cards = _with_progress("Simulating each card…", 16, advice.compare_cards)
+cards = _with_progress("Simulating each card…", 32, advice.compare_cards)
 frontier = _with_progress("Finding the largest batch at each size…", 16, advice.frontier)
 
 
@@ -73,11 +74,39 @@ def detailed(query: Query) -> Estimate:
         return result
 
 
+def as_needed(estimate: Estimate) -> Estimate:
+    """Without the cache that a server takes only because there is room, and with what spills from the card."""
+    spare = estimate.process_bytes - estimate.needed_bytes
+    if not spare:
+        return estimate
+    figures: dict[str, Any] = {f"{each}_bytes": getattr(estimate, f"{each}_bytes") - spare for each in _FIGURES}
+    if spare > 0:  # a shorter context also shrinks llama.cpp's buffers
+        cache = min(spare, estimate.parts["kv_cache"])
+        less = {"kv_cache": cache, "temporaries": spare - cache}
+    else:
+        less = {"weights": spare}
+    return replace(estimate, **figures, parts={part: size - less.get(part, 0) for part, size in estimate.parts.items()})
+
+
+def with_its_context(query: Query) -> Query:
+    """With the context that a server picked for itself, which may be far less than the model's own."""
+    result = estimate(query)
+    if not (result.server and result.server.context) or result.scenario.context:
+        return query
+    context = min(result.server.context // (result.scenario.batch or 1), query.model.positions or LARGEST_EXTENT)
+    return replace(query, scenario=replace(query.scenario, context=context))
+
+
+def has_epoch(query: Query, estimate: Estimate) -> bool:
+    """Whether a pass over a data set can be timed. A recording may not know how many samples its step takes."""
+    return bool(estimate.timing and (estimate.timing.samples or not query.is_recorded))
+
+
 def limit(query: Query, setting: str) -> advice.Limit:
+    """The largest batch does not depend on the job's own, so a changed batch takes no new search."""
+    key = (replace(query, scenario=replace(query.scenario, batch=None)) if setting == "batch" else query).key
     with st.spinner("Searching…", show_time=True):
-        return _limits.get(
-            (query.key, setting), lambda: advice.limit(query.model, query.scenario, setting, query.beside)
-        )
+        return _limits.get((key, setting), lambda: advice.limit(query.model, query.scenario, setting, query.beside))
 
 
 def places(query: Query) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 from calc.core.errors import Error
 from calc.devices import find_card
 from calc.scenario import SETTINGS, Group, Setting
-from calc.scenario.kinds import CardName, LayerName, Shapes
+from calc.scenario.kinds import CardName, Shapes
 
 NO_CARD = "none"
 UNSET_AS = {"loop": "plain"}  # where a link that is silent means something else
@@ -27,11 +27,18 @@ FOLDS: Mapping[str, tuple[Setting, ...]] = {
     "Shapes and assumptions": _members(Group.SHAPES, Group.ASSUMPTIONS),
 }
 
-OF_A_MODEL_BESIDE = (MODE, *SIZES, SETTINGS["precision"], SHAPES)
-OF_ONE_MODEL = tuple(  # no other model takes them over
+OF_ONE_MODEL = tuple(  # they stay with it when another is chosen
     name
     for name, each in SETTINGS.items()
-    if each.stage == "sizes" or each.group is Group.ASSUMPTIONS or isinstance(each.kind, LayerName)
+    if (each.stage in ("sizes", "network") and each is not MODE)
+    or each.group is Group.ASSUMPTIONS
+    or name in ("gpu_layers", "cpu_experts")
+)
+IN_VIEW_BESIDE = (MODE, *SIZES, *(SETTINGS[name] for name in ("precision", "quantize")))
+OF_A_MODEL_BESIDE = tuple(
+    each
+    for name, each in SETTINGS.items()
+    if name in OF_ONE_MODEL or each in IN_VIEW_BESIDE or each.group is Group.TRAINING or name == "optimizer"
 )
 
 

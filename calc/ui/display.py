@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from math import inf
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -20,6 +21,8 @@ VERDICT_COLOURS = {
 
 _LONGEST_SENTENCE = 2000
 _ROW_PIXELS = 30
+_STEP = "Data loading is not counted."
+_MARKED = "rgba(63, 115, 207, 0.18)"
 _HARMLESS = re.compile(r"""(?!.*(www\.|--))(?![-+]$)[\w.,;()'"%×–’…/+?=-]+:?""", re.IGNORECASE)
 
 
@@ -99,13 +102,20 @@ def table(
     alt: str,
     most_rows: int = 12,
     least_rows: int = 1,
+    marked_row: int | None = None,
     **more: Any,
 ) -> None:
     """A grid that sorts on a click. Its cells are never read as Markdown."""
     frame: Any = pd.DataFrame(columns)
     height = table_height(min(max(len(frame), least_rows), most_rows))
+    if "Step" in columns:  # in milliseconds. The grid sorts an empty cell first, as if it were the fastest
+        frame["Step"] = frame["Step"].fillna(inf)
+        looks = {**looks, "Step": st.column_config.NumberColumn(help=_STEP, alignment="right")}
     if "Verdict" in columns:
         frame = frame.style.map(_verdict_colour, subset="Verdict")
+        frame = frame.format({"Step": lambda time: "" if time == inf else f"{time:,.1f} ms"})
+        if marked_row is not None:
+            frame = frame.set_properties(subset=([marked_row], slice(None)), **{"background-color": _MARKED})
         looks = {**looks, "Verdict": st.column_config.Column(width=90)}  # left alone, it may be cut to "does not"
     st.dataframe(
         frame, height=height, hide_index=True, column_config=looks, row_height=_ROW_PIXELS, placeholder="", alt=alt,

@@ -1,5 +1,6 @@
 """The models to choose from: uploads, the gallery, the Hub's, and a network typed as its layer widths."""
 
+import re
 import secrets
 import time
 from collections import Counter
@@ -8,6 +9,7 @@ from functools import lru_cache
 from threading import Lock
 from typing import NamedTuple
 from urllib.parse import quote, unquote
+from weakref import WeakValueDictionary
 from zlib import crc32
 
 import streamlit as st
@@ -23,12 +25,14 @@ USUAL_WIDTHS = "784, 256, 10"
 MOST_UPLOADS = 8
 
 _UPLOAD = "upload-"
+_MOST_NAMED = 6  # each holds tens of megabytes of traces, so this sets the server's memory
 _SECONDS_TO_RETRY = 10
 _SAMPLED = 1 << 20  # bytes at each end of a file
 _LONGEST_NAME = 80
 # The server's latest uploads, so that a reloaded page finds its own. Their keys can't be guessed, and aren't listed.
 _recent: dict[str, Model] = {}
 _lock = Lock()
+_in_use: WeakValueDictionary[str, Model] = WeakValueDictionary()
 
 
 class _Traits(NamedTuple):
@@ -74,6 +78,26 @@ def find(key: str, settings: state.Settings) -> Model:
         name = _Traits.of(key).name or "The uploaded file"
         raise Error(f"{name} is no longer on the server. Upload it again: the settings are kept.")
     return _own().get(key) or _keep(_own(), key, model)
+
+
+def meant_by(typed: str) -> str:
+    """The key of the model that a name means, or an Error. Part of an upload's name comes before the gallery's."""
+    listed = titles()
+    if typed in listed:
+        return typed
+    uploads = [key for key in listed if is_upload(key) and typed.casefold() in listed[key].casefold()]
+    uploads = [key for key in uploads if typed.casefold() == _own()[key].name.casefold()][:1] or uploads
+    if len(uploads) > 1:
+        raise Error(f"{typed!r} could be {' or '.join(listed[key] for key in uploads)}.")
+    if uploads:
+        return uploads[0]
+    try:
+        name = find(typed, {}).name
+    except Error as error:
+        if graph.is_remote(typed):
+            raise
+        raise Error(re.sub(r"Choose from .*", "Choose from the list, or type a Hub id.", str(error))) from None
+    return next((key for key in graph.gallery_names() if listed[key] == name), typed)
 
 
 def is_upload(key: str) -> bool:
@@ -154,6 +178,10 @@ def _keep(uploads: dict[str, Model], key: str, model: Model) -> Model:
     return model
 
 
-# A model holds its traces, so these set the server's memory. One page may need a full process and a pinned model.
-_named = lru_cache(MOST_UPLOADS + 2)(graph.named)
+@lru_cache(_MOST_NAMED)
+def _named(name: str) -> Model:
+    """One that has dropped out of this cache is found again while any run still uses it."""
+    return _in_use.get(name) or _in_use.setdefault(name, graph.named(name))
+
+
 _mlp = lru_cache(4)(graph.mlp)

@@ -5,6 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+import pyarrow as pa
 import streamlit as st
 
 from calc import advice
@@ -18,6 +19,7 @@ from calc.ui.query import (
     Query,
     about_the_job,
     drafts,
+    has_chosen_a_model,
     is_the_example,
     own_draft,
     query_from,
@@ -27,6 +29,10 @@ from calc.ui.views import calibration, cards, compare, diagnose, fit_map, fits, 
 _HERE = Path(__file__).parent
 _SIDEBAR_PIXELS = 320
 _MOST_TRIALS = 8
+
+# Each run has a new thread, and allocators keep freed memory for each thread. The system's can be told to give it back.
+_HEAP = pa.system_memory_pool()
+pa.set_memory_pool(_HEAP)
 
 
 class View(NamedTuple):
@@ -64,9 +70,13 @@ def show() -> None:
         sidebar.essentials()
     query = None
     banner = st.container(gap="xsmall")
-    with banner, faults.explained():
-        query = _banner()
     name, tab = widgets.tabs("view", {name: view.title for name, view in VIEWS.items()})
+    with banner, faults.explained():
+        _refused_upload()
+        if name == "diagnose":  # a verdict above the user's own answer would pass for it
+            st.container(key="subject").caption("Start from what you have seen. No model is needed.")
+    with st.container(gap="xsmall") if name == "diagnose" else banner, faults.explained():
+        query = _banner(name)
     with st.sidebar, faults.explained():
         sidebar.folds()
     with tab, faults.explained():
@@ -76,6 +86,7 @@ def show() -> None:
             st.caption("This view comes back when the settings make a job that runs.")
     with banner:
         faults.tell_the_rest()
+    _HEAP.release_unused()
 
 
 def _start_on_own_card() -> None:
@@ -85,12 +96,15 @@ def _start_on_own_card() -> None:
     st.session_state["started"] = True
 
 
-def _banner() -> Query | None:
-    """The job, if the settings make one that runs."""
-    settings = state.settings()
+def _refused_upload() -> None:
     if refusal := state.refusal(state.UPLOAD):
         title = "That file was not loaded"
         st.container(key="refusal").error(refusal.explanation, icon=":material/upload_file:", title=title)
+
+
+def _banner(view: str) -> Query | None:
+    """The job, if the settings make one that runs."""
+    settings = state.settings()
     try:
         query = query_from(settings)
         estimate = answers.estimate(query)
@@ -101,16 +115,20 @@ def _banner() -> Query | None:
                 widgets.action(label, changes, icon=":material/undo:")
         return None
     st.session_state["last that ran"] = about_the_job(settings)
-    view = VIEWS.get(settings.get("view", ""))
-    if is_the_example(settings) and view and not view.needs_job:  # a verdict on it would pass for the user's answer
+    if view == "diagnose":
+        if has_chosen_a_model(settings):
+            st.divider()
+            display.heading("The job in the sidebar")
+            _verdict(query, estimate, key="job")
+    elif is_the_example(settings) and not VIEWS[view].needs_job:  # a verdict on it would pass for the user's answer
         st.container(key="subject").caption("The model in the sidebar is only an example, so its verdict is not shown.")
     else:
         _verdict(query, estimate, is_the_example(settings))
     return query
 
 
-def _verdict(query: Query, estimate: Estimate, example: bool) -> None:
-    with st.container(horizontal=True, wrap=False, vertical_alignment="center", key="subject"):
+def _verdict(query: Query, estimate: Estimate, example: bool = False, key: str = "subject") -> None:
+    with st.container(horizontal=True, vertical_alignment="center", gap="xsmall", key=key):
         st.markdown(":gray-badge[example] " * example + display.subject(query.in_words()), width="stretch")
         if example:
             widgets.action("Have an error?", {"view": "diagnose"}, type="tertiary", icon=":material/stethoscope:")

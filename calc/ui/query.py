@@ -19,7 +19,8 @@ from calc.network.model import Model, sizes
 from calc.runtimes.registry import RUNTIMES, at_sizes, runtime_for
 from calc.scenario import GGUF_LOOPS, SETTINGS, Scenario, Setting
 from calc.scenario.kinds import Condition
-from calc.scenario.setting import unmet
+from calc.scenario.setting import SERVERS, unmet
+from calc.sources.recordings.model import RecordedModel
 from calc.ui import controls, models, own_card
 from calc.ui.faults import attempt
 from calc.ui.state import Settings
@@ -55,6 +56,24 @@ class Query:
     def training(self) -> bool:
         """Whether any of its models is trained."""
         return self.scenario.training or any(its.training for _, its in self.beside)
+
+    @property
+    def is_recorded(self) -> bool:
+        return isinstance(self.model, RecordedModel)
+
+    @property
+    def knows_only_bytes(self) -> bool:
+        """A memory snapshot has no shapes or types, and so no count of parameters."""
+        return isinstance(self.model, RecordedModel) and self.model.last.is_snapshot
+
+    @property
+    def how_to_resize(self) -> str:
+        """For a job that has no size to vary."""
+        if self.is_recorded:
+            return (
+                "A recording keeps the sizes that it ran at. To vary its batch, record it with {batch} in the command."
+            )
+        return "Its shapes can be set in the sidebar."
 
     def in_words(self) -> list[tuple[str, str]]:
         """Each model's name and its settings."""
@@ -127,8 +146,7 @@ class Draft:
         """The value in force: for a field that nobody set, the one that follows from the model or the others."""
         if name in self.values or self.model is None:
             return self.values.get(name, _DEFAULTS[name])
-        picks_its_own = self.values.get("loop") in GGUF_LOOPS  # so a size that nobody set stays blank
-        if picks_its_own or name not in advice.adjustable_sizes(self.model):
+        if self.picks_its_own_sizes or name not in advice.adjustable_sizes(self.model):
             with attempt():
                 return getattr(self.scenario(), name)
             return _DEFAULTS[name]
@@ -137,8 +155,18 @@ class Draft:
                 return getattr(at_sizes(self.model, self.scenario()).sizes, name)
         return getattr(sizes(self.model), name)
 
+    @property
+    def picks_its_own_sizes(self) -> bool:
+        """So a size that nobody set stays blank."""
+        return self.values.get("loop") in GGUF_LOOPS
+
+    def reads_zero_as_unset(self, setting: Setting) -> bool:
+        return setting.name == "context" and self.values.get("loop") in SERVERS
+
     def _is_open(self, setting: Setting, value: Any) -> bool:
         """A model that only some servers run is never trained."""
+        if value == 0 and self.reads_zero_as_unset(setting):
+            return False
         only = {"loop": self.model.loops, "mode": ("infer",)} if self.model and self.model.loops else {}
         return value in only.get(setting.name, (value,)) and self._meets(setting.condition_for(value))
 
@@ -178,6 +206,8 @@ def _suiting(model: Model, with_batch: bool) -> dict[str, Any]:
         return {"mode": "infer", "loop": model.loops[0]}
     if model.from_config:
         return {}
+    if isinstance(model, RecordedModel):
+        return {"mode": "train" if model.trains else "infer"}
     with suppress(Error):
         own = at_sizes(model, Scenario())
         batches: list[dict[str, Any]] = [{"batch": USUAL_BATCH}] * (with_batch and own.sizes.batch == 1)
@@ -231,6 +261,10 @@ def about_the_job(settings: Settings) -> Settings:
 def pinned(settings: Settings) -> Settings:
     """The job that Compare holds on to."""
     return about_the_job(dict(parse_qsl(settings.get(PINNED, ""))))
+
+
+def has_chosen_a_model(settings: Settings) -> bool:
+    return "model" in settings or BESIDE in settings
 
 
 def is_the_example(settings: Settings) -> bool:

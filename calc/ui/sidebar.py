@@ -10,10 +10,11 @@ from streamlit.runtime.scriptrunner import get_script_run_ctx
 from calc.advice.searches.cards import by_size
 from calc.core.text import printable
 from calc.core.units import GIB, format_shape
-from calc.devices import HOST, Card, cards
+from calc.devices import HOST, Card, cards, find_card
 from calc.runtimes.registry import at_sizes
-from calc.scenario import LARGEST_EXTENT, Setting
+from calc.scenario import SETTINGS, Setting
 from calc.scenario.kinds import CardName, Choice, Count, ImageSize, LayerName, Memory, Shapes, Switch
+from calc.sources.recordings.model import RecordedModel
 from calc.ui import answers, controls, faults, models, state, switching, tasks, typed, widgets
 from calc.ui.query import (
     BESIDE,
@@ -57,8 +58,9 @@ def essentials() -> None:
     with st.container():
         if "config" in draft.traits:
             tasks.picker(draft)
-        else:
-            modes = dict(reversed(draft.choices(controls.MODE).items()))  # the page starts in training
+        elif isinstance(draft.model, RecordedModel):
+            st.caption("It is counted as it ran. For another mode, precision or optimizer, record it again.")
+        elif len(modes := dict(reversed(draft.choices(controls.MODE).items()))) > 1:  # the page starts in training
             widgets.segments("mode", "Mode", modes, draft.values["mode"], **tasks.LOOKS)
     _row(draft, (controls.CARD, controls.BUDGET), widths=(3, 2))
     with st.container():
@@ -76,8 +78,9 @@ def folds() -> None:
                     _row(draft, [control])
     with _fold("Other models in the process", len(others), "more"):
         _beside(others)
-    reset = {name: "" for name in about_the_job(settings) if name not in KEPT_BY_RESET}
-    widgets.action("Reset the settings", reset, type="tertiary", icon=":material/restart_alt:", disabled=not reset)
+    reset = {name: "" for name in about_the_job(settings) if name not in (*KEPT_BY_RESET, "gpu", "budget")}
+    looks: dict[str, Any] = {"type": "tertiary", "icon": ":material/restart_alt:", "disabled": not reset}
+    widgets.action("Reset the settings", reset, help="The model, the card and the budget stay.", **looks)
 
 
 def draw(setting: Setting, draft: Draft, **looks: Any) -> None:
@@ -92,9 +95,8 @@ def draw(setting: Setting, draft: Draft, **looks: Any) -> None:
         else {}
     )
     match setting.kind:
-        case Count(least) if not isinstance(setting.kind, Memory):
-            # The box takes more than the field, so that too large a number gets the field's own sentence.
-            widgets.count(name, label, shown, least, LARGEST_EXTENT, placeholder=unset, **checked)
+        case Count() if not isinstance(setting.kind, Memory):
+            widgets.count(name, label, shown, placeholder=unset or "automatic", **checked)
         case Choice():
             widgets.choice(name, label, blank | draft.choices(setting), text or unset or "", **looks)
         case Switch(on, off) if setting.default is None:
@@ -102,11 +104,10 @@ def draw(setting: Setting, draft: Draft, **looks: Any) -> None:
         case Switch():
             widgets.switch(name, label, setting.default, **looks)
         case CardName():
-            options = {card.id: card_label(card) for card in by_size(cards())}
-            options |= {HOST: "CPU: this machine's memory", controls.NO_CARD: "No card"}
-            widgets.choice(name, label, options, text or controls.NO_CARD, **looks | {"help": None})
+            checked["help"] = "Type to search the list. For a card that is not in it, type its size, like 12GB."
+            widgets.choice(name, label, _cards(text), text or controls.NO_CARD, accept_new_options=True, **checked)
         case LayerName(besides):
-            layers = {each: printable(each) for each in _places(shown) if each not in besides}
+            layers = {each: printable(each) for each in _places(shown, draft) if each not in besides}
             widgets.choice(name, label, {**blank, **besides, **layers}, text, **looks)
         case Shapes():
             checked["help"] = f"{setting.help} One on each line."
@@ -121,6 +122,13 @@ def draw(setting: Setting, draft: Draft, **looks: Any) -> None:
 def card_label(card: Card) -> str:
     size = "" if card.name.endswith("GB") else f" · {card.total_bytes / GIB:.0f} GiB"
     return printable(card.name) + size + (f" · calibrated {card.calibrated}" if card.calibrated else "")
+
+
+def _cards(chosen: str) -> dict[str, str]:
+    """With the chosen one, which may be known only by its size."""
+    options = {card.id: card_label(card) for card in by_size(cards())}
+    options |= {HOST: "CPU: this machine's memory", controls.NO_CARD: "No card"}
+    return {chosen: find_card(chosen).name} | options if chosen and chosen not in options else options
 
 
 def _fold(title: str, count: int, what: str) -> Any:
@@ -155,17 +163,14 @@ def _take_upload(key: str) -> None:
             state.refuse(state.UPLOAD, file.name, faults.explanation(problem))
 
 
-def _choose_model(key: str) -> None:
-    switching.choose(key.strip())
-
-
 def _model_picker(draft: Draft) -> None:
     key, titles = draft.key, models.titles()
     if key not in titles:  # a link may spell a model's name in its own way, or name one that isn't here
         key = next((each for each, title in titles.items() if draft.model and title == draft.model.name), key)
         titles = titles if key in titles else {key: models.title_of_missing(key)} | titles
     help = "Type to search the list, or type a Hub id, like Qwen/Qwen3-8B or Qwen/Qwen3-8B-GGUF:Q4_K_M."
-    widgets.choice("model", "Model", titles, key, save=_choose_model, accept_new_options=True, help=help)
+    widgets.choice("model", "Model", titles, key, save=switching.choose_by_name, accept_new_options=True, help=help)
+    widgets.complaint("model")
     if key == models.WIDTHS:
         _widths()
 
@@ -205,10 +210,11 @@ def _row(draft: Draft, row: Sequence[Setting], widths: Sequence[int] = ()) -> No
         widgets.complaint(*(draft.prefix + control.name for control in row))
 
 
-def _places(current: str | None) -> list[str]:
+def _places(current: str | None, draft: Draft) -> list[str]:
     names = []
-    with faults.attempt():
-        names = answers.places(query_from(state.changed(state.settings(), {"cut": "", "freeze": ""})))
+    if not draft.prefix:
+        with faults.attempt():
+            names = answers.places(query_from(state.changed(state.settings(), {"cut": "", "freeze": ""})))
     return [current, *names] if current and current not in names else names
 
 
@@ -239,5 +245,7 @@ def _beside(others: Sequence[Draft]) -> None:
             st.text(titles[draft.key])
             if draft.key == models.WIDTHS != models.chosen(state.settings()):
                 _widths()
-            _in_pairs(draft, [each for each in controls.OF_A_MODEL_BESIDE if each is not controls.SHAPES])
-            _row(draft, [controls.SHAPES])
+            brought = (each for each in controls.OF_A_MODEL_BESIDE if each.name in draft.values)
+            shown = dict.fromkeys(each.name for each in (*controls.IN_VIEW_BESIDE, *brought))
+            _in_pairs(draft, [SETTINGS[name] for name in shown if name != controls.SHAPES.name])
+            _in_pairs(draft, [controls.SHAPES])

@@ -9,12 +9,16 @@ from typing import NamedTuple
 
 import streamlit as st
 
+from calc.core.errors import Error
 from calc.runtimes.registry import at_sizes
 from calc.ui import models, state
-from calc.ui.controls import OF_A_MODEL_BESIDE, OF_ONE_MODEL
+from calc.ui.controls import OF_A_MODEL_BESIDE, OF_ONE_MODEL, UNSET_AS
+from calc.ui.display import plain
 from calc.ui.faults import attempt
 from calc.ui.query import BESIDE, Draft, drafts, keys_beside, own_draft, pinned
 from calc.ui.state import Settings
+
+_TASK = ("loop", "generate", "lora", "quantize")
 
 
 class _Seen(NamedTuple):
@@ -27,11 +31,8 @@ def remember() -> None:
     settings, seen = state.settings(), _seen()
     own, *others = drafts(settings)
     for draft in others:
-        earlier = seen[draft.key].typed if draft.key in seen else {}
-        sizes = {each.name for each in OF_A_MODEL_BESIDE if each.name in OF_ONE_MODEL}
-        typed = {name: settings.get(draft.prefix + name, "") for name in sizes}
-        seen[draft.key] = _Seen({**earlier, **typed}, _counted(draft))
-    typed = {name: settings.get(name, "") for name in OF_ONE_MODEL}
+        seen[draft.key] = _Seen(_typed(settings, draft), _counted(draft))
+    typed = _typed(settings, own)
     if "model" in settings or others or any(typed.values()) or own.key in seen:  # not just what the page opened on
         seen[own.key] = _Seen(typed, _counted(own))
 
@@ -44,17 +45,32 @@ def choose(key: str) -> None:
     if (model := own_draft(state.changed(settings, changes)).model) and model.loops:
         changes["quantize"] = ""  # a GGUF has a mix of its own
     if key not in seen:
-        changes |= _batch_if_it_runs(state.changed(settings, changes), settings.get("batch", ""))
+        changes |= _inherited(settings, changes)
     elif key in beside:
-        changes |= {**seen[key].typed, **seen[key].counted}
+        changes |= seen[key].counted
         changes |= _loading([previous if each == key else each for each in beside])
     else:
         changes |= seen[key].typed
     state.update(changes)
 
 
+def choose_by_name(typed: str) -> None:
+    """A name that means no model changes nothing."""
+    state.forgive()
+    with attempt(), st.spinner("Reading the model…", show_time=True):
+        try:
+            choose(models.meant_by(typed.strip()))
+        except Error as error:
+            state.refuse("model", typed, plain(f"{error} Nothing was changed."))
+            state.update({})
+
+
 def load_beside(keys: Sequence[str]) -> None:
-    state.update(_loading(keys))
+    """Only one model of a process can train, so one that joins a model in training is run."""
+    changes, before = dict(_loading(keys)), drafts(state.settings())
+    if any(draft.values["mode"] == "train" for draft in before if not draft.prefix or draft.key in keys):
+        changes |= {f"{key}.mode": "" for key in keys if key not in keys_beside(state.settings())}
+    state.update(changes)
 
 
 def take_upload(key: str) -> None:
@@ -83,19 +99,33 @@ def _loading(keys: Sequence[str]) -> Settings:
     return changes | {BESIDE: " ".join(keys)}
 
 
+def _typed(settings: Settings, draft: Draft) -> Settings:
+    """A language model's mode is a part of its task."""
+    typed = {name: settings.get(draft.prefix + name, "") for name in OF_ONE_MODEL}
+    return typed | ({"mode": draft.values["mode"]} if "config" in draft.traits else {})
+
+
 def _counted(draft: Draft) -> Settings:
     values = draft.values if "shapes" in draft.values else draft.values | {"batch": draft.shown("batch")}
-    return {each.name: each.write(values.get(each.name)) for each in OF_A_MODEL_BESIDE}
+    counted = {each.name: each.write(values.get(each.name)) for each in OF_A_MODEL_BESIDE}
+    if "config" in draft.traits and values["mode"] == "train":  # as the chosen model, it would get Trainer
+        counted["loop"] = counted["loop"] or UNSET_AS["loop"]
+    return counted
 
 
-def _batch_if_it_runs(settings: Settings, batch: str) -> Settings:
-    """Of the sizes, only a batch means the same for another model."""
-    draft = own_draft(state.changed(settings, {"batch": batch}))
-    with attempt():
-        if draft.model and "batch" in draft.traits:
+def _inherited(settings: Settings, changes: Settings) -> Settings:
+    """What means the same for a model that is new here, if it runs: the batch, and a language model's task."""
+    fresh, inherited = state.changed(settings, changes), dict[str, str]()
+    traits = own_draft(fresh).traits
+    has_task = "config" in traits and "config" in own_draft(settings).traits
+    for names in [_TASK] * has_task + [("batch",)] * ("batch" in traits):
+        more = inherited | {name: settings.get(name, "") for name in names}
+        draft = own_draft(state.changed(fresh, more))
+        with attempt():
+            assert draft.model
             at_sizes(draft.model, draft.scenario())
-            return {"batch": batch}
-    return {}
+            inherited = more
+    return inherited
 
 
 def _seen() -> dict[str, _Seen]:

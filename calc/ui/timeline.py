@@ -1,7 +1,7 @@
 """The chart of memory over one step."""
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -53,17 +53,18 @@ def show(estimate: Estimate, with_capacity: bool) -> None:
     y = alt.Y("amount", **charts.memory_axis(unit, most))
     peak = max(rows, key=itemgetter("top"))
     early = peak["at"] < _LEFT  # then its marker would cross a label on the left
+    levels = [charts.level(f"Process: {format_bytes(process)}", process, unit, charts.QUIET, right=early)]
+    if capacity is not None:
+        levels += [charts.level(charts.capacity_label(estimate), capacity, unit, charts.CAPACITY, right=not early)]
     layers = [
         stack.mark_area(interpolate="step-after", opacity=1).encode(
             y=y, color=charts.by_part(), order=alt.Order("place:Q")
         ),
         *_phases(spans),
-        *charts.level(f"Process: {format_bytes(process)}", process, unit, charts.QUIET, right=early),
+        *chain.from_iterable(zip(*levels, strict=True)),  # both lines go under both labels
         *_peak(peak),
         steps.mark_rect(opacity=0).encode(x2=alt.X2("end:Q"), tooltip=charts.tips("Phase", "Layer", "Allocated")),
     ]
-    if capacity is not None:
-        layers += charts.level(charts.capacity_label(estimate), capacity, unit, charts.CAPACITY, right=not early)
     charts.show(layers, 280, "Memory over one step, stacked by kind")
 
 

@@ -15,7 +15,12 @@ from calc.ui.query import Draft
 def save(setting: Setting, draft: Draft, text: str) -> None:
     shown = None if isinstance(setting.kind, Shapes) else draft.shown(setting.name)
     check = partial(_check, setting, draft)
-    _save_if_sound(draft.prefix + setting.name, text.strip(), check, setting.write(shown or None))
+    _save_if_sound(
+        draft.prefix + setting.name,
+        text.strip(),
+        check,
+        "" if setting is controls.CARD else setting.write(shown or None),
+    )
 
 
 def save_widths(text: str) -> None:
@@ -34,10 +39,11 @@ def _save_if_sound(name: str, text: str, check: Callable[[str], object], in_forc
 
 
 def _check(setting: Setting, draft: Draft, text: str) -> None:
-    if text:
-        controls.read(setting, text)
-    elif not (setting.unset or isinstance(setting.kind, Shapes)):
+    value = controls.read(setting, text) if text else None
+    if not (text or setting.unset or isinstance(setting.kind, Shapes) or draft.picks_its_own_sizes):
         raise Error(f"{setting.label} can't be empty.")
+    if value == 0 and draft.reads_zero_as_unset(setting):
+        raise Error(f"Under a server, {setting.name} is the longest request, and can't be 0.")
     if setting.stage == "sizes" and draft.model and _runs(draft):  # a job that doesn't run may take several changes
         changed = state.changed(state.settings(), {draft.prefix + setting.name: text})
         at_sizes(draft.model, Draft(changed, draft.key, beside=bool(draft.prefix)).scenario())

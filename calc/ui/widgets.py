@@ -46,12 +46,12 @@ def several(name: str, label: str, options: Mapping[str, str], shown: Sequence[s
     return picked
 
 
-def count(name: str, label: str, shown: int | None, least: int, most: int, **looks: Any) -> None:
-    """It takes fractions and nothing, so that `save` can refuse them. Streamlit would make 1 of either."""
+def count(name: str, label: str, shown: int | None, **looks: Any) -> None:
+    """It takes any number and none, so that `save` can refuse them. Streamlit would make 1 of them, or show an icon."""
     save = looks.pop("save")
     looks["save"] = lambda new: save(_as_text(new).removesuffix(".0"))
     tied = _tied(name, None if shown is None else float(shown), looks)
-    st.number_input(label, float(least), float(most), None, 1.0, "%.0f", **tied)
+    st.number_input(label, value=None, step=1.0, format="%.0f", **tied)
 
 
 def text(name: str, label: str, default: str = "", **looks: Any) -> str:

@@ -11,6 +11,7 @@ from calc.core.bundled import DATA
 from calc.ui.faults import FAULT
 
 APP = Path(__file__).resolve().parents[2] / "calc" / "app.py"
+RECORDING = APP.parents[1] / "tests" / "recordings" / "recording-v1.vramplan"
 TINY = {"model": "widths", "widths": "512, 2048, 2048, 10"}  # for tests in which any model will do
 _WITH_TEXT = ("markdown", "caption", "subheader", "text", "code", "success", "warning", "error", "info")
 

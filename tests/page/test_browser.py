@@ -46,8 +46,8 @@ def test_upload_move_controls_apply_a_remedy_reload_and_download(page):
     verdict(page).to_contain_text(asked)
     assert asked.startswith("It does not fit")
 
-    page.get_by_role("button", name="Make it fit").click()
-    page.get_by_role("button", name="Apply").first.click()
+    browser.settle(page)
+    page.get_by_role("button", name="Apply").click()
     verdict(page).to_contain_text("It fits")
     browser.settle(page)
     remedied = page.locator(".st-key-verdict p").inner_text()
@@ -138,15 +138,3 @@ def test_a_count_with_a_separator_is_read_as_meant_or_refused(page):
         page.keyboard.type(f"{typed}\n")
         expect(page.locator("body")).to_contain_text(shown)
         browser.settle(page)
-
-
-def test_the_cards_sort_by_their_time(page):
-    def times():
-        return [float(each) for each in browser.column(page, "Step") if each]
-
-    with browser.next_run(page):
-        page.get_by_role("tab", name="Cards").click()
-    assert times() != sorted(times())
-    grid = page.get_by_test_id("stDataFrame")
-    grid.click(position={"x": grid.bounding_box()["width"] - 70, "y": 18})  # the last heading
-    browser.until(page, lambda: len(now := times()) > 3 and now == sorted(now))

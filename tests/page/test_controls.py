@@ -166,9 +166,15 @@ def test_a_size_that_cannot_run_names_the_nearest_that_can():
     assert page.set("image", "96x96").verdict
 
 
-def test_reset_keeps_the_model():
-    page = Page(**TINY, batch=3, view="layers").click("Reset the settings")
-    assert page.url == TINY | {"view": "layers"}
+def test_reset_keeps_the_model_and_the_card():
+    kept = TINY | {"view": "layers", "gpu": "l4", "budget": "9GB"}
+    assert Page(**kept, batch=3, occupied="1GB").click("Reset the settings").url == kept
+
+
+def test_a_server_refuses_a_context_of_nothing_and_a_link_with_one_shows_the_context_in_force():
+    page = Page(model="llama3_2_1b", mode="infer", loop="vllm", context=0, view="calibration")
+    assert page.app.get_by_key("context").value == 131_072
+    assert "can't be 0. It is still 4096" in page.set("context", 4096).set("context", 0).errors[0]
 
 
 def install_card(monkeypatch, name, total_mib):
@@ -188,8 +194,7 @@ def test_a_card_that_no_entry_matches_starts_as_a_budget(monkeypatch, name, tota
     assert page.verdict == expected("resnet50", gpu=None, budget=own)
     assert page.app.get_by_key("budget").value == own
     assert page.set("gpu", "l40s").verdict == expected("resnet50", gpu="l40s")
-    assert page.click("Reset the settings").verdict == expected("resnet50", gpu=None, budget=own)
-    assert page.set("budget", "3 GB").verdict == expected("resnet50", gpu=None, budget="3 GB")
+    assert Page().set("budget", "3 GB").verdict == expected("resnet50", gpu=None, budget="3 GB")
 
 
 def test_a_fresh_page_starts_on_this_machines_card(monkeypatch):
@@ -197,7 +202,7 @@ def test_a_fresh_page_starts_on_this_machines_card(monkeypatch):
     page = Page()
     assert page.verdict == expected("resnet50", gpu="rtx-3090")
     assert page.set("budget", "40 GB").verdict == expected("resnet50", gpu=None, budget="40 GB")
-    assert Page(**page.url).click("Reset the settings").verdict == expected("resnet50", gpu="rtx-3090")
+    assert Page(**page.url).set("budget", "").verdict == expected("resnet50", gpu="rtx-3090")
     assert "the T4" in Page(**TINY).verdict
 
 

@@ -77,10 +77,10 @@ def test_a_name_a_task_and_a_verdict(page):
 
 def test_a_refusal_gives_the_remedy_and_no_path_is_read(page):
     type_name(page, "meta-llama/Llama-3.1-8B")
-    expect(page.locator(".st-key-problem")).to_contain_text("is gated")
+    expect(page.locator(".st-key-complaint")).to_contain_text("is gated")
     browser.settle(page)
     type_name(page, "private/config.json")
-    expect(page.locator(".st-key-problem")).to_contain_text("is not a Hub id")
+    expect(page.locator(".st-key-complaint")).to_contain_text("is not a Hub id")
 
 
 def test_a_config_can_be_uploaded(page):

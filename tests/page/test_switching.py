@@ -28,7 +28,7 @@ def test_a_model_is_also_loaded_at_the_sizes_that_it_was_given():
 
 def test_it_is_counted_as_it_was_last_shown_defaults_included():
     page = Page(model="resnet18", view="calibration").set("model", "widths").set("beside", ["resnet18"])
-    assert "**ResNet-18** · training, batch 64, image 224×224" in page.text
+    assert "**ResNet-18** · inference, batch 64, image 224×224" in page.text  # only one of them can train
 
 
 def test_the_model_that_the_page_opened_on_has_no_sizes_of_the_users():
@@ -80,14 +80,14 @@ def test_a_link_waits_for_a_file_that_was_also_loaded():
 def test_the_headline_shows_the_shape_that_ran():
     page = Page(**TINY, shapes="input=5x512", batch=9)
     assert "batch 9, input 9×512" in page.text
-    assert "· training, batch 9, input 9×512" in page.set("model", "resnet18").set("beside", ["widths"]).text
+    assert "· inference, batch 9, input 9×512" in page.set("model", "resnet18").set("beside", ["widths"]).text
 
 
 def test_the_command_tells_two_uploads_of_one_name_apart(tmp_path, monkeypatch, capsys):
     page, detector, _, _ = detector_then_another("model.onnx")
     words = shlex.split(page.set("beside", [detector]).command)
     assert words[2:4] == ["upload-2/model.onnx", "upload-1/model.onnx"]
-    assert f"**upload-1/model.onnx** · training, {LARGE}" in page.text
+    assert f"**upload-1/model.onnx** · inference, {LARGE}" in page.text
     monkeypatch.chdir(tmp_path)
     for path, content in zip(words[2:4], (reference("mlp"), needs_multiples_of_32()), strict=True):
         (tmp_path / path).parent.mkdir()
@@ -99,3 +99,27 @@ def test_the_command_tells_two_uploads_of_one_name_apart(tmp_path, monkeypatch, 
 def test_and_an_upload_from_the_gallery_model_of_its_name():
     page = Page(**TINY, beside="resnet18").upload("resnet18", with_layer_named("w"))
     assert page.command.startswith("vramplan estimate upload-1/resnet18 resnet18 ")
+
+
+QLORA = {"model": "llama3_2_1b", "lora": "16", "quantize": "int4-double", "view": "calibration"}
+
+
+def test_adapters_and_quantised_weights_stay_with_their_model():
+    page = Page(**QLORA, lora_targets="q_proj")
+    before = page.verdict
+    assert page.set("model", "resnet18").verdict == expected("resnet18")
+    assert page.set("mode", "infer").set("model", "llama3_2_1b").verdict == before
+    assert page.upload("encoder.onnx", reference("encoder")).verdict == expected(calc.load(reference("encoder")))
+
+
+def test_a_language_model_that_is_new_here_takes_over_the_task_of_the_last():
+    url = Page(**QLORA, lora_targets="q_proj").set("model", "qwen3_0_6b").url
+    assert url == QLORA | {"model": "qwen3_0_6b"}
+
+
+def test_two_models_that_change_places_keep_their_weights_types():
+    page = Page(**QLORA, beside="bert_base")
+    before = page.verdict
+    lines = [line for line in page.set("model", "bert_base").text.splitlines() if "** · " in line]
+    assert ["quantize int4-double" in line for line in lines] == [False, True]
+    assert page.set("model", "llama3_2_1b").verdict == before

@@ -1,14 +1,17 @@
+import gc
 import pickle
 import tomllib
+import weakref
 
 import pytest
 
 import calc
 from calc.ui import models
 from calc.ui.display import plain
+from calc.ui.page import VIEWS
 from tests.advice.graphs import with_layer_named
 from tests.graph.graphs import proto
-from tests.page.driving import APP, TINY, Page, as_read, expected, reference
+from tests.page.driving import APP, RECORDING, TINY, Page, as_read, expected, reference
 
 
 def test_an_upload_is_answered_under_the_settings_that_were_there():
@@ -65,6 +68,31 @@ def test_only_the_latest_uploads_are_kept(monkeypatch):
         page.upload(f"{number}.onnx", reference("mlp"))
     for kept in (models._recent, page.app.session_state["uploads"]):
         assert [model.name for model in kept.values()] == ["1.onnx", "2.onnx"]
+
+
+def test_no_cached_answer_keeps_a_model_alive():
+    page = Page(model="widths", widths="31, 32, 33", view="remedies").view("cards").view("scaling")
+    model = weakref.ref(models.find("widths", page.url))
+    for width in range(8):
+        page.set("widths", f"34, {35 + width}")
+    gc.collect()
+    assert model() is None
+
+
+@pytest.mark.parametrize("view", [view for view in VIEWS if view != "fits"])
+def test_a_recording_has_every_view_and_no_mode_to_choose(view):
+    page = Page(**TINY, view=view, tool="dataset", samples="3M").upload("run.vramplan", RECORDING.read_bytes())
+    assert page.verdict and not page.errors and not page.has("mode")
+    assert "**run.vramplan** · training" in page.text
+
+
+def test_a_snapshot_has_sizes_and_no_parameters():
+    block = {"size": 1 << 24, "requested_size": 1 << 24, "state": "active_allocated"}
+    segment = {"device": 0, "address": 1 << 40, "total_size": 1 << 24, "stream": 0, "blocks": [block]}
+    page = Page(**TINY).upload("snapshot.pickle", pickle.dumps({"segments": [segment], "device_traces": [[]]}))
+    assert page.figures["Allocated"] == "16.0 MiB" and "Parameters" not in page.figures
+    assert not any({"Shape", "Parameters"} & {*table} for table in page.view("layers").tables)
+    assert "record it with {batch}" in page.view("map").text
 
 
 def test_a_file_made_for_serving_opens_in_inference():

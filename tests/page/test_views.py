@@ -1,6 +1,7 @@
 import json
 import shutil
 from types import SimpleNamespace
+from urllib.parse import urlencode
 
 import altair as alt
 import pytest
@@ -94,14 +95,35 @@ def test_a_remedy_applies_with_one_click_and_can_be_undone_or_compared():
     assert before.startswith("It does not fit")
     scenario = calc.Scenario(mode="train", batch=TOO_LARGE["batch"], gpu="t4")
     best = advice.remedies(graph.mlp(TINY["widths"]), scenario).ranked[0]
-    assert format_bytes(best.process_bytes) in page.click("Make it fit").click("Apply").verdict
+    assert format_bytes(best.process_bytes) in page.click("Every remedy").click("Apply").verdict
     assert page.click("Undo").verdict == before
     assert f"{format_bytes(best.saved_bytes)} less" in page.click("Apply").click("Compare with before").text
 
 
+def test_the_overview_leads_with_the_batch_and_the_remedy_and_a_new_batch_takes_no_new_search(monkeypatch):
+    model, job = graph.mlp(TINY["widths"]), calc.Scenario(mode="train", batch=TOO_LARGE["batch"], gpu="t4")
+    page, limit = Page(**TOO_LARGE), advice.limit(model, job, "batch")
+    assert limit.sentence in page.text and advice.remedies(model, job).sentence in page.text
+    monkeypatch.setattr(advice, "limit", lambda *job: 1 / 0)
+    assert page.click(f"Use {limit.recommended:,}").verdict.startswith("It fits")
+    assert limit.sentence in page.text and "mildest" not in page.text
+
+
+def test_a_servers_comparison_has_parts_that_add_up_to_its_headline():
+    served = {"model": "llama3_2_1b", "mode": "infer", "loop": "vllm", "gpu": "l4"}
+    text = Page(**served, context=32768, view="compare", pinned=urlencode(served | {"context": 131072})).text
+    assert "It now needs 3.00 GiB less" in text
+    assert "KV cache | 4.00 GiB | 1.00 GiB | :green[–3.00 GiB]" in text
+    assert text.count("–3.00 GiB") == 4
+
+
+def test_plan_on_this_card_forgets_what_others_held_of_the_last(calibrated):
+    assert "occupied" not in Page(**TINY, view="calibration", occupied="3GB").click("Plan on this card").url
+
+
 def test_the_recommended_batch_fits():
     page = Page(**TOO_LARGE, view="remedies")
-    page.app.get_by_key("use batch").click()
+    next(each for each in page.app.button if each.key.startswith("use batch")).click()
     assert page.run().verdict.startswith("It fits")
 
 
@@ -125,7 +147,7 @@ def test_every_card_gets_a_verdict_and_a_largest_batch_with_progress(monkeypatch
     page = Page(**TOO_LARGE, view="cards")
     (table,) = page.tables
     assert len(table) == len(cards())
-    assert table.set_index("Card")["Largest batch"]["T4"] == calc.largest_batch(
+    assert table.set_index("Card")["Largest batch"]["T4 (chosen)"] == calc.largest_batch(
         graph.mlp(TINY["widths"]), calc.Scenario(mode="train", batch=TOO_LARGE["batch"], gpu="t4")
     )
     assert (shown[0], shown[-1]) == (0, 1)

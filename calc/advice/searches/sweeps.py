@@ -126,14 +126,14 @@ def _notes(setting: str, points: Sequence[SweepPoint]) -> Iterator[Note]:
         return
     known = sorted(((point, point.estimate) for point in points if point.estimate), key=lambda pair: pair[0].value)
     pairs = [(a.label, b.label, x, y) for (a, x), (b, y) in pairwise(known) if a.value != b.value]
-    falls = [(x.process_bytes - y.process_bytes, smaller, larger) for smaller, larger, x, y in pairs]
+    falls = [(x.needed_bytes - y.needed_bytes, smaller, larger) for smaller, larger, x, y in pairs]
     fall, smaller, larger = max(falls, default=(0, "", ""))
     if fall > 0:
         yield Note(
             f"Memory falls by {format_bytes(fall)} from {setting} {smaller} to {larger}. The allocator reuses a freed "
             "block only for a tensor that fits in it, and the larger tensors happen to leave fewer unusable gaps."
         )
-    if any(y.process_bytes == x.process_bytes and y.allocated_bytes > x.allocated_bytes for _, _, x, y in pairs):
+    if any(y.needed_bytes == x.needed_bytes and y.allocated_bytes > x.allocated_bytes for _, _, x, y in pairs):
         yield Note(
             "Memory rises in steps: the allocator takes it from the driver in whole segments, and the total stays "
             "level until they are full."

@@ -52,7 +52,7 @@ def _likeness(profile: Profile, estimate: Estimate | None) -> tuple[bool, bool]:
 def _plan_on(profile: Profile, estimate: Estimate | None) -> None:
     if not (profile.used and (card := card_of(profile))):
         return
-    changes = {"gpu": card.id, "budget": "", "calibration": "", "view": "overview"}
+    changes = {"gpu": card.id, "budget": "", "occupied": "", "calibration": "", "view": "overview"}
     if not _likeness(profile, estimate)[0]:
         changes["allocator"] = profile.allocator
     if estimate and estimate.scenario.mode not in profile.modes:

@@ -9,15 +9,18 @@ from calc.core.errors import Error
 from calc.core.text import counted
 from calc.core.units import format_apart, format_bytes
 from calc.engine.result import Estimate
-from calc.ui import answers, charts, display, models, state, widgets
+from calc.ui import answers, charts, display, faults, models, state, widgets
 from calc.ui.query import PINNED, Query, about_the_job, pinned, query_from
 
 _STAYS = "The pinned scenario stays as you change the other."
+_OF_A_SERVER = "A server counts with just the cache that its requests need, and with all that it would put on the card."
+_SAME_SPEED = 0.02
 _FIGURES = {"allocated_bytes": "Allocated", "reserved_bytes": "Reserved", "process_bytes": "**Process**, which is:"}
 
 
 def pinning(settings: state.Settings) -> state.Settings:
-    return {PINNED: urlencode({"model": models.chosen(settings), **about_the_job(settings)})}
+    job = urlencode({"model": models.chosen(settings), **about_the_job(settings)})
+    return {PINNED: job, "pinned_price": state.settings().get("price", "")}
 
 
 def show(query: Query) -> None:
@@ -27,7 +30,7 @@ def show(query: Query) -> None:
     held = pinned(state.settings())
     try:
         other = query_from(held)
-        first, second = answers.estimate(other), answers.estimate(query)
+        first, second = (answers.as_needed(answers.estimate(each)) for each in (other, query))
     except Error as error:
         display.alert(f"The pinned scenario can't be estimated. {error}")
         widgets.action("Pin this one instead", pinning(now), icon=":material/keep:")
@@ -36,22 +39,51 @@ def show(query: Query) -> None:
     if other == query:
         display.heading("This scenario is pinned", "Change any setting, or the model, to see the two side by side.")
     else:
-        display.heading(_headline(first, second), _on_the_gpus(first, second) or _STAYS)
+        remarks = _on_the_gpus(first, second), _OF_A_SERVER * bool(first.server or second.server)
+        display.heading(_headline(first, second), " ".join(filter(None, remarks)) or _STAYS)
     left, right = st.container(key="pair").columns(2, border=True)
     with left:
-        back = {**dict.fromkeys(about_the_job(now), ""), **held}
+        back = {**dict.fromkeys(about_the_job(now), ""), **held, "price": state.settings().get("pinned_price", "")}
         _side("Pinned", other, first, second, ("Go back to it", back) if other != query else None)
+        _time(other, first, "pinned_price")
     with right:
         _side("Now", query, second, first, ("Pin it", pinning(now)) if other != query else None)
+        _time(query, second, "price")
+    if answers.has_epoch(other, first) or answers.has_epoch(query, second):
+        widgets.text("samples", "Samples in the data set", placeholder="1 million", width=220)
     _table(first, second, changes)
 
 
 def _headline(first: Estimate, second: Estimate) -> str:
     change = second.needed_bytes - first.needed_bytes
     each = " per GPU" * (max(first.scenario.gpus, second.scenario.gpus) > 1)
-    if not change:
-        return f"Both need the same{each}"
-    return f"It now needs {format_bytes(abs(change))} {'more' if change > 0 else 'less'}{each}"
+    memory = f"{format_bytes(abs(change))} {'more' if change > 0 else 'less'}" if change else "the same"
+    before, after = _speed(first), _speed(second)
+    if not (before and after) or before[1] != after[1] or abs((times := after[0] / before[0]) - 1) < _SAME_SPEED:
+        return f"It now needs {memory}{each}" if change else f"Both need the same{each}"
+    speed = (
+        f"{times:.1f} times as fast" if times >= 2 else f"{abs(times - 1):.0%} {'faster' if times > 1 else 'slower'}"
+    )
+    return f"It now needs {memory}{each}, and is {speed}"
+
+
+def _speed(estimate: Estimate) -> tuple[float, str] | None:
+    """How many of what it gets through in a second."""
+    if estimate.server and estimate.server.tokens_per_second:
+        return estimate.server.tokens_per_second, "tokens written"
+    if (timing := estimate.timing) and (rate := timing.tokens_per_second or timing.samples_per_second):
+        return rate, "tokens" if timing.tokens else "samples"
+    return None
+
+
+def _time(query: Query, estimate: Estimate, price_setting: str) -> None:
+    """Each side has a price of its own, since each may have its own card."""
+    st.markdown(display.plain(advice.time_sentence(estimate)))
+    if answers.has_epoch(query, estimate):
+        price = widgets.text(price_setting, "Price of one GPU for an hour", placeholder="like 2.50", width=220)
+        with faults.explained():
+            if epoch := advice.epoch(estimate, state.settings().get("samples"), price or None):
+                st.markdown(display.plain(epoch.sentence))
 
 
 def _on_the_gpus(first: Estimate, second: Estimate) -> str:

@@ -11,7 +11,7 @@ from calc.devices import cards
 from calc.engine.result import Verdict
 from calc.ui import charts, display, state, widgets
 from calc.ui.display import Unit, plain
-from calc.ui.query import Query, is_the_example
+from calc.ui.query import Query, has_chosen_a_model
 from calc.ui.sidebar import card_label
 from calc.ui.views import cards as cards_view
 from calc.ui.views import scaling
@@ -42,7 +42,7 @@ def _error(query: Query | None) -> None:
     )
     with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
         widgets.action("Explain", {}, type="primary")  # a click leaves the text area, which sends its text
-        own = not is_the_example(state.settings())  # the opening example has nothing to do with their error
+        own = has_chosen_a_model(state.settings())  # the opening example has nothing to do with their error
         checked = query is not None and widgets.switch("check", f"Check it against {_names(query)}", own)
     if not pasted.strip():
         return
@@ -81,7 +81,7 @@ def _figures(query: Query | None) -> None:
     display.alert(carried.sentence, carried.rows[0].verdict if budget else None)
     display.notes(carried.notes)
     display.heading("On each card", cards_view.USABLE)
-    cards_view.table(carried)
+    cards_view.table(carried.rows)
 
 
 def _readings(query: Query | None) -> None:
@@ -91,7 +91,7 @@ def _readings(query: Query | None) -> None:
         )
         small, large = _EXAMPLE_SIZES[setting]
         target = widgets.text("target", "The size to ask about", placeholder=f"like {large}", width=170)
-        usable = query is not None and setting in advice.adjustable_sizes(query.model)
+        usable = query is not None and setting in advice.adjustable_sizes(query.model, query.scenario)
         shaped = (
             query is not None and usable and widgets.switch("shaped", f"Follow the curve of {plain(query.model.name)}")
         )
@@ -115,7 +115,7 @@ def _typed_readings(example: str) -> list[advice.Reading]:
     fields = {"size": ("Size", example), "peak": ("Peak", "4.5 GB"), "before": ("Held before the start", "1.3 GB")}
     rows = range(1, _MOST_READINGS + 1)
     last = max((row for row in rows for name in fields if f"{name}{row}" in state.settings()), default=0)
-    readings = []
+    readings, incomplete = [], []
     with st.container(gap="xsmall"):
         for row in rows[: max(2, last + 1)]:
             with st.container(horizontal=True, wrap=False):
@@ -130,12 +130,17 @@ def _typed_readings(example: str) -> list[advice.Reading]:
                 )
             if size and peak:
                 readings.append(advice.Reading(size, peak, before or 0))
+            elif size or peak or before:
+                missing = " and no ".join(["size"] * (not size) + ["peak"] * (not peak))
+                incomplete.append(f"Reading {row} has no {missing}, so it is left out.")
+    if incomplete:
+        display.alert(" ".join(incomplete), Verdict.TIGHT)
     return readings
 
 
 def _curve(curve: advice.Curve, answer: advice.Extrapolation, points: list[advice.Extrapolation]) -> None:
     most = max(1, *(point.high_bytes for point in points), *(held for _, held in curve.readings))
-    unit, x = Unit.suiting(most), scaling.size_axis(curve.setting)
+    unit, x = Unit.suiting(most), scaling.size_axis(curve.setting, [point.size for point in points])
     y = alt.Y("amount", **charts.memory_axis(unit, most))
 
     def dots(pairs: list[tuple[advice.Size, int]]) -> alt.Chart:
@@ -163,6 +168,9 @@ def _dataset(query: Query | None) -> None:
     samples = widgets.text("samples", "Samples in the data set", placeholder="like 3 million", width=220)
     if query is None or not samples:
         st.caption("“Killed” or exit code 137 means that the host's memory ran out. See what the data set takes there.")
+        return
+    if query.is_recorded:
+        display.alert("A recording does not tell what one sample is. Choose the model itself in the sidebar.")
         return
     found = advice.dataset_memory(query.model, query.scenario, samples)
     display.alert(found.sentence)

@@ -26,7 +26,7 @@ _FILLS = {verdict: colour + _OPACITIES[verdict] for verdict, colour in display.V
 def show(query: Query) -> None:
     sizes = advice.adjustable_sizes(query.model, query.scenario)
     if "batch" not in sizes:
-        display.alert("This model has no batch to vary. Its shapes can be set in the sidebar.")
+        display.alert(f"This job has no batch to vary. {query.how_to_resize}")
         return
     if answers.estimate(query).capacity_bytes is None:
         display.alert("Choose a card or a budget to see what fits in it.")
@@ -34,17 +34,20 @@ def show(query: Query) -> None:
     others = {size: size.capitalize() for size in sizes if size != "batch"}
     with st.container():
         setting = widgets.segments("against", "Batch against", others) if len(others) > 1 else next(iter(others), None)
+    query = answers.with_its_context(query)
     edges = answers.frontier(query, setting=setting)
     own = at_sizes(query.model, query.scenario).sizes
     _chart(edges, setting, getattr(own, setting) if setting else None, own.batch or 1)
     _legend()
+    if any(edge.exceptions for edge in edges):
+        st.caption("Some cells break the order: the allocator grows in large steps, so a smaller batch can take more.")
     if setting and len(edges) == 1:
         st.caption(f"The model runs at only this {setting} size. For others, export it with those axes left free.")
     _table(edges, setting)
 
 
 def _cells(edges: Sequence[advice.Edge], setting: str | None, batch: int) -> list[dict[str, Any]]:
-    """A cell reaches up to its batch from the one below, so that it has one verdict throughout."""
+    """A cell reaches up to its batch from the one below, and has the verdict at that batch, which a click takes."""
     top = 2 * max(batch, *(edge.largest_batch for edge in edges), 4)
     doublings = {1 << power for power in range(top.bit_length() + 1)}
     return [
@@ -59,7 +62,7 @@ def _cells(edges: Sequence[advice.Edge], setting: str | None, batch: int) -> lis
             "Verdict": edge.verdict_at(upto),
         }
         for column, edge in enumerate(edges)
-        for below, upto in pairwise(sorted({0, *doublings, edge.roomy_batch, edge.largest_batch}))
+        for below, upto in pairwise(sorted({0, *doublings, edge.roomy_batch, edge.largest_batch, *edge.exceptions}))
     ]
 
 

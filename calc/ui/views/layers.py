@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -38,6 +39,7 @@ _COLUMNS: Mapping[str, tuple[str, str | None]] = {  # column: (heading, help), i
     "dtype": ("Type", None),
     "trainable": ("Trainable", "Whether it gets a gradient where its model is trained."),
 }
+_OF_TENSORS = ("shape", "dtype", "kind", "parameters")
 _WEIGHED = {
     "bytes": "size",
     "output_bytes": "the size of the output",
@@ -55,10 +57,13 @@ def show(query: Query) -> None:
         depth = int(widgets.choice("depth", "Group by", {"": "No grouping", **depths}) or 0) or None
     with right:
         heaviest_first = widgets.choice("order", "Order", {"": "As they run", "heaviest": "Heaviest first"})
-    st.caption("Downloads follow these three. A click on a column's heading sorts only the screen.")
+    lines = "A recording's rows are its lines, each with its largest result. " * query.is_recorded
+    st.caption(f"{lines}Downloads follow these three. A click on a column's heading sorts only the screen.")
     tables = {}
     for name, table_of in (("activations", activation_table), ("weights", weight_table)):
         table = table_of(estimate, depth, wanted)
+        if query.knows_only_bytes:
+            table = replace(table, columns=tuple(each for each in table.columns if each not in _OF_TENSORS))
         tables[name] = table.heaviest(len(table.rows)) if heaviest_first else table
         rows = len((table_of(estimate, depth) if wanted else table).rows)
         _section(name, tables[name], query.training, rows=min(max(rows, 1), _SHOWN))
@@ -87,12 +92,13 @@ def grid(table: Table, alt_text: str, training: bool, most_rows: int = 12, least
 def _section(name: str, table: Table, training: bool, rows: int) -> None:
     """Its height ignores the search. Pressing a button below commits the search, and must not move that button."""
     with st.container(gap="xsmall"):
-        with st.container(horizontal=True, vertical_alignment="center"):
-            parameters = sum(row.get("parameters", 0) for row in table.rows)
+        with st.container(horizontal=True, vertical_alignment="center", key=f"above-{name}"):
+            parameters = sum(row["parameters"] for row in table.rows) if "parameters" in table.columns else 0
             extent = counted(len(table.rows), "row") + f", {parameters:,} parameters" * bool(parameters)
-            st.subheader(f"{name.capitalize()} &nbsp;:gray[:small[{extent}]]", anchor=False)
-            downloads.button("CSV", table.to_csv, f"{name}.csv", type="tertiary")
-            downloads.button("JSON", lambda: json.dumps(table.to_json(), indent=1), f"{name}.json", type="tertiary")
+            st.subheader(f"{name.capitalize()} &nbsp;:gray[:small[{extent}]]", anchor=False, width="content")
+            with st.container(horizontal=True, width="content"):
+                downloads.button("CSV", table.to_csv, f"{name}.csv", type="tertiary")
+                downloads.button("JSON", lambda: json.dumps(table.to_json(), indent=1), f"{name}.json", type="tertiary")
         if table.rows:
             grid(table, f"The {name}", training, most_rows=rows, least_rows=rows)
         else:

@@ -1,16 +1,18 @@
 """Where the memory goes, and what was assumed."""
 
-import pandas as pd
+from typing import Any
+
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 
 from calc import advice
 from calc.core.notes import Note
-from calc.core.units import format_apart, format_bytes, format_count
+from calc.core.text import printable
+from calc.core.units import MIB, format_apart, format_bytes, format_count
 from calc.devices import HOST
 from calc.engine.result import Estimate, Verdict
-from calc.sources.recordings.model import RecordedModel
 from calc.tables import activation_table, weight_table
-from calc.ui import answers, charts, controls, display, faults, sidebar, state, timeline, widgets
+from calc.ui import answers, applying, charts, controls, display, faults, sidebar, state, timeline, widgets
 from calc.ui.query import Query, own_draft
 from calc.ui.views import layers
 
@@ -18,20 +20,56 @@ _HEAVIEST = 5
 
 
 def show(query: Query) -> None:
+    """What to do comes first on the page and last in the run, so that its searches keep nothing else waiting."""
     estimate = answers.detailed(query)
+    with st.container(gap="xsmall"):
+        with st.container():
+            applying.last_applied()
+        steps = []
+        serves_none = estimate.server and not estimate.server.requests  # its verdict has said why
+        if estimate.verdict and not serves_none and "batch" in advice.adjustable_sizes(query.model, query.scenario):
+            steps.append((_next_step("batch"), _batch))
+        if estimate.verdict in (Verdict.TIGHT, Verdict.DOES_NOT_FIT):
+            steps.append((_next_step("remedy"), _remedy))
+    _details(query, estimate)
+    for place, draw in steps:
+        with place, faults.explained():
+            draw(query, estimate)
+
+
+def _next_step(name: str) -> DeltaGenerator:
+    return st.container(key=f"next-{name}", horizontal=True, vertical_alignment="center")
+
+
+def _batch(query: Query, estimate: Estimate) -> None:
+    limit = answers.limit(query, "batch")
+    st.markdown(f":material/stacks: &nbsp;{display.plain(limit.sentence)}", width="content")
+    if limit.recommended and limit.recommended != estimate.scenario.batch:
+        applying.size_button("batch", limit.recommended)
+
+
+def _remedy(query: Query, estimate: Estimate) -> None:
+    found = answers.remedies(query)
+    best = next((each for each in found.ranked if each.fits), None)
+    sentence = " ".join([found.sentence, *found.hints[: 0 if best else 1]])
+    st.markdown(f":material/build: &nbsp;{display.plain(sentence)}", width="content")
+    if best:
+        applying.remedy_button(query, best, 0)
+
+
+def _details(query: Query, estimate: Estimate) -> None:
     with st.container(gap="xsmall"):
         charts.breakdown(estimate)
         charts.legend(estimate)
-    _figures(estimate, query.training)
+    _figures(query, estimate)
     with st.container():
         _each_gpu(estimate)
+    if query.is_recorded:
+        _holders(estimate)
     _step(estimate)
-    _epoch(estimate)
+    _epoch(query, estimate)
     _assumptions(query, estimate)
-    if isinstance(query.model, RecordedModel):
-        display.heading("What holds the peak")
-        rows = [(format_bytes(each.bytes), advice.PART_NAMES[each.part], each.name) for each in estimate.holders]
-        st.dataframe(pd.DataFrame(rows[: _HEAVIEST * 2], columns=["Memory", "Part", "Allocated by"]), hide_index=True)
+    if query.is_recorded:
         return
     for name, table in (("activations", activation_table(estimate)), ("weights", weight_table(estimate))):
         display.heading(f"Heaviest {name}", layers.weighed_by(table))
@@ -39,7 +77,18 @@ def show(query: Query) -> None:
     widgets.action("See every layer", {"view": "layers"}, icon=":material/table_rows:")
 
 
-def _figures(estimate: Estimate, training: bool) -> None:
+def _holders(estimate: Estimate) -> None:
+    display.heading("What holds the peak", "By the line that allocated it.")
+    rows, unit = estimate.holders, display.Unit("MiB", MIB)
+    columns: dict[str, list[Any]] = {
+        "Allocated by": [printable(each.name) for each in rows],
+        "Part": [advice.PART_NAMES[each.part] for each in rows],
+        "Memory": [unit.of(each.bytes) for each in rows],
+    }
+    display.table(columns, {"Memory": display.amounts(unit)}, "What holds the peak", most_rows=_HEAVIEST)
+
+
+def _figures(query: Query, estimate: Estimate) -> None:
     shown_by = "The peak resident memory" if estimate.scenario.gpu == HOST else "What nvidia-smi shows"
     likely = f"likely {format_bytes(estimate.low_bytes)} to {format_bytes(estimate.high_bytes)}"
     figures = [
@@ -48,13 +97,13 @@ def _figures(estimate: Estimate, training: bool) -> None:
         ("Process", estimate.process_bytes, likely, f"{shown_by}. The whisker on the bar is the top of its range."),
     ]
     with st.container(horizontal=True, vertical_alignment="center"):
-        _parameters(estimate, training)
+        if not query.knows_only_bytes:
+            _parameters(estimate, query.training)
         sizes = format_apart(*(size for _, size, _, _ in figures))
         for (label, _, meaning, help), size in zip(figures, sizes, strict=True):
             st.metric(label, size, help=display.plain(help), delta_description=meaning)
         if estimate.verdict in (Verdict.TIGHT, Verdict.DOES_NOT_FIT):
-            label = "Make more room" if estimate.fits else "Make it fit"
-            widgets.action(label, {"view": "remedies"}, type="primary", icon=":material/build:")
+            widgets.action("Every remedy", {"view": "remedies"}, icon=":material/build:")
         elif (headroom := advice.headroom_bytes(estimate)) is not None:
             st.metric("To spare", format_bytes(headroom), delta_description="at the peak")
 
@@ -76,8 +125,8 @@ def _step(estimate: Estimate) -> None:
     timeline.show(estimate, with_capacity=not zoomed)
 
 
-def _epoch(estimate: Estimate) -> None:
-    if not estimate.timing:
+def _epoch(query: Query, estimate: Estimate) -> None:
+    if not answers.has_epoch(query, estimate):
         return
     display.heading("Time and cost")
     with st.container(horizontal=True):

@@ -1,6 +1,7 @@
 """Memory or throughput against one size."""
 
-from dataclasses import replace
+import json
+from collections.abc import Sequence
 from typing import Any
 
 import altair as alt
@@ -17,11 +18,10 @@ from calc.ui import answers, charts, display, widgets
 from calc.ui.display import Unit
 from calc.ui.query import Query
 
-AXIS_TITLES = {"batch": "Batch", "image": "Pixels", "sequence": "Sequence, in tokens", "context": "Context, in tokens"}
+AXIS_TITLES = {"batch": "Batch", "image": "Image", "sequence": "Sequence, in tokens", "context": "Context, in tokens"}
 
 _LANDMARKS = ("rtx-4090", "a100-40gb", "a100-80gb", "t4", "rtx-4060", "h200", "rtx-3060", "l40s", "gtx-1060", "b200")
 _APART = 0.1  # of the axis: lines any nearer would cover each other's labels
-_FIGURES = ("allocated", "reserved", "process", "low", "high")
 _CLOSE_UP = 24  # batches
 _OF_A_SERVER = " These count only the cache that the requests need, though the server may fill its share of the card."
 _WHY_STEPS = Note(
@@ -33,15 +33,20 @@ _WHY_STEPS = Note(
 def show(query: Query) -> None:
     sizes = advice.adjustable_sizes(query.model, query.scenario)
     if not sizes:
-        display.alert("This model has no batch, image or sequence size to vary. Its shapes can be set in the sidebar.")
+        display.alert(f"This job has no batch, image or sequence size to vary. {query.how_to_resize}")
         return
     estimate = answers.estimate(query)
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
         setting = widgets.segments("over", "Size to vary", {size: size.capitalize() for size in sizes})
         close = setting == "batch" and widgets.switch("close", "Close up, one sample at a time")
         speed = setting == "batch" and estimate.timing and widgets.switch("speed", "Plot throughput")
+    query = answers.with_its_context(query) if setting == "context" else query
     own = getattr(at_sizes(query.model, query.scenario).sizes, setting)
     sweep = answers.sweep(query, setting=setting, values=_batches_around(own) if close else None)
+    if sum(bool(point.estimate) for point in sweep.points) == 1:
+        display.alert(" ".join(note.text for note in sweep.notes) or "It runs at only one of these sizes.")
+        _table(sweep)
+        return
     if speed:
         _throughput(sweep, own, close)
         st.caption("The band is the likely range, and the ring your setting. A hollow point does not fit.")
@@ -56,8 +61,13 @@ def show(query: Query) -> None:
     _table(sweep)
 
 
-def size_axis(setting: str, zero: bool = True) -> alt.X:
-    labels = {"labelExpr": "format(datum.value, '~s')"} if setting == "image" else {"format": ",d", "tickMinStep": 1}
+def size_axis(setting: str, sizes: Sequence[advice.Size] = (), zero: bool = True) -> alt.X:
+    """Images lie along it by their pixels, and are labelled with their `sizes`."""
+    labels: dict[str, Any] = {"format": ",d", "tickMinStep": 1}
+    if setting == "image":
+        names = {advice.amount_of(size): advice.format_size(size) for size in sizes}
+        crowded = {"labelOverlap": "greedy", "labelSeparation": 8}
+        labels = {"values": [*names], "labelExpr": f"{json.dumps(names, ensure_ascii=False)}[datum.value]", **crowded}
     scale = {"zero": zero, "nice": False, "padding": 0 if zero else 10}
     return alt.X("size:Q", title=AXIS_TITLES[setting], axis={"grid": False, "tickCount": 8, **labels}, scale=scale)
 
@@ -89,7 +99,7 @@ def _batches_around(batch: int) -> tuple[int, ...]:
 
 
 def _chart(sweep: advice.Sweep, now: Estimate, own: advice.Size | None, close: bool) -> None:
-    points = [(point, _as_needed(point.estimate)) for point in sweep.points if point.estimate]
+    points = [(point, answers.as_needed(point.estimate)) for point in sweep.points if point.estimate]
     capacity = now.capacity_bytes
     most = max(1, *(each.high_bytes for _, each in points))
     if capacity and not close and not all(charts.dwarfed(each) for _, each in points):
@@ -111,7 +121,7 @@ def _chart(sweep: advice.Sweep, now: Estimate, own: advice.Size | None, close: b
     ]
     axis = charts.memory_axis(unit, most)
     axis["scale"]["domain"][0] = unit.of(least)
-    base = charts.of(rows).encode(x=size_axis(sweep.setting, zero=not close))
+    base = charts.of(rows).encode(x=size_axis(sweep.setting, [point.value for point, _ in points], zero=not close))
     line = base.encode(y=alt.Y("amount", **axis), tooltip=charts.tips("At", "Process", "Verdict"))
     layers = [
         line.mark_line(color=charts.ACCENT, strokeWidth=2.5),
@@ -125,13 +135,6 @@ def _chart(sweep: advice.Sweep, now: Estimate, own: advice.Size | None, close: b
         )
     layers += card_lines(unit, most, least, now)
     charts.show(layers, 380, f"Memory against {sweep.setting}")
-
-
-def _as_needed(estimate: Estimate) -> Estimate:
-    """Without the cache that a server takes only because there is room, with which its curve would be level."""
-    spare = estimate.process_bytes - estimate.needed_bytes
-    figures: dict[str, Any] = {f"{each}_bytes": getattr(estimate, f"{each}_bytes") - spare for each in _FIGURES}
-    return replace(estimate, **figures) if spare else estimate
 
 
 def _throughput(sweep: advice.Sweep, own: advice.Size | None, close: bool) -> None:
@@ -162,7 +165,7 @@ def _throughput(sweep: advice.Sweep, own: advice.Size | None, close: bool) -> No
 
 
 def _table(sweep: advice.Sweep) -> None:
-    estimates = [point.estimate and _as_needed(point.estimate) for point in sweep.points]
+    estimates = [point.estimate and answers.as_needed(point.estimate) for point in sweep.points]
     unit = Unit.suiting(max(each.process_bytes for each in estimates if each))
     figures = {"Allocated": "allocated", "Reserved": "reserved", "Process": "process", "At most": "high"}
     columns: dict[str, list[Any]] = {
@@ -175,5 +178,5 @@ def _table(sweep: advice.Sweep) -> None:
     }
     if any(times := [each and each.step_seconds and 1000 * each.step_seconds for each in estimates]):
         columns["Step"] = times
-    looks = dict.fromkeys(figures, display.amounts(unit)) | {"Step": display.milliseconds()}
+    looks = dict.fromkeys(figures, display.amounts(unit))
     display.table(columns, looks, "The same figures as a table")
