@@ -106,7 +106,15 @@ def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Pr
         slowdown = trials.slowdown(chosen) if harm in (Harm.SPEED, Harm.HARDWARE) else None
         speed = round(slowdown / _SAME_TIME) if slowdown else inf
         more_cards = model.from_config and any(step.change.harm == Harm.HARDWARE for step in chosen)
-        return 0, _VERDICTS.index(outcome.verdict), more_cards, harm, speed, place, len(chosen)
+        return (
+            0,
+            _VERDICTS.index(outcome.verdict),
+            more_cards,
+            harm,
+            speed,
+            place,
+            sum(1 if step.change.harm else -1 for step in chosen),
+        )
 
     ranked = tuple(trials.remedy(chosen) for chosen in sorted(filter(trials.helps, found), key=rank))
     progress(len(steps) + 1, len(steps) + 1)
@@ -208,7 +216,8 @@ class _Trials:
     def _softened(self, chosen: list[_Step], verdict: Verdict | None) -> list[_Step]:
         for step in chosen[::-1]:
             fewer = [each for each in chosen if each is not step]
-            if fewer and self.reaches(fewer, verdict):
+            is_free = step.change.harm == Harm.NONE and self.helps([step])  # it lets the others be gentler
+            if fewer and not is_free and self.reaches(fewer, verdict):
                 chosen = fewer
         for step in chosen[::-1]:
             chosen = self.gentlest(chosen, step)
