@@ -148,6 +148,7 @@ SWITCHED = """
 import sys, torch
 from torch import nn
 model = nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(2048, 2048), nn.LayerNorm(2048), nn.GELU()))).cuda()
+torch.compile(dynamic=True)(nn.functional.relu)  # as libraries do when they are imported
 if sys.argv[1] == "on":
     torch.set_float32_matmul_precision("high")
     torch.backends.cudnn.benchmark = True

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ContextDecorator
-from types import SimpleNamespace
+from functools import partial
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -106,15 +107,16 @@ def install(card: Mapping[str, Any], recorder: Recorder) -> None:
 
     @patch(torch, "compile")
     def eagerly(_: Function, model: Any = None, *, mode: str | None = None, **options: Any) -> Any:
-        if not options.get("disable"):
-            recorder.settings["compile"] = (
-                "reduce-overhead" if mode in ("reduce-overhead", "max-autotune") else "default"
-            )
-        return uncompiled if model is None else uncompiled(model)
-
-    def uncompiled(model: Any) -> Any:
-        """A module still gets its wrapper, since scripts reach for `_orig_mod`."""
-        return torch.compiler.disable(model) if isinstance(model, torch.nn.Module) else model  # type: ignore[no-untyped-call]
+        if model is None:
+            return partial(torch.compile, mode=mode, **options)
+        # Libraries compile helpers of their own as they are imported, which says nothing of the script's model.
+        is_a_helper = isinstance(model, FunctionType) and not recorder.lines.file_name(model.__code__.co_filename)[1]
+        if not (options.get("disable") or is_a_helper):
+            has_graphs = mode in ("reduce-overhead", "max-autotune")
+            recorder.settings["compile"] = "reduce-overhead" if has_graphs else "default"
+        if isinstance(model, torch.nn.Module):  # it still gets its wrapper, since scripts reach for `_orig_mod`
+            return torch.compiler.disable(model)  # type: ignore[no-untyped-call]
+        return model
 
     # DataParallel, on one card
     patch(Scatter, "apply")(lambda _, _devices, _sizes, _dim, x: (x.to(CARD),))
