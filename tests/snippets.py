@@ -36,24 +36,14 @@ def users_variables(snippet):
         model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
         model(numpy.ones((2, 4)))
         return {"model": model}
-    if "Mismatch" in snippet:
-        from calc.sources.onnx.shapes.rules import neural
-
-        return vars(neural) | {"rule": lambda _: lambda function: function}
     if "@rule" in snippet:
         from calc.runtimes.pytorch.rules import elementwise
 
         return vars(elementwise) | {"rule": lambda _: lambda function: function}
-    if "setting(" in snippet:
-        return vars(calc.scenario.fields).copy()
     return {"model": calc.load("model.onnx")} | (
         module_with_its_loss() if re.search(r"\b(module|torch)\b", snippet) else {}
     )
 
 
 if __name__ == "__main__":
-    if "Qwen/" in sys.argv[1]:
-        from calc.graph import gallery, loading
-
-        loading.Repository.file = lambda _, name: {"config.json": gallery()["Qwen3 0.6B"]}.get(name)
     exec(sys.argv[1], {"calc": calc} | users_variables(sys.argv[1]))

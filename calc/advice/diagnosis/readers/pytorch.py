@@ -41,7 +41,7 @@ def read(log: Log) -> Iterator[Failure]:
 
 
 def _over_intels_limit(failure: Failure) -> Failure:
-    """Arc A-series cards refuse it however much is free (intel/compute-runtime, issue 627)."""
+    """Arc A-series cards refuse it however much is free (intel/compute-runtime #627)."""
     requested = failure.figures.get("requested", 0)
     if failure.cause != "driver" or requested < _INTELS_LARGEST:
         return failure
