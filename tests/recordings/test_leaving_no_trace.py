@@ -117,7 +117,11 @@ def test_a_script_that_fails_shows_its_last_lines_and_exits_2(folder, capsys):
 def test_an_interruption_leaves_no_process_and_no_file(folder, sign, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("scratch")
     words = ["run", "--", sys.executable, "-c", "import time; open('half.pt', 'w'); time.sleep(600)"]
-    process = subprocess.Popen([sys.executable, "-m", "calc.cli", *words], env=os.environ | {"TMPDIR": str(scratch)})
+    process = subprocess.Popen(
+        [sys.executable, "-m", "calc.cli", *words],
+        env=os.environ | {"TMPDIR": str(scratch)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background job ignores it
+    )
     while not [*scratch.rglob("half.pt")]:
         assert process.poll() is None
         time.sleep(0.05)
