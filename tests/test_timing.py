@@ -109,8 +109,8 @@ def test_models_in_one_process_take_turns():
     [
         ({"gpu": None}, "without a card"),
         ({"gpu": "cpu"}, "calibrate"),
-        ({"allocator": "onnxruntime"}, "only PyTorch"),
-        ({"allocator": "tensorflow"}, "only PyTorch"),
+        ({"allocator": "onnxruntime"}, "it takes PyTorch"),
+        ({"allocator": "tensorflow"}, "it takes PyTorch"),
     ],
 )
 def test_what_nothing_backs_has_no_time_and_says_why(settings, why):

@@ -294,9 +294,10 @@ def _in_time(slowdown: float) -> str:
 def _sentence(now: Estimate, ranked: Sequence[Remedy], least: _Outcome | None, has_hints: bool) -> str:
     best = ranked[0] if ranked else None
     if now.fits is False and not (best and best.fits):
-        size = format_bytes(
-            min((least or now).needed_bytes, now.needed_bytes, *(each.process_bytes for each in ranked))
-        )
+        needed = min((least or now).needed_bytes, now.needed_bytes, *(each.process_bytes for each in ranked))
+        if now.server and needed <= (now.capacity_bytes or 0):  # its own margin or a format is in the way
+            return "Nothing here makes it fit. It takes another card."
+        size = format_bytes(needed)
         if has_hints:
             return f"Nothing that can be simulated makes it fit: it still needs {size}. Change the program."
         return f"Nothing here makes it fit: with every change at once it still needs {size}. It takes a larger card."

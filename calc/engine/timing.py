@@ -151,7 +151,7 @@ def by_layer(trace: Trace, rates: Rates | None) -> Iterator[tuple[int | None, fl
 
 def _required(trace: Trace, card: Card | None, rates: Rates | None) -> Rates:
     if not (trace.kernels and trace.timed):
-        raise Untimed("No time is given, since only PyTorch's own kernels are timed.")
+        raise Untimed("No time is given: it takes PyTorch, or a llama.cpp server that starts on a known card.")
     if card is None:
         raise Untimed("No time is given without a card.")
     if rates is None:

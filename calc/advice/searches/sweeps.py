@@ -114,7 +114,8 @@ def _point(model: Model, scenario: Scenario, setting: str, value: Any, beside: B
 
 def _label(setting: str, value: Any) -> str:
     if value is None or isinstance(value, bool):
-        return {None: "default", False: "off", True: "on"}[value]
+        unset = "off" if "default" in SETTINGS[setting].choices else "default"
+        return {None: unset, False: "off", True: "on"}[value]
     if isinstance(value, int) and isinstance(SETTINGS[setting].kind, Memory):
         return format_bytes(value)
     return format_size(value) if isinstance(value, int | tuple) else str(value)
