@@ -253,7 +253,9 @@ def test_explain_keeps_a_value_that_its_own_click_committed():
 
 def test_an_error_is_checked_against_every_model_in_the_process():
     bert = {"beside": "bert_base", "bert_base.mode": "train", "bert_base.batch": 32, "bert_base.sequence": 512}
-    alone, together = (Page(**TINY, **more, view="diagnose").set("pasted", messages.EARLY) for more in ({}, bert))
+    alone, together = (
+        Page(**TINY, **more, mode="infer", view="diagnose").set("pasted", messages.EARLY) for more in ({}, bert)
+    )
     assert "can't account" in alone.text
     assert "can account" in together.text
 

@@ -95,7 +95,7 @@ def _section(name: str, table: Table, training: bool, rows: int) -> None:
         with st.container(horizontal=True, vertical_alignment="center", key=f"above-{name}"):
             parameters = sum(row["parameters"] for row in table.rows) if "parameters" in table.columns else 0
             extent = counted(len(table.rows), "row") + f", {parameters:,} parameters" * bool(parameters)
-            st.subheader(f"{name.capitalize()} &nbsp;:gray[:small[{extent}]]", anchor=False, width="content")
+            st.subheader(f"{name.capitalize()} &nbsp;:gray[:small[{extent}]]", anchor=False)
             with st.container(horizontal=True, width="content"):
                 downloads.button("CSV", table.to_csv, f"{name}.csv", type="tertiary")
                 downloads.button("JSON", lambda: json.dumps(table.to_json(), indent=1), f"{name}.json", type="tertiary")
