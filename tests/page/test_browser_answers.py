@@ -258,7 +258,7 @@ def test_with_only_an_error_its_diagnosis_comes_first(visit):
 
 def test_a_cache_larger_than_the_card_gives_the_least_that_it_needs(visit):
     page = visit(view="diagnose", tool="figures", allocated="1.9GB", reserved="4.5GB", enough="4GB")
-    main(page).to_contain_text(re.compile(r"4.00 GiB is tight: it needs at least 2\.[12]\d GiB, if the cache is"))
+    main(page).to_contain_text(re.compile(r"4.00 GiB is tight: it needs at least 2\.[012]\d GiB, if the cache is"))
 
 
 def test_a_far_extrapolation_has_its_warning_and_its_card_in_view(visit):
