@@ -172,11 +172,12 @@ def of_comparison(comparison: CardComparison) -> Iterator[Block]:
             row.verdict or row.problem or "",
             "" if row.largest_batch is None else f"{row.largest_batch:,}",
             format_seconds(row.step_seconds) if row.step_seconds else "",
+            format_amount(row.tokens_per_second) if row.tokens_per_second else "",
             str(row.card.calibrated or "") if row.card else "",
         )
         for row in comparison.rows
     ]
-    headers = "Card", ">Usable", ">At least", ">Needs", "Verdict", ">Largest batch", ">Step", "Calibrated"
+    headers = "Card", ">Usable", ">At least", ">Needs", "Verdict", ">Largest batch", ">Step", ">Tokens/s", "Calibrated"
     yield _without_empty_columns(headers, rows)
     if any((row.largest_batch or 0) * TOLERANCE > 1 for row in comparison.rows):
         yield Paragraph(
