@@ -38,9 +38,12 @@ def estimate(
     request, result = _estimated(names, settings)
     check_gate(request.scenario, strict)
     fields, extra = _estimate_document(result), list[Block]()
-    if isinstance(request.model, RecordedModel) and form != "markdown" and samples is None and price is None:
-        return of_a_recording(request, None, form, strict, result)
-    if samples is not None:
+    if isinstance(request.model, RecordedModel):
+        if samples is None and price is None and form != "markdown":
+            return of_a_recording(request, None, form, strict, result)
+        if (samples is not None or price is not None) and result.scenario.batch is None:
+            raise Error("An epoch takes the batch, which this recording doesn't tell. Record it with {batch}.")
+    elif samples is not None:
         data = advice.dataset_memory(request.model, request.scenario, samples)
         fields["dataset"] = document(data)
         extra = [Paragraph(data.sentence), Bullets(data.notes if form != "text" else ())]

@@ -16,9 +16,13 @@ from calc.core.units import MIB
 VERSION_1 = Path(__file__).with_name("recording-v1.vramplan")  # of idioms.py's encoder, with {batch}
 BARE = Scenario(gpu="t4", calibration="none")
 FRAMES = [
-    {"filename": "/home/ada/env/lib/python3.11/site-packages/torch/nn/modules/linear.py", "line": 9, "name": "forward"},
-    {"filename": "/home/ada/env/lib/python3.11/site-packages/timm/models/vit.py", "line": 70, "name": "forward"},
-    {"filename": "/home/ada/secret/train.py", "line": 12, "name": "<module>"},
+    {
+        "filename": "/home/user/env/lib/python3.11/site-packages/torch/nn/modules/linear.py",
+        "line": 9,
+        "name": "forward",
+    },
+    {"filename": "/home/user/env/lib/python3.11/site-packages/timm/models/vit.py", "line": 70, "name": "forward"},
+    {"filename": "/home/user/secret/train.py", "line": 12, "name": "<module>"},
 ]
 
 
@@ -102,3 +106,15 @@ def test_a_snapshot_cant_run_code(tmp_path, capsys):
     (tmp_path / "bad.pickle").write_bytes(pickle.dumps({"segments": Touching()}))
     assert main(["estimate", str(tmp_path / "bad.pickle")]) == 2
     assert "more than plain data" in capsys.readouterr().err and not (tmp_path / "ran").exists()
+
+
+def test_a_recording_has_an_epoch_only_with_its_batch_and_never_a_data_set(tmp_path, capsys):
+    assert main(["estimate", str(VERSION_1), "--gpu", "t4", "--samples", "1000", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out).keys() & {"epoch", "dataset"} == {"epoch"}
+    with pytest.raises(Error, match="inputs"):
+        advice.dataset_memory(calc.load(VERSION_1), Scenario(), 1000)
+    (tmp_path / "snapshot.pickle").write_bytes(
+        pickle.dumps({"segments": [], "device_traces": [[entry("alloc", 0, 8)]]})
+    )
+    assert main(["estimate", str(tmp_path / "snapshot.pickle"), "--gpu", "t4", "--price", "1"]) == 2
+    assert "{batch}" in capsys.readouterr().err

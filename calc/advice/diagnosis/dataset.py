@@ -46,6 +46,8 @@ def dataset_memory(model: Model, scenario: Scenario, samples: int | str) -> Data
     graph = at_sizes(model, scenario)
     batch = graph.sizes.batch or 1
     inputs = [graph.tensors[name] for name in graph.inputs if name not in graph.cache_inputs]
+    if not inputs:
+        raise Error(f"{model.name} has no inputs that tell what one sample is. Give the model itself, not a recording.")
     sample_bytes = sum(tensor.bytes for tensor in inputs) // batch
     floats = sum(prod(tensor.shape) for tensor in inputs if tensor.dtype.floating) // batch
     notes = []
