@@ -274,11 +274,11 @@ def test_a_language_models_targets_are_token_ids(visit):
 
 
 def test_calibration_opens_on_the_jobs_allocator_and_plans_on_that_card(visit):
-    page = visit(**TINY, view="calibration")
+    page = visit(**TINY, view="calibration", occupied="3GB")
     expect(page.get_by_role("combobox", name="Calibration")).to_have_value(re.compile("2. Invented X1 · pytorch"))
     main(page).to_contain_text("calibrate import cards.json")
     page.get_by_role("button", name="Plan on this card").click()
-    verdict(page).to_contain_text("the Invented X1 has")
+    verdict(page).to_contain_text(re.compile("the Invented X1 has .* to use"))  # not "free": nothing is occupied
     main(page).to_contain_text("calibrated on 2026-03-14")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect
@@ -93,6 +94,13 @@ def test_cards_by_size_by_speed_and_side_by_side(visit):
     grid = page.get_by_test_id("stDataFrame")
     grid.click(position={"x": grid.bounding_box()["width"] - 70, "y": 18})  # the last heading
     browser.until(page, lambda: column(page, "Card")[0].startswith(rows.fastest_first().rows[0].card.name))
+
+
+def test_two_contexts_of_a_server_differ_in_their_caches(visit):
+    served = {"model": "llama3_2_1b", "mode": "infer", "loop": "vllm", "gpu": "l4"}
+    page = visit(**served, context=32768, view="compare", pinned=urlencode(served | {"context": 131072}))
+    main(page).to_contain_text("It now needs 3.00 GiB less")
+    expect(page.get_by_role("row", name="KV cache")).to_contain_text(re.compile(r"4\.00 GiB\s*1\.00 GiB"))
 
 
 def test_remedies_lead_and_each_undo_takes_one_back(visit):
