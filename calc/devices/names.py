@@ -18,7 +18,7 @@ _VARIANTS = {"ti", "super", "ada", "pro", "laptop", "nvl", "workstation", "max"}
 _PACKAGES = {"pcie", "sxm", "ac"}  # they tell H100s apart, and make no difference to the memory of other cards
 _HOST_MEMORY = re.compile(r"(?<=gh200)\W*(120|480) ?gb")  # the driver names a GH200 after its processor's memory
 _SIZE_TOLERANCE = 0.08  # a "16 GB" T4 shows 15 GiB, since error correction takes the rest
-# The card of each instance family at AWS (SageMaker's start with ml.), Google Cloud and Azure, from their price lists.
+# The card of each instance family at AWS (SageMaker's start with ml.), Google Cloud and Azure.
 _AWS, _AZURE = r"(?:ml\.)?(?:{})(?:\.\w+)?", r"(?:standard_)?(?:{})"
 _INSTANCES = {
     _AWS.format("p2"): "k80",
