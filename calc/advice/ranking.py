@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from calc.advice.estimator import Beside, Estimator, Progress, estimate_beside, no_progress, with_sizes
 from calc.core.errors import Error
+from calc.core.text import in_a_row
 from calc.core.units import format_amount, format_bytes
 from calc.engine.evaluation import Probe
 from calc.engine.result import Estimate, Verdict
@@ -270,7 +271,7 @@ class _Trials:
         guessed = any(note.guess for timing in (self._now.timing, outcome.timing) if timing for note in timing.notes)
         in_time = [f"{_in_time(slowdown)}{' (a guess)' * guessed}."] if slowdown else []
         return Remedy(
-            title=" and ".join(filter(None, (", ".join(titles[:-1]), titles[-1]))),
+            title=in_a_row(titles),
             cost=" ".join([*in_time, *(costs or ["The results stay the same."])]),
             code=combined_code([*(step.change.code for step in steps), *self._rewritten(job)], job),
             scenario=job,

@@ -37,7 +37,7 @@ def estimate(
 ) -> int:
     request, result = _estimated(names, settings)
     check_gate(request.scenario, strict)
-    fields, extra = _estimate_document(result), list[Block]()
+    fields, extra = dict[str, object](), list[Block]()
     if isinstance(request.model, RecordedModel):
         if samples is None and price is None and form != "markdown":
             return of_a_recording(request, None, form, strict, result)
@@ -55,7 +55,7 @@ def estimate(
     if form == "markdown":
         write(f"{advice.report(names, result, beside=request.beside)}\n{markdown(extra)}".rstrip().encode() + b"\n")
     elif form == "json":
-        write_json(fields)
+        write_json(_estimate_document(result) | fields)
     else:
         opening = chain([brief.verdict(result)], _next_steps(request, result))
         if form == "verbose":

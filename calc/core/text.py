@@ -24,6 +24,6 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def in_a_row(items: Sequence[str]) -> str:
+def in_a_row(items: Sequence[str], conjunction: str = "and") -> str:
     """`a, b and c`."""
-    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))
+    return f" {conjunction} ".join(filter(None, (", ".join(items[:-1]), items[-1])))

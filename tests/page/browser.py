@@ -167,5 +167,9 @@ def column(page, heading):
     return grid.locator(f"tbody td:nth-child({place})").all_text_contents()
 
 
+def main(page):
+    return expect(page.get_by_test_id("stMain"))
+
+
 def verdict(page):
     return expect(page.locator(".st-key-verdict"))

@@ -16,7 +16,7 @@ from tests.advice import messages
 from tests.devices.profiles import VERSION_1
 from tests.graph.graphs import proto
 from tests.page import browser
-from tests.page.browser import column, download, enter, settle, upload, verdict
+from tests.page.browser import column, download, enter, main, settle, upload, verdict
 from tests.page.driving import TINY, expected, reference
 
 pytestmark = pytest.mark.browser
@@ -42,20 +42,8 @@ def site(chromium, tmp_path_factory):
         yield address, chromium.new_context(viewport=LAPTOP)
 
 
-@pytest.fixture
-def visit(site):
-    address, context = site
-    page = context.new_page()
-    yield lambda **settings: browser.visit(page, address, **settings) or page
-    page.close()
-
-
 def link(page):
     return dict(parse_qsl(urlsplit(page.url).query))
-
-
-def main(page):
-    return expect(page.get_by_test_id("stMain"))
 
 
 def in_view(locator):

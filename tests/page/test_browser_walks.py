@@ -11,7 +11,7 @@ import calc
 from calc import advice, graph
 from tests.advice import messages
 from tests.page import browser
-from tests.page.browser import column, download, next_run, upload, verdict
+from tests.page.browser import column, download, main, next_run, upload, verdict
 from tests.page.driving import RECORDING, TINY, expected, reference
 
 pytestmark = pytest.mark.browser
@@ -22,14 +22,6 @@ def site(tmp_path_factory):
     browser.require_chromium()
     with browser.server(tmp_path_factory.mktemp("server")) as address, browser.chromium() as chromium:
         yield address, chromium.new_context(viewport={"width": 1366, "height": 768})
-
-
-@pytest.fixture
-def visit(site):
-    address, context = site
-    page = context.new_page()
-    yield lambda **settings: browser.visit(page, address, **settings) or page
-    page.close()
 
 
 def click(page, role, name):
@@ -46,10 +38,6 @@ def type_into(page, label, text):
     with next_run(page):
         page.get_by_role("combobox", name=label).click()
         page.keyboard.type(f"{text}\n")
-
-
-def main(page):
-    return expect(page.get_by_test_id("stMain"))
 
 
 def complaint(page):

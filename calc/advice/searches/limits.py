@@ -133,7 +133,7 @@ def fitting(result: Estimate) -> Trial:
 
 def with_margin(result: Estimate) -> Trial:
     if result.server:  # it leaves a margin of its own
-        return Trial(result.verdict == Verdict.FITS, _load(result.server), _load(result.server))
+        return _safely(result)
     load = max(result.high_bytes, result.process_bytes / (1 - MARGIN)) / max(1, capacity_of(result))
     return Trial(bool(result.fits) and load <= 1, load, load)
 

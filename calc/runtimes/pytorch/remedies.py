@@ -141,7 +141,7 @@ def _to_speed(now: Estimate, script: _Script) -> Iterator[Change]:
         "Shard the optimizer's state (ZeRO 1)",
         Harm.SPEED,
         "ZeRO gives the same results, with more traffic between the GPUs.",
-        Snippet(snippets.new_optimizer, Section.OPTIMIZER),
+        OPTIMIZER,
         when(job.strategy == "ddp" and not job.loop, strategy="zero1"),
     )
     yield Change(

@@ -15,7 +15,7 @@ from calc.runtimes.pytorch.tensor import Edge, Gradients, Tensor, elementwise_ke
 Edges = Sequence[Edge | None]
 
 _BACKWARD_PASSES = 2.4  # a batch norm's backward kernel against its forward one, on an H200
-_WITHOUT_CUDNN = 1.35
+_WITHOUT_CUDNN = 1.35  # PyTorch's own batch norm kernels against cuDNN's
 # In inference, by whether the channels are last: the inverse deviations, and then the tensor.
 _NORMALISING = [Work(KernelKind.STRIDED, overhead=overhead, launches=2) for overhead in (0.85, 0.6)]
 _CACHED_ROW = 4096  # a softmax reads a longer row twice
