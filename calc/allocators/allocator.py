@@ -7,7 +7,9 @@ from typing import Any, Generic, TypeVar
 
 from calc.traces.requests import Requests
 
-Handle = TypeVar("Handle", bound=tuple[Any, ...])  # it starts with the bytes handed out, with whatever rounding adds
+Handle = TypeVar(
+    "Handle", bound=tuple[Any, ...]
+)  # it starts with the first address handed out, and the one after the last
 
 
 class Ledger:
@@ -67,10 +69,10 @@ class Allocator(ABC, Generic[Handle]):
                     if row not in ledger.optional:
                         return False
                     self.give_up(row, ledger)
-                changes.append(block[0] if block else 0)
+                changes.append(block[1] - block[0] if block else 0)
             elif block := live[~event]:
                 self.free(block)
-                changes.append(-block[0])
+                changes.append(block[0] - block[1])
             else:
                 changes.append(0)
             if self.reserved != reserved:

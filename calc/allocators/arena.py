@@ -1,7 +1,6 @@
 """The best-fit-with-coalescing arena that ONNX Runtime took from TensorFlow. They differ in how it grows."""
 
 from abc import abstractmethod
-from bisect import bisect_left
 
 from calc.allocators.best_fit import BestFit, Block, Pool
 from calc.core.units import MIB
@@ -13,18 +12,17 @@ MOST_DEAD_BYTES = 128 * MIB  # in one block
 class Arena(BestFit):
     def __init__(self, capacity: int | None) -> None:
         super().__init__(capacity)
-        self.pool: Pool = []
+        self.pool = Pool()
 
     def allocate(self, size: int, stream: int) -> Block | None:
         size += -size % GRANULE
-        index = bisect_left(self.pool, (size,))
-        if index == len(self.pool):
-            region = self.region_for(size)
-            if region is None:
-                return None
-            self.add_segment(region, self.pool)
-            index = len(self.pool) - 1
-        return self.take(self.pool, index, size, min(size, MOST_DEAD_BYTES))
+        if best := self.pool.best(size):
+            start = best[1]
+        elif (region := self.region_for(size)) is not None:
+            start = self.add_segment(region, self.pool)
+        else:
+            return None
+        return self.pool.take(start, size, min(size, MOST_DEAD_BYTES))
 
     @abstractmethod
     def region_for(self, size: int) -> int | None:

@@ -3,12 +3,12 @@
 from calc.allocators.allocator import Allocator
 
 
-class HostAllocator(Allocator[tuple[int]]):
-    def allocate(self, size: int, stream: int) -> tuple[int] | None:
+class HostAllocator(Allocator[tuple[int, int]]):
+    def allocate(self, size: int, stream: int) -> tuple[int, int] | None:
         if self.reserved + size > self.capacity:
             return None
         self.reserved += size
-        return (size,)
+        return 0, size
 
-    def free(self, block: tuple[int]) -> None:
-        self.reserved -= block[0]
+    def free(self, block: tuple[int, int]) -> None:
+        self.reserved -= block[1]

@@ -1,7 +1,5 @@
 """ONNX Runtime's arena (onnxruntime/core/framework/bfc_arena.cc). It never releases a region to make room."""
 
-from bisect import bisect_left
-
 from numpy import float32
 
 from calc.allocators.allocator import round_up
@@ -22,16 +20,16 @@ class StreamArena(Arena):
 
     def __init__(self, capacity: int | None) -> None:
         super().__init__(capacity)
-        self.tagged: Pool = []
+        self.tagged = Pool()
         self.held_by_run = 0
 
     def allocate(self, size: int, stream: int) -> Block | None:
         if not stream:
             return super().allocate(size, stream)
         size += -size % GRANULE
-        index, untagged = bisect_left(self.tagged, (size,)), bisect_left(self.pool, (size,))
-        if index < len(self.tagged) and (untagged == len(self.pool) or self.tagged[index] < self.pool[untagged]):
-            block: Block | None = self.take(self.tagged, index, size, min(size, MOST_DEAD_BYTES))
+        tagged, untagged = self.tagged.best(size), self.pool.best(size)
+        if tagged and (not untagged or tagged < untagged):
+            block: Block | None = self.tagged.take(tagged[1], size, min(size, MOST_DEAD_BYTES))
         else:
             block = super().allocate(size, stream)
         if block is None:
@@ -43,10 +41,9 @@ class StreamArena(Arena):
         super().free(block)
         if block[2] is self.tagged:
             self.held_by_run -= 1
-            while self.tagged and not self.held_by_run:
-                size, address, _ = self.tagged[-1]
-                self.remove_free(self.tagged[-1])
-                self.add_free((size, address, self.pool))
+            if not self.held_by_run:
+                for _, start in [*self.tagged.fitting(0)]:
+                    self.pool.add(start, self.tagged.remove(start))
 
 
 class ExactArena(StreamArena):

@@ -27,75 +27,99 @@ def segment_size(size: int) -> int:
 class CachingAllocator(BestFit):
     """Each stream has a pool for small blocks and one for large. Nothing returns to the device until it is full."""
 
+    least_large_remainder = LARGEST_SMALL + 1  # that is split off a block
+
     def __init__(self, capacity: int | None) -> None:
         super().__init__(capacity)
         self.alike = 0, inf
-        self.small: defaultdict[int, Pool] = defaultdict(list)
-        self.large: defaultdict[int, Pool] = defaultdict(list)
-        self._requests: list[tuple[int, Pool, int, tuple[int]]] = []  # by buffer
+        self.pools: defaultdict[tuple[int, bool], Pool] = defaultdict(Pool)  # by stream, and whether it is for small
+        self.gaps: dict[int, int] = {}  # where an expandable segment could map more, as start: size
+        self._requests: list[tuple[int, Pool, int]] = []  # by buffer
 
     def allocate(self, size: int, stream: int) -> Block | None:
-        size, pool, least_remainder, key = self._request(size, stream)
-        index = bisect_left(pool, key)
-        if index == len(pool):
-            if not self.grow(segment_size(size), pool):
-                return None
-            index = len(pool) - 1
-        return self.take(pool, index, size, least_remainder)
+        size, pool, least_remainder = self._request(size, stream)
+        start = self.choose(size, pool)
+        if start is None and (start := self.grow(size, pool)) is None:
+            self.release()
+            start = self.grow(size, pool)
+        return None if start is None else pool.take(start, size, least_remainder)
 
-    def _request(self, size: int, stream: int) -> tuple[int, Pool, int, tuple[int]]:
-        """The rounded size, its pool, the least remainder that is split off, and what to look for in the pool."""
+    def _request(self, size: int, stream: int) -> tuple[int, Pool, int]:
+        """The rounded size, its pool, and the least remainder that is split off."""
         size += -size % GRANULE
-        if size <= LARGEST_SMALL:
-            return size, self.small[stream], GRANULE, (size,)
-        return size, self.large[stream], LARGEST_SMALL + 1, (size,)
+        small = size <= LARGEST_SMALL
+        return size, self.pools[stream, small], GRANULE if small else self.least_large_remainder
+
+    def choose(self, size: int, pool: Pool) -> int | None:
+        """The start of the free block to use."""
+        return best[1] if (best := pool.best(size)) else None
+
+    def grow(self, size: int, pool: Pool) -> int | None:
+        """The start of a free block for this request; None where the device has no room."""
+        return self.add_segment(whole, pool) if self.has_room(whole := segment_size(size)) else None
+
+    def has_room(self, size: int) -> bool:
+        """The only place that reads the capacity."""
+        (least, most), wanted = self.alike, self.reserved + size
+        self.alike = (max(least, wanted), most) if wanted <= self.capacity else (least, min(most, wanted - 1))
+        return wanted <= self.capacity
 
     def run(self, events: Sequence[int], ledger: Ledger) -> bool:
-        """`allocate` and `free` written out in one loop, since most of a search is spent here."""
+        """`Pool`'s methods written out in one loop, since most of a search is spent here. It is three times as quick."""
         if not self._requests:
             self._requests = [*map(cache(self._request), ledger.sizes, ledger.streams)] * ledger.copies
-        requests, live, changes = self._requests, ledger.live, ledger.changes
-        free_from, free_until = self.free_from, self.free_until
+        requests, gaps, live, changes = self._requests, self.gaps, ledger.live, ledger.changes
         for event in events:
             if event >= 0:
-                size, pool, least_remainder, key = requests[event]
-                if pool and pool[-1][0] >= size:
-                    index = bisect_left(pool, key)
-                elif self._has_room(whole := segment_size(size)):
-                    self.add_segment(whole, pool)
-                    index, ledger.levels[len(changes)] = len(pool) - 1, self.reserved
-                elif super().run((event,), ledger):
-                    continue
-                else:
+                size, pool, least_remainder = requests[event]
+                sizes, edges = pool.sizes, pool.edges
+                found, alike = size, pool.starts[size]
+                if not alike and sizes and sizes[-1] > size:
+                    found = sizes[bisect_left(sizes, size)]
+                    alike = pool.starts[found]
+                if not alike or (gaps and alike[0] + found in gaps):
+                    if super().run((event,), ledger):
+                        continue
                     return False
-                block = pool.pop(index)
-                found, start, _ = block
-                del free_from[start]
+                start = alike.pop(0)
+                end = edges.pop(start)
+                if not alike:
+                    del sizes[bisect_left(sizes, found)]
                 if found - size < least_remainder:
-                    del free_until[start + found]
-                    live[event] = block
+                    del edges[end]
+                    live[event] = start, end, pool
                     changes.append(found)
-                else:
-                    free_from[start + size] = free_until[start + found] = block = found - size, start + size, pool
-                    insort(pool, block, 0, index)
-                    live[event] = size, start, pool
-                    changes.append(size)
+                    continue
+                middle = start + size
+                live[event], start = (start, middle, pool), middle
+                changes.append(size)
             elif block := live[~event]:
-                size, start, pool = block
-                changes.append(-size)
-                end = start + size
-                if start in free_until:
-                    block = free_until.pop(start)
-                    del pool[bisect_left(pool, block)]
-                    start = block[1]
-                if end in free_from:
-                    block = free_from.pop(end)
-                    del pool[bisect_left(pool, block)]
-                    end += block[0]
-                free_from[start] = free_until[end] = block = end - start, start, pool
-                insort(pool, block)
+                start, end, pool = block
+                sizes, edges = pool.sizes, pool.edges
+                changes.append(start - end)
+                if start in edges:
+                    found = start - edges[start]
+                    alike, start = pool.starts[found], edges.pop(start)
+                    del alike[bisect_left(alike, start)]
+                    if not alike:
+                        del sizes[bisect_left(sizes, found)]
+                if end in edges:
+                    found = edges[end] - end
+                    alike = pool.starts[found]
+                    del alike[bisect_left(alike, end)]
+                    if not alike:
+                        del sizes[bisect_left(sizes, found)]
+                    end = edges.pop(end)
             else:
                 changes.append(0)
+                continue
+            # What is left of the block, or what was freed with its neighbours, joins the pool.
+            edges[start], edges[end] = end, start
+            if alike := pool.starts[end - start]:
+                insort(alike, start)
+            else:
+                alike.append(start)
+                insort(sizes, end - start)
         return True
 
     def give_up(self, row: int, ledger: Ledger) -> None:
@@ -104,17 +128,3 @@ class CachingAllocator(BestFit):
         never, rows = self._request(2 * int(self.capacity) + 1, 0), len(ledger.sizes)
         for each in ledger.given_up:
             self._requests[each::rows] = [never] * ledger.copies
-
-    def grow(self, size: int, pool: Pool) -> bool:
-        if not self._has_room(size):
-            self.release()
-            if not self._has_room(size):
-                return False
-        self.add_segment(size, pool)
-        return True
-
-    def _has_room(self, size: int) -> bool:
-        """The only place that reads the capacity."""
-        (least, most), wanted = self.alike, self.reserved + size
-        self.alike = (max(least, wanted), most) if wanted <= self.capacity else (least, min(most, wanted - 1))
-        return wanted <= self.capacity

@@ -65,7 +65,7 @@ def test_onnxruntime(allocator, strategy):
         for buffer, allocates, _ in events[: len(reserved)]:
             if allocates and (block := arena.allocate(buffer.size, 0)):
                 live[buffer] = block
-                placed.append(block[1])
+                placed.append(block[0])
             elif buffer in live:
                 arena.free(live.pop(buffer))
         real_regions = [addresses[placed.index(region)] for region in arena.segments]

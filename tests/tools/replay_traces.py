@@ -18,7 +18,7 @@ from bisect import bisect_right
 from itertools import pairwise
 from pathlib import Path
 
-from calc.allocators.pytorch import CachingAllocator
+from calc.allocators.pytorch import CachingAllocator, segment_size
 from calc.allocators.pytorch_expandable import ExpandableAllocator
 
 
@@ -38,27 +38,25 @@ class Ordinary(CachingAllocator):
         super().__init__(None)
         self.live, self.announced = {}, []
         for start, size, stream, small, blocks in initial_segments:
-            pool = (self.small if small else self.large)[stream]
+            pool = self.pools[stream, bool(small)]
             self.place(start, size, pool)
-            self.remove_free((size, 2 * start, pool))
+            pool.remove(2 * start)
             edges = sorted({start, start + size, *(edge for at, length, _ in blocks for edge in (at, at + length))})
             used = {at for at, _, _ in blocks}
             for at, end in pairwise(edges):
-                block = (end - at, start + at, pool)
+                block = (start + at, start + end, pool)
                 if at in used:
                     self.live[at] = block
-                    self.reserved += end - at
                 else:
-                    self.add_free(block)
+                    self.free(block)
 
     def place(self, start, size, pool):
         self.next_address = 2 * start  # keeps the order, and leaves a gap between neighbours
-        self.add_segment(size, pool)
+        return self.add_segment(size, pool)
 
     def grow(self, size, pool):
-        expect("new segments", [size], [length for _, length in self.announced])
-        self.place(*self.announced.pop(), pool)
-        return True
+        expect("new segments", [segment_size(size)], [length for _, length in self.announced])
+        return self.place(*self.announced.pop(), pool)
 
     def follow(self, action, size, address, stream):
         if action == "segment_alloc":
@@ -67,14 +65,13 @@ class Ordinary(CachingAllocator):
             block = self.live[address] = self.allocate(size, stream)
             expect("new segments", [], self.announced)
             starts = sorted(self.segments)
-            expect("address", block[1] - starts[bisect_right(starts, block[1]) - 1] // 2, address)
+            expect("address", block[0] - starts[bisect_right(starts, block[0]) - 1] // 2, address)
         elif action == "free_completed":
             self.free(self.live.pop(address))
         elif action == "segment_free":
-            block = self.free_from.get(2 * address, (0,))
-            expect("free bytes in a released segment", block[0], size)
-            self.remove_free(block)
-            del self.segments[2 * address]
+            start, _, pool = self.segments.pop(2 * address)
+            expect("free bytes in a released segment", pool.edges.get(start, start) - start, size)
+            self.reserved -= pool.remove(start) - start
 
 
 class Expandable(ExpandableAllocator):
@@ -90,7 +87,7 @@ class Expandable(ExpandableAllocator):
             self.mapped -= size
             self.release()
         elif action == "alloc":
-            _, modelled, pool = self.live[address] = self.allocate(size, stream)
+            modelled, _, pool = self.live[address] = self.allocate(size, stream)
             expect("address", modelled + self.shifts.setdefault(id(pool), address - modelled), address)
             expect("mapped bytes", self.reserved, self.mapped)
         elif action == "free_completed":
