@@ -11,6 +11,7 @@ from calc.engine.result import Estimate
 from calc.network.model import Model
 from calc.scenario import Scenario
 
+_FEW_REMEDIES = 5
 _STEPS = 300  # of progress: a hundred each for the limits, the remedies and the cards
 
 
@@ -28,12 +29,12 @@ def plan(
     beside: Beside = (),
     progress: Progress = no_progress,
     batches: bool = False,
-    every_card: bool = True,
+    brief: bool = False,
 ) -> Plan:
     """The estimate, the limit of each size, the remedies, and the job on other cards.
 
-    `batches` adds the largest batch on every card, which takes longer than all the rest. Without `every_card`, the
-    cards are only tried until one fits.
+    `batches` adds the largest batch on every card, which takes longer than all the rest. A `brief` plan has only
+    the best few remedies, and tries the cards only until one fits.
     """
 
     def third(which: int) -> Progress:
@@ -48,8 +49,6 @@ def plan(
     return Plan(
         result,
         tuple(limits),
-        remedies(model, scenario, beside, third(1)),
-        compare_cards(model, scenario, beside, batches, third(2))
-        if every_card
-        else smallest_cards(model, scenario, beside),
+        remedies(model, scenario, beside, third(1), _FEW_REMEDIES if brief else None),
+        smallest_cards(model, scenario, beside) if brief else compare_cards(model, scenario, beside, batches, third(2)),
     )

@@ -52,6 +52,7 @@ class Remedies:
 class _Step(NamedTuple):
     change: Change
     settings: Settings  # the option that is taken
+    place: int  # among the changes, mildest first
 
 
 class _Outcome(NamedTuple):
@@ -78,46 +79,34 @@ class _Outcome(NamedTuple):
         return self.needed_bytes <= (1 + _WORTH_SAYING) * other.needed_bytes and (self.fits or not other.fits)
 
 
-def remedies(model: Model, scenario: Scenario, beside: Beside = (), progress: Progress = no_progress) -> Remedies:
-    """Every saving is the difference between two estimates. For a job that fits, each change's gentlest form."""
+def remedies(
+    model: Model, scenario: Scenario, beside: Beside = (), progress: Progress = no_progress, most: int | None = None
+) -> Remedies:
+    """Every saving is the difference between two estimates. For a job that fits, each change's gentlest form.
+
+    With `most`, only so many of the best are ranked, and a change that could not be among them is not tried.
+    """
     now = with_sizes(model, estimate_beside(model, scenario, beside))
     runtime = runtime_for(model, scenario)
     changes = [each for each in runtime.changes(model, now) if each.options]
-    steps = [_Step(change, change.options[0]) for change in changes]
+    steps = [_Step(change, change.options[0], place) for place, change in enumerate(changes)]
     found: list[list[_Step]] = []
     trials = _Trials(model, scenario, beside, now, lambda: progress(min(len(found), len(steps)), len(steps) + 1))
+
+    def is_outranked(step: _Step) -> bool:
+        at_best = trials.rank_as([step], Verdict.FITS, slowdown=0)
+        return most is not None and sum(trials.helps(each) and trials.rank(each) < at_best for each in found) >= most
+
     for step in steps:
-        found.append(trials.gentlest([step], step) if trials.short else [step])
+        if not is_outranked(step):
+            found.append(trials.gentlest([step], step) if trials.short else [step])
     combined, least = trials.combination_either_way(steps) if trials.short else ([], None)
     found += [combined, *trials.variants(combined, steps)] if len(combined) > 1 else []
     if model.from_config and any(step.change.harm == Harm.HARDWARE for step in combined):  # most have one card
         alone, _ = trials.combination_either_way([step for step in steps if step.change.harm != Harm.HARDWARE])
         found += [alone] if len(alone) > 1 else []
 
-    places = {change.title: place for place, change in enumerate(changes)}
-
-    def rank(chosen: list[_Step]) -> tuple[float, ...]:
-        outcome = trials.outcome(chosen)
-        assert outcome
-        if outcome.fits is False:
-            return 1, outcome.needed_bytes
-        place = max(places[step.change.title] for step in chosen)
-        harm = steps[place].change.harm
-        # Changes to the results or to the job are not equally mild: int4 may be faster than int8, but loses more.
-        slowdown = trials.slowdown(chosen) if harm in (Harm.SPEED, Harm.HARDWARE) else None
-        speed = round(slowdown / _SAME_TIME) if slowdown else inf
-        more_cards = model.from_config and any(step.change.harm == Harm.HARDWARE for step in chosen)
-        return (
-            0,
-            _VERDICTS.index(outcome.verdict),
-            more_cards,
-            harm,
-            speed,
-            place,
-            sum(1 if step.change.harm else -1 for step in chosen),
-        )
-
-    ranked = tuple(trials.remedy(chosen) for chosen in sorted(filter(trials.helps, found), key=rank))
+    ranked = tuple(map(trials.remedy, sorted(filter(trials.helps, found), key=trials.rank)[:most]))
     progress(len(steps) + 1, len(steps) + 1)
     hints = tuple(runtime.hints(model, now))
     return Remedies(ranked, _sentence(now, ranked, least, bool(hints)), trials.program(), hints)
@@ -163,12 +152,34 @@ class _Trials:
         return outcome is not None and _VERDICTS.index(outcome.verdict) <= _VERDICTS.index(verdict)
 
     def helps(self, steps: Sequence[_Step]) -> bool:
-        outcome, now = self.outcome(steps), self._now
+        least, now = self._ask(self._least_of, steps), self._now
+        enough = (1 - _WORTH_SAYING) * now.needed_bytes
+        if least is None or (least.least_bytes > enough and not now.server and (least.overflows or not self.short)):
+            return False  # its tensors alone settle it, which takes no replay
+        outcome = self.outcome(steps)
         if outcome is None or (outcome.needed_bytes > now.needed_bytes and not now.server):  # a refusal may be lifted
             return False
         if outcome.trouble != (before := _Outcome.of(self._asked, now).trouble):
             return outcome.trouble < before  # perhaps by narrowing the range
-        return outcome.needed_bytes <= (1 - _WORTH_SAYING) * now.needed_bytes
+        return outcome.needed_bytes <= enough
+
+    def rank(self, steps: Sequence[_Step]) -> tuple[float, ...]:
+        """The less the better."""
+        outcome = self.outcome(steps)
+        assert outcome
+        if outcome.fits is False:
+            return 1, outcome.needed_bytes
+        return self.rank_as(steps, outcome.verdict, self.slowdown(steps))
+
+    def rank_as(self, steps: Sequence[_Step], verdict: Verdict | None, slowdown: float | None) -> tuple[float, ...]:
+        """Of changes that fit."""
+        harshest = max(steps, key=lambda step: step.place)
+        harm = harshest.change.harm
+        # Changes to the results or to the job are not equally mild: int4 may be faster than int8, but loses more.
+        speed = round(slowdown / _SAME_TIME) if slowdown is not None and harm in (Harm.SPEED, Harm.HARDWARE) else inf
+        more_cards = self._model.from_config and any(step.change.harm == Harm.HARDWARE for step in steps)
+        costly = sum(1 if step.change.harm else -1 for step in steps)
+        return 0, verdict == Verdict.TIGHT, more_cards, harm, speed, harshest.place, costly
 
     def gentlest(self, steps: list[_Step], step: _Step) -> list[_Step]:
         """With `step` taken no further than it must be to get the verdict that its furthest form gets."""
@@ -176,9 +187,11 @@ class _Trials:
         def taking(settings: Settings) -> list[_Step]:
             return [each._replace(settings=settings) if each is step else each for each in steps]
 
-        if self.reaches(first := taking(step.change.options[0]), Verdict.FITS):
-            return first
         options = [*map(taking, step.change.options)]
+        first = options[0]
+        for each in options[:2]:  # one of these is usually enough
+            if self.reaches(each, Verdict.FITS):
+                return each
         while options and self._ask(self._least_of, options[-1]) is None:
             options.pop()
         if not options or not self.may_fit(options[-1]):
@@ -202,6 +215,9 @@ class _Trials:
         for step in steps:
             if best and best.verdict == Verdict.FITS:
                 break
+            alone = self.gentlest([step], step)
+            if all(each.change.harm for each in chosen) and self.reaches(alone, Verdict.FITS):
+                return alone, self.outcome(alone)  # the others would only be dropped again
             furthest = step._replace(settings=step.change.options[-1])
             more = [*(each for each in chosen if each.settings.keys().isdisjoint(furthest.settings)), furthest]
             probed = self._ask(self._least_of, more)

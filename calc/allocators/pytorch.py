@@ -65,7 +65,7 @@ class CachingAllocator(BestFit):
         return wanted <= self.capacity
 
     def run(self, events: Sequence[int], ledger: Ledger) -> bool:
-        """`Pool`'s methods written out in one loop, since most of a search is spent here. It is three times as quick."""
+        """`Pool`'s methods written out in one loop, since most of a search is spent here."""
         if not self._requests:
             self._requests = [*map(cache(self._request), ledger.sizes, ledger.streams)] * ledger.copies
         requests, gaps, live, changes = self._requests, self.gaps, ledger.live, ledger.changes

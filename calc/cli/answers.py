@@ -82,7 +82,9 @@ def _next_steps(request: inputs.Request, result: Estimate) -> Iterator[Block]:
     with progress_bar("Searching") as progress:
         has_batch = brief.asks_for_a_batch(result) and "batch" in advice.adjustable_sizes(model, scenario)
         batch = advice.limit(model, scenario, "batch", beside) if has_batch else None
-        remedies = None if result.verdict == Verdict.FITS else advice.remedies(model, scenario, beside, progress)
+        remedies = (
+            None if result.verdict == Verdict.FITS else advice.remedies(model, scenario, beside, progress, most=1)
+        )
     yield from brief.next_steps(result, batch, remedies)
 
 
@@ -114,7 +116,7 @@ def plan(names: Sequence[str], settings: Settings, quick: bool, form: str, stric
     with progress_bar("Planning") as progress:
         request = inputs.request_from(names, settings)
         check_gate(request.scenario, strict)
-        found = advice.plan(request.model, request.scenario, request.beside, progress, not quick, form != "text")
+        found = advice.plan(request.model, request.scenario, request.beside, progress, not quick, form == "text")
     if form == "markdown":
         write(advice.report(names, found.estimate, found, request.beside).encode())
     elif form == "text":

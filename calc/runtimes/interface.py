@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 from calc.core.errors import Error
@@ -71,8 +72,9 @@ class Framework(Runtime):
     """It allocates what the job needs, on any card."""
 
     def trace(self, model: Model, scenario: Scenario, hardware: Hardware, worst_case: bool = False) -> Trace:
-        """Simulated once for all the cards that it suits."""
-        known: list[Trace] = model.simulated.get((worst_case, scenario.key("sizes", "network", "trace")), list)
+        """Simulated once for all the cards that it suits, and for all of this runtime's allocators."""
+        key = self, worst_case, replace(scenario, allocator=None).key("sizes", "network", "trace")
+        known: list[Trace] = model.simulated.get(key, list)
         if not (found := next((each for each in known if each.suits(hardware)), None)):
             known.append(found := self.simulate(model, scenario, hardware, worst_case))
         return found

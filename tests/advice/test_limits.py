@@ -149,7 +149,7 @@ def test_the_largest_batch_does_not_depend_on_the_one_that_was_typed(name):
 
 def test_trying_cards_until_one_fits_names_the_same_card(resnet):
     job = Scenario(mode="train", batch=200, gpu="t4")
-    assert advice.plan(resnet, job, every_card=False).cards.sentence == advice.plan(resnet, job).cards.sentence
+    assert advice.plan(resnet, job, brief=True).cards.sentence == advice.plan(resnet, job).cards.sentence
 
 
 def test_the_recommended_batch_safely_fits_below_the_largest(resnet):

@@ -43,7 +43,7 @@ def test_version_1_opens_and_answers_for_any_card_and_batch():
     assert large.allocated_bytes == pytest.approx(356_769_280, rel=0.02)  # real PyTorch on the test double
     assert large.step_seconds > small.step_seconds and large.timeline and large.activations and large.weights
     assert sum(each.bytes for each in large.holders) == large.allocated_bytes
-    found = advice.plan(model, Scenario(gpu="t4", batch=4096), every_card=False)
+    found = advice.plan(model, Scenario(gpu="t4", batch=4096), brief=True)
     assert found.remedies.ranked[0].fits and found.remedies.hints and found.limits[0].largest < 4096
 
 

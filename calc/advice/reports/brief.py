@@ -11,7 +11,6 @@ from calc.core.notes import Note
 from calc.core.units import format_bytes
 from calc.engine.result import Estimate, Verdict
 
-_MOST_REMEDIES = 5
 _SMALLEST_PART = 0.02  # of the process
 
 
@@ -58,7 +57,7 @@ def of_plan(names: Sequence[str], plan: Plan) -> Iterator[Block]:
     yield from _speed(plan.estimate)
     if len(names) > 1:
         yield Paragraph(f"Limits and remedies change only {names[0]}.", "aside")
-    yield remedy_grid(plan.remedies.ranked[:_MOST_REMEDIES])
+    yield remedy_grid(plan.remedies.ranked)
     for best in plan.remedies.ranked[:1]:
         yield Paragraph(f"For the first: {_in_a_sentence(best.cost)}")
         yield Code(best.code)
