@@ -127,7 +127,7 @@ def _estimate(jobs: Sequence[Job], placement: Placement, when: WorstCase) -> Est
     if placement.correction.has_range and is_wanted:
         more = sum(_worst_case_bytes(job, each, placement) for job, each in zip(jobs, traces, strict=True))
         result = with_upper_end(result, whole, placement, more, first.model.replayed)
-        if assumptions := list(dict.fromkeys(each for trace in traces for each in trace.assumptions)):
+        if assumptions := list(dict.fromkeys(each for trace in traces for each in trace.doubts)):
             notes.append(Note(f"The upper end of the range allows for {in_a_row(assumptions)}."))
     return replace(result, notes=tuple(dict.fromkeys(notes)))
 
@@ -153,13 +153,13 @@ def _trace(job: Job, placement: Placement, worst_case: bool = False) -> Trace:
 
 def _worst_case_bytes(job: Job, trace: Trace, placement: Placement) -> int:
     """How much more the job needs if its guesses are wrong. The worst case is only summed, and not replayed."""
-    if not trace.assumptions:
+    if not trace.doubts:
         return trace.unseen_bytes
-    likely, worst = (
-        max(device.requests(placement.size_of).most_requested for device in each.devices)
-        for each in (trace, _trace(job, placement, worst_case=True))
-    )
-    return max(worst - likely, 0) + trace.unseen_bytes
+    likely = [device.requests(placement.size_of) for device in trace.devices]
+    devices = _trace(job, placement, worst_case=True).devices if trace.assumptions else ()
+    worst = [device.requests(placement.size_of) for device in devices] or likely
+    more = max(each.most_with_last_output for each in worst) - max(each.most_requested for each in likely)
+    return max(more, 0) + trace.unseen_bytes
 
 
 def _card_notes(scenario: Scenario, card: Card | None) -> Iterator[Note]:

@@ -91,8 +91,9 @@ def test_every_allocation_is_freed_or_accounted_for(name, scenario):
             assert moment.step == 0 or buffer.part == Part.OPTIMIZER or buffer.size == CUBLAS or is_bucket
 
 
-def test_the_tables_of_a_network_small_enough_to_work_out_by_hand():
-    result = calc.estimate(mlp([1024, 256, 128]), calc.Scenario(mode="train", batch=64, optimizer="sgd"))
+@pytest.mark.parametrize("job", [{}, {"accumulate": 4}, {"gpus": 2}, {"validation_batch": 8}])
+def test_the_tables_of_a_network_small_enough_to_work_out_by_hand(job):
+    result = calc.estimate(mlp([1024, 256, 128]), calc.Scenario(mode="train", batch=64, optimizer="sgd", **job))
     assert [row.parameters for row in result.weights] == [1024 * 256, 256, 256 * 128, 128]
     rows = [(row.kind, row.shape, row.output_bytes, row.saved_bytes) for row in result.activations]
     assert rows == [

@@ -14,6 +14,7 @@ from calc.devices.hardware import Hardware
 from calc.engine.evaluation import workspace_sizes
 from calc.graph import example
 from calc.runtimes import pytorch
+from calc.runtimes.pytorch.strategies.single import Strategy
 from calc.traces.recorder import recorded
 from tests.traces import trace_of
 
@@ -50,6 +51,22 @@ def test_an_abridged_network_gives_the_whole_ones_events_and_tables(name, job):
     assert (short.layers(), short.weights(), short.notes) == (whole.layers(), whole.weights(), whole.notes)
 
 
+@pytest.mark.parametrize(
+    ("name", "job"),
+    [
+        ("gemma3_27b", {"lora": 4, "checkpointing": "blocks", "sequence": 2048}),  # shared masks and tables
+        ("gemma3_27b", {"sequence": 64}),
+        ("llama3_1_8b", {"freeze": "model.layers.15"}),
+    ],
+)
+def test_blocks_repeat_around_what_only_one_of_them_does(name, job):
+    scenario = calc.Scenario(mode="train", **job)
+    network = loaded(name).network(scenario)
+    short, whole = pytorch.trace(network, scenario), pytorch.trace(replace(network, repeated_blocks=None), scenario)
+    assert len(short.devices[0].buffers.sizes) < 0.3 * len(whole.devices[0].buffers.sizes)
+    assert spelt_out(short) == spelt_out(whole)
+
+
 def test_units_that_differ_in_their_events_are_all_simulated():
     scenario = calc.Scenario(forget_no_grad=True)  # the tape is dropped from its end, in no block's order
     network = loaded("gpt2").network(scenario)
@@ -66,6 +83,22 @@ def test_stopping_at_a_repeated_state_changes_no_peak(name, allocator):
     every_step = recorded(requests.readable(trace.layer_names), trace.layer_names).requests(SIZE_OF)
     early, full = replay(requests, allocator), replay(every_step, allocator)
     assert (early.allocated_bytes, early.reserved_bytes) == (full.allocated_bytes, full.reserved_bytes)
+
+
+def keeping_its_output(strategy, inputs):
+    strategy.out = strategy.module.forward(inputs)
+    return dict(strategy.out)
+
+
+@pytest.mark.parametrize("job", [{}, {"forget_no_grad": True}, TRAIN, TRAIN | {"accumulate": 3, "validation_batch": 9}])
+def test_the_last_output_adds_what_a_loop_that_keeps_it_holds(job, monkeypatch):
+    scenario = calc.Scenario(batch=8, kv_cache=None if "mode" in job else True, **job)
+    network = loaded("gpt2").network(scenario)
+    worked_out = pytorch.trace(network, scenario).devices[0].requests(SIZE_OF)
+    monkeypatch.setattr(Strategy, "warm_up_steps", 3)
+    monkeypatch.setattr(Strategy, "forward", keeping_its_output)
+    simulated = pytorch.trace(replace(network, repeated_blocks=None), scenario).devices[0].requests(SIZE_OF)
+    assert worked_out.most_with_last_output == simulated.most_requested
 
 
 def test_the_catalogue_needs_a_handful_of_traces():

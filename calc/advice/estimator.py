@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from calc.core.errors import Error
 from calc.core.units import parse_bytes
 from calc.engine.evaluation import Probe
-from calc.engine.result import Estimate
+from calc.engine.result import Estimate, Verdict
 from calc.estimation import WorstCase, estimate_together, probe_together
 from calc.network.model import Model
 from calc.runtimes.registry import at_sizes
@@ -50,6 +50,10 @@ class Estimator:
     def for_verdict(self, scenario: Scenario) -> Estimate:
         """The worst case is traced only where it can change the verdict."""
         return estimate_beside(self.model, scenario, self.beside, WorstCase.IF_IT_FITS)
+
+    def verdict(self, scenario: Scenario) -> Verdict | None:
+        """A job that does not fit is not replayed to its end."""
+        return self.for_verdict(scenario).verdict if self.probe(scenario).fits() else Verdict.DOES_NOT_FIT
 
     def probe(self, scenario: Scenario) -> Probe:
         return probe_together(_in_one_process(self.model, scenario, self.beside))

@@ -133,9 +133,8 @@ def _mildest(model: LanguageModel, ways: dict[str, Scenario], shortest: int) -> 
         for label, way in ways.items():
             jobs = [_of_length(way, length) for length in lengths]
             # Bisect on the tensors alone, which takes no replay. The answer is seldom more than one length below.
-            beyond = bisect_left(jobs, True, lo=1, key=lambda job: not may_fit(job)) if may_fit(jobs[0]) else 0
-            for at in reversed(range(beyond)):
-                if (verdict := estimator.for_verdict(jobs[at]).verdict) in enough:
+            for at in reversed(range(bisect_left(jobs, True, key=lambda job: not may_fit(job)))):
+                if (verdict := estimator.verdict(jobs[at])) in enough:
                     return Way(label, lengths[at], Verdict(str(verdict)), jobs[at])
     return None
 

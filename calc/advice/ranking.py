@@ -93,12 +93,11 @@ def remedies(
     found: list[list[_Step]] = []
     trials = _Trials(model, scenario, beside, now, lambda: progress(min(len(found), len(steps)), len(steps) + 1))
 
-    def is_outranked(step: _Step) -> bool:
-        at_best = trials.rank_as([step], Verdict.FITS, slowdown=0)
-        return most is not None and sum(trials.helps(each) and trials.rank(each) < at_best for each in found) >= most
+    def at_best(step: _Step) -> tuple[float, ...]:
+        return trials.rank_as([step], Verdict.FITS, slowdown=0)
 
-    for step in steps:
-        if not is_outranked(step):
+    for step in sorted(steps, key=at_best):
+        if most is None or sum(trials.helps(each) and trials.rank(each) < at_best(step) for each in found) < most:
             found.append(trials.gentlest([step], step) if trials.short else [step])
     combined, least = trials.combination_either_way(steps) if trials.short else ([], None)
     found += [combined, *trials.variants(combined, steps)] if len(combined) > 1 else []
@@ -215,8 +214,8 @@ class _Trials:
         for step in steps:
             if best and best.verdict == Verdict.FITS:
                 break
-            alone = self.gentlest([step], step)
-            if all(each.change.harm for each in chosen) and self.reaches(alone, Verdict.FITS):
+            are_of_no_use = not (best and best.fits) and all(each.change.harm for each in chosen)
+            if are_of_no_use and self.reaches(alone := self.gentlest([step], step), Verdict.FITS):
                 return alone, self.outcome(alone)  # the others would only be dropped again
             furthest = step._replace(settings=step.change.options[-1])
             more = [*(each for each in chosen if each.settings.keys().isdisjoint(furthest.settings)), furthest]

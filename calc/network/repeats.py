@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 from calc.network.architecture import Architecture
 from calc.network.calls import Invocation
@@ -84,28 +84,24 @@ def _repeats(whole: Architecture, shapes: Shapes, made_at: Mapping[str, int]) ->
     blocks = whole.named_blocks
     starts = [*(block.start for block in blocks), *(block.stop for block in blocks[-1:])]
     numbers: dict[Hashable, int] = {}
+    learning = (
+        at[0] for name, at in whole.readers.items() if name in whole.state_dict and whole.state_dict[name].trainable
+    )
+    first_to_learn = min(learning, default=0)  # its block passes no gradient back, unlike those after it
     kinds = [
-        numbers.setdefault(_signature(whole, shapes, made_at, before, range(*span)), len(numbers))
-        for before, span in zip([0, *starts], pairwise(starts), strict=False)
+        numbers.setdefault((_signature(whole, shapes, made_at, before, span), first_to_learn in span), len(numbers))
+        for before, span in zip([0, *starts], starmap(range, pairwise(starts)), strict=False)
     ]
     # The outermost blocks are never like the others: they take cuBLAS's workspaces, and FSDP has none to prefetch.
     at, kinds = 1, kinds[:-1]
     while at < len(kinds):
         rows = ((_units_alike(kinds[at:], period), period) for period in range(1, _LONGEST_PERIOD + 1))
         count, period = max(rows, key=lambda row: (row[0] - 2) * row[1])
-        repeat = Repeat(starts[at], starts[at + period] - starts[at], count)
-        if count > 2 and not _first_to_read_a_shared_result(whole, repeat, made_at):
-            yield repeat
+        if count > 2:
+            yield Repeat(starts[at], starts[at + period] - starts[at], count)
             at += count * period
         else:
             at += 1
-
-
-def _first_to_read_a_shared_result(whole: Architecture, repeat: Repeat, made_at: Mapping[str, int]) -> bool:
-    """Such as the rotary table of a hybrid's first attention. Only there does the backward pass free it."""
-    read = {name for layer in whole.layers[repeat.first : repeat.first + repeat.length] for name in layer.inputs}
-    readers = (whole.readers[name] for name in read if made_at.get(name, repeat.first) < repeat.first)
-    return any(each[0] >= repeat.first and each[-1] >= repeat.last for each in readers)
 
 
 def _units_alike(kinds: Sequence[int], period: int) -> int:

@@ -66,7 +66,7 @@ def with_repeats(events: Events, buffers: Buffers, repeats: Sequence[Repeat]) ->
 
 class _Row:
     def __init__(self, events: Events, buffers: Buffers, repeat: Repeat) -> None:
-        self._repeat, self._total = repeat, len(buffers.sizes)
+        self._repeat, self._sizes, self._total = repeat, buffers.sizes, len(buffers.sizes)
         self._numbers, self._frees = numbers_of(events), events[:, 0] < 0
         layer = events[:, 1] // LAYER - 1
         within = [(start <= layer) & (layer < start + repeat.length) for start in (repeat.first, repeat.last)]
@@ -97,7 +97,8 @@ class _Row:
         renumbered = self._owner[self._numbers] == _LAST
         self._write(events, renumbered, self._twin[self._numbers[renumbered]] + (between + 1) * self._total)
         inserted = {}
-        for first, last in self._pairs():
+        for whole, last in self._pairs():
+            first = self._without_shared_frees(whole, last)
             mine, theirs = self._numbers[first], self._numbers[last]
             # Each unit frees its own buffers, or those of the unit before it, or after it.
             own = (self._owner[mine] == _FIRST) & (self._twin[mine] == theirs)
@@ -114,7 +115,7 @@ class _Row:
             if first[0] < last[0]:
                 inserted[int(last[0])] = Stretch(start + strides, between, strides)
             else:  # backward
-                inserted[int(first[0])] = Stretch(start + between * strides, between, -strides)
+                inserted[int(whole[0])] = Stretch(start + between * strides, between, -strides)
         return inserted
 
     def _pairs(self) -> Iterator[tuple[Numbers, Numbers]]:
@@ -123,9 +124,20 @@ class _Row:
         runs = iter([(start, stop) for start, stop in pairwise(edges) if self._unit[start]])
         for start, middle in runs:
             following, stop = next(runs, (0, 0))
-            _require(following == middle and stop - middle == middle - start)
+            _require(following == middle)
             one, other = np.arange(start, middle), np.arange(middle, stop)
             yield (one, other) if self._unit[start] == _FIRST else (other, one)
+
+    def _without_shared_frees(self, first: Numbers, last: Numbers) -> Numbers:
+        """What every unit reads, such as a rotary table, may be freed by the first one's backward pass alone."""
+        shared: list[int] = []
+        outside = self._frees[first] & (self._owner[self._numbers[first]] == _ELSEWHERE)
+        for at in np.flatnonzero(outside).tolist() if first[0] > last[0] else ():
+            mine, twin = self._numbers[first[at]], self._numbers[last[at - len(shared) :][:1]]
+            if not any(self._owner[each] == _FIRST and self._sizes[each] == self._sizes[mine] for each in twin):
+                shared.append(at)
+        _require(len(first) - len(shared) == len(last))
+        return np.delete(first, shared)
 
     def _write(self, events: Events, where: Numbers | NDArray[np.bool_], numbers: Numbers) -> None:
         events[where, 0] = np.where(self._frees[where], ~numbers, numbers)

@@ -4,12 +4,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from calc.traces.events import LAYER, PHASES, STEP, Buffer, Event, Phase, Workspace, decode
 from calc.traces.stretches import Buffers, Events, Stretch, expand, numbers_of, summable
+
+# During the loss and the backward pass every loop holds the output, and so the trace has it.
+_WITH_LAST_OUTPUT = [*map(PHASES.index, (Phase.FORWARD, Phase.OPTIMIZER, Phase.VALIDATION))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +35,7 @@ class Requests:
     @cached_property
     def most_requested(self) -> int:
         """The peak without an allocator's rounding."""
-        return self._peak(self.sizes)
+        return int(self._levels(self.sizes).max(initial=0))
 
     @cached_property
     def most_required(self) -> int:
@@ -41,7 +45,16 @@ class Requests:
         sizes = [*self.sizes]
         for row in self.buffers.optional:
             sizes[row] = 0
-        return self._peak(sizes)
+        return int(self._levels(sizes).max(initial=0))
+
+    @property
+    def most_with_last_output(self) -> int:
+        """`most_requested` in a loop that keeps each output until the next forward pass has ended."""
+        made = self.warm_up[self.warm_up[:, 0] >= 0, 0] % max(len(self.sizes), 1)
+        held = sum(self.sizes[row] for row in made[np.isin(made, [*self.buffers.outputs])].tolist())
+        phases = np.concatenate([self.warm_up[:, 1], self.steady_state[:, 1]]) % STEP
+        beside = self._levels(self.sizes)[np.isin(phases, _WITH_LAST_OUTPUT)]
+        return max(self.most_requested, int(beside.max(initial=0)) + held)
 
     def passes(self, events: Events) -> list[list[int]]:
         """The events, cut after each backward pass. A piece that repeats the last one is the same list."""
@@ -70,10 +83,11 @@ class Requests:
         """Whether the tensors alone are too much. On a roomy card, the sum of them all settles that."""
         return sum(self.sizes) * self.copies > capacity and self.most_required > capacity
 
-    def _peak(self, sizes: Sequence[int]) -> int:
+    def _levels(self, sizes: Sequence[int]) -> NDArray[Any]:
+        """The bytes that are live after each event, to the end of the steady step."""
         events = np.concatenate([self.warm_up[:, 0], self.steady_state[:, 0]])
         changes = summable(sizes, len(events))[np.maximum(events, ~events) % max(len(sizes), 1)]
-        return int(np.cumsum(np.where(events < 0, -changes, changes)).max(initial=0))
+        return np.cumsum(np.where(events < 0, -changes, changes))
 
     def readable(self, layer_names: Sequence[str]) -> Iterator[Event]:
         known: dict[int, Buffer] = {}

@@ -23,6 +23,7 @@ class Buffers:
     streams: dict[int, int] = field(default_factory=dict)  # by number, where it is not 0
     optional: set[int] = field(default_factory=set)
     emptyings: set[int] = field(default_factory=set)  # they have no size, and stand for torch.cuda.empty_cache()
+    outputs: set[int] = field(default_factory=set)  # the last pass's, and all that only they kept alive
     workspaces: dict[int, Workspace] = field(default_factory=dict)
 
 

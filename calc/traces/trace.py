@@ -42,6 +42,12 @@ class Trace:
     def suits(self, hardware: Hardware) -> bool:
         return all(hardware.has(feature) == answer for feature, answer in self.decisions.items())
 
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        """All that the upper end allows for: the assumptions, and one reading that takes no other simulation."""
+        has_output = any(device.buffers.outputs for device in self.devices)
+        return (*self.assumptions, *["the last output being held during the next pass"] * has_output)
+
     @cached_property
     def libraries(self) -> set[Library]:
         """Those that it calls, as their workspaces show."""

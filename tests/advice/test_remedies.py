@@ -27,6 +27,14 @@ def test_each_saving_is_what_the_changed_scenario_gives(resnet, ranked):
         assert remedy.verdict == after.verdict
 
 
+@pytest.mark.parametrize("job", [TOO_LARGE, replace(TOO_LARGE, batch=8), replace(TOO_LARGE, budget="300MiB")])
+@pytest.mark.parametrize("most", [1, 3])
+def test_the_best_few_are_the_first_of_them_all(resnet, job, most):
+    every, few = advice.remedies(resnet, job), advice.remedies(resnet, job, most=most)
+    assert few == replace(every, ranked=every.ranked[:most])
+    assert len(few.ranked) == most
+
+
 def test_those_that_fit_come_first_and_a_different_job_last_among_them(ranked):
     fitting = [remedy for remedy in ranked if remedy.fits]
     assert list(ranked[: len(fitting)]) == fitting

@@ -16,6 +16,7 @@ from calc.scenario import Scenario
 
 MARGIN = 0.1  # of the card, left free by a recommended size: real data and other programs vary
 BOUNDS = {"model": "the model's own limit", "simulation": "as far as it was simulated"}
+_USUAL_SLACK = 0.05  # of the card; it only steers a search
 _LEAST_USEFUL = 1 / 8  # of the limit
 
 Judge = Callable[[Scenario], Trial]
@@ -152,9 +153,11 @@ def search_on(
 
 
 def _tried(estimator: Estimator, scenario: Scenario) -> Trial:
-    """A size that is too large is not replayed to its end. The slack is learnt from those that fit."""
+    """A size that is too large is not replayed to its end. Its slack is guessed, but it did fill the card."""
     probed = _probed(estimator, scenario)
-    return fitting(estimator.without_worst_case(scenario)) if probed.fits else probed
+    if probed.fits:
+        return fitting(estimator.without_worst_case(scenario))
+    return probed._replace(most_load=max(probed.least_load, 1) + _USUAL_SLACK)
 
 
 def _probed(estimator: Estimator, scenario: Scenario) -> Trial:

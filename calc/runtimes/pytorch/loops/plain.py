@@ -28,12 +28,11 @@ class Loop(ABC):
         self.process = strategy.process
         self.autocast = self.scenario.float_type if self.scenario.autocast else None
         self.step_number = 0
-        self._warm_up_steps = strategy.warm_up_steps
 
     def run(self) -> None:
         """Only the warm-up steps are simulated. The trace repeats the last one, less its persistent buffers."""
         self.prepare()
-        while self.step_number < self._warm_up_steps:
+        while self.step_number < self.strategy.warm_up_steps:
             self.step_number += 1
             self.process.kernels.start_step()
             self.step()
@@ -53,21 +52,22 @@ class Loop(ABC):
         process = self.process
         process.enter(self.step_number, phase)
         process.training, process.grad_enabled, process.autocast = training, grad_enabled, self.autocast
+        if grad_enabled:
+            process.saved_by.clear()  # the table of layers is of one pass
 
-    def keep(self, outputs: Values) -> None:
-        """In the usual loop, `out = model(x)`, the last output is still there during the next pass."""
-        size = sum(output.bytes for output in outputs.values())
-        if size >= _NOTICEABLE_BYTES and self.process.assumptions.in_worst_case(
-            "the last output being held during the next pass"
-        ):
-            self._last_outputs = outputs
-            self.steps = self._warm_up_steps = 2  # the second shows the peak
+    def drop(self, outputs: Values) -> None:
+        """The usual loop, `out = model(x)`, keeps them until the next pass ends. The trace notes what that holds."""
+        logs, size = self.process.logs, sum(output.bytes for output in outputs.values())
+        marks = [*map(len, logs)]
+        outputs.clear()
+        if size >= _NOTICEABLE_BYTES:
+            self.process.buffers.outputs = {~free for log, at in zip(logs, marks, strict=True) for free in log[at::2]}
 
 
 class Inference(Loop):
     def step(self) -> None:
         self.enter(Phase.FORWARD, grad_enabled=self.scenario.forget_no_grad)
-        self.keep(self.strategy.forward(self.inputs))
+        self.drop(self.strategy.forward(self.inputs))
         self.process.leave_autocast()
 
 
@@ -101,12 +101,12 @@ class Training(Loop):
     def micro_step(self) -> None:
         self.enter(Phase.FORWARD, training=True, grad_enabled=True)
         outputs = self.strategy.forward(self.inputs)
-        self.keep(outputs)
         self.process.enter(self.step_number, Phase.LOSS)
         loss = self.strategy.loss(outputs)
         self.process.leave_autocast()
         self.process.enter(self.step_number, Phase.BACKWARD)
         run_backward(loss)
+        self.drop(outputs)
 
     def validate(self) -> None:
         """Under no_grad, with the last gradients and training batch still on the card."""
