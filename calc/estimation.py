@@ -66,7 +66,7 @@ def probe_together(jobs: Jobs) -> Probe:
     settled, placement = _placed(jobs)
     if deployment := _deployment(settled, placement):
         server, fits = deployment.server, deployment.verdict != Verdict.DOES_NOT_FIT
-        return Probe(server.needed_bytes, server.allowed_bytes, lambda: fits)
+        return Probe(server.needed_bytes, server.allowed_bytes, lambda: fits, deployment.verdict == Verdict.FITS)
     traces = [_trace(job, placement) for job in settled]
     return probe(_in_one_process(settled, traces, placement), placement, settled[0].model.replayed)
 

@@ -2,10 +2,12 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import partial
+from math import inf
 
 from calc.advice.estimator import Estimator, Progress, no_progress
 from calc.core.errors import Error
+from calc.core.gc_pause import gc_paused
 from calc.core.text import counted
 from calc.devices import HOST, Card, find_card, has_bf16
 from calc.engine.result import Verdict
@@ -23,6 +25,7 @@ HOW_IT_IS_RUN = (
 )
 
 _LENGTHS = sorted(length << doublings for length in (1024, 1536) for doublings in range(18))
+_LOSS_BYTES = 12  # for each logit in float32: its log-softmax, that one's gradient, and its own
 _DESKTOP = ("gtx", "rtx", "gb10")  # how the ids of cards for desktops and laptops start
 _PLACE = ("gpu", "budget", "occupied", "calibration")
 
@@ -70,6 +73,7 @@ class Fits:
         return f"Of these {len(self.rows)}, it {running}; and {tunes}."
 
 
+@gc_paused()
 def fits(scenario: Scenario, progress: Progress = no_progress) -> Fits:
     """Of the scenario it reads only where the jobs run: the card, the budget, and what others hold."""
     if not (scenario.gpu or scenario.budget) or scenario.gpu == HOST:
@@ -120,20 +124,19 @@ def _ways_to_tune(place: Scenario, card: Card | None, quantised: bool) -> dict[s
 
 
 def _mildest(model: LanguageModel, ways: dict[str, Scenario], shortest: int) -> Way | None:
-    most = model.decoder.max_position_embeddings
-    lengths = [*(length for length in _LENGTHS if shortest <= length < most), most]
-
+    positions = model.decoder.max_position_embeddings
+    lengths = [*(length for length in _LENGTHS if shortest <= length < positions), positions]
     estimator = Estimator(model, ())
 
-    @cache
-    def may_fit(job: Scenario) -> bool:
-        return not (_weights_alone_overflow(model, job) or estimator.probe(job).overflows)
+    def is_beyond(verdict: Verdict, job: Scenario) -> bool:
+        return not estimator.probe(job).may_reach(verdict)
 
     for enough in ((Verdict.FITS,), (Verdict.FITS, Verdict.TIGHT)):
         for label, way in ways.items():
-            jobs = [_of_length(way, length) for length in lengths]
+            most = _most_tokens(model, way)
+            jobs = [_of_length(way, length) for length in lengths if length <= most]
             # Bisect on the tensors alone, which takes no replay. The answer is seldom more than one length below.
-            for at in reversed(range(bisect_left(jobs, True, key=lambda job: not may_fit(job)))):
+            for at in reversed(range(bisect_left(jobs, True, key=partial(is_beyond, enough[-1])))):
                 if (verdict := estimator.verdict(jobs[at])) in enough:
                     return Way(label, lengths[at], Verdict(str(verdict)), jobs[at])
     return None
@@ -143,9 +146,16 @@ def _of_length(job: Scenario, tokens: int) -> Scenario:
     return replace(job, context=tokens) if job.serving else replace(job, sequence=tokens - (job.generate or 0))
 
 
-def _weights_alone_overflow(model: LanguageModel, job: Scenario) -> bool:
-    """It spares the simulations of the largest models, which are the slowest."""
+def _most_tokens(model: LanguageModel, job: Scenario) -> float:
+    """A bound from the weights and the logits alone. It spares the slowest simulations."""
     room = find_card(job.gpu, job.calibration).usable_bytes if job.gpu else job.budget or 0
-    if job.training and not job.quantize:
-        return model.parameters * (2 if job.lora else 8) > room  # the full way has gradients and two moments too
-    return model.parameters // 2 > room and not job.cpu_experts
+    room -= int(_least_bytes_a_weight(model, job) * model.parameters)
+    if job.training:
+        return room / (_LOSS_BYTES * model.decoder.vocabulary)
+    return inf if room > 0 or job.cpu_experts else 0
+
+
+def _least_bytes_a_weight(model: LanguageModel, job: Scenario) -> float:
+    if job.quantize or (model.quantisation and not job.training):
+        return 1 if job.quantize in ("fp8", "int8") else 0.5
+    return 8 if job.training and not job.lora else 2  # the full way has gradients and two moments too

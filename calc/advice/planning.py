@@ -7,6 +7,7 @@ from calc.advice.ranking import Remedies, remedies
 from calc.advice.searches.cards import CardComparison, compare_cards, smallest_cards
 from calc.advice.searches.limits import Limit, limit
 from calc.advice.searches.sizes import adjustable_sizes
+from calc.core.gc_pause import gc_paused
 from calc.engine.result import Estimate
 from calc.network.model import Model
 from calc.scenario import Scenario
@@ -23,6 +24,7 @@ class Plan:
     cards: CardComparison
 
 
+@gc_paused()
 def plan(
     model: Model,
     scenario: Scenario,

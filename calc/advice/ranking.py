@@ -142,12 +142,12 @@ class _Trials:
         except Error:
             return None
 
-    def may_fit(self, steps: Sequence[_Step]) -> bool:
+    def may_fit(self, steps: Sequence[_Step], verdict: Verdict | None = Verdict.TIGHT) -> bool:
         least = self._ask(self._least_of, steps)
-        return least is not None and not least.overflows
+        return least is not None and least.may_reach(verdict)
 
     def reaches(self, steps: Sequence[_Step], verdict: Verdict | None) -> bool:
-        outcome = self.outcome(steps) if self.may_fit(steps) else None
+        outcome = self.outcome(steps) if self.may_fit(steps, verdict) else None
         return outcome is not None and _VERDICTS.index(outcome.verdict) <= _VERDICTS.index(verdict)
 
     def helps(self, steps: Sequence[_Step]) -> bool:

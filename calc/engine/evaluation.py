@@ -72,17 +72,24 @@ class Probe(NamedTuple):
     least_bytes: int  # the context and the live tensors
     capacity_bytes: int | None
     fits: Callable[[], bool]  # it takes one replay, or none where the tensors alone are too much
+    may_be_roomy: bool  # otherwise the tensors alone make it tight at best
 
     @property
     def overflows(self) -> bool:
         return self.capacity_bytes is not None and self.least_bytes > self.capacity_bytes
 
+    def may_reach(self, verdict: Verdict | None) -> bool:
+        return not self.overflows and (self.may_be_roomy or verdict != Verdict.FITS)
+
 
 def probe(trace: Trace, placement: Placement, memo: Memo[Replays] | None = None) -> Probe:
-    placement = placement.running(trace)
-    devices = _replays(trace, placement.allocator, placement.size_of, memo)
-    least = placement.correction.context_bytes + max(each.requests.most_required for each in devices)
-    return Probe(least, placement.capacity_bytes, lambda: all(each.fitting(placement.room_bytes) for each in devices))
+    _, correction, allocator, size_of, capacity, room, _ = placement.running(trace)
+    devices = _replays(trace, allocator, size_of, memo)
+    tensors = max(each.requests.most_required for each in devices)
+    in_range = capacity is None or correction.range(tensors, trace.convolutions)[1] <= capacity
+    may_be_roomy = in_range or tensors <= _room_when_full(correction, room)
+    least = correction.context_bytes + tensors
+    return Probe(least, capacity, lambda: all(each.fitting(room) for each in devices), may_be_roomy)
 
 
 def evaluate(trace: Trace, placement: Placement, scenario: Scenario, memo: Memo[Replays] | None = None) -> Estimate:
@@ -138,11 +145,16 @@ def with_upper_end(
     """
     _, correction, allocator, size_of, capacity, room, _ = placement.running(trace)
     high = correction.range(result.reserved_bytes + more_bytes, trace.convolutions)[1]
-    if result.fits and capacity and room and high > capacity and correction.when_full:
-        less = room - more_bytes - correction.when_full.bytes_for(room, 0)
-        if all(each.fitting(less) for each in _replays(trace, allocator, size_of, memo)):
-            high = capacity
+    less = _room_when_full(correction, room) - more_bytes
+    if result.fits and capacity and high > capacity and less > 0:
+        devices = _replays(trace, allocator, size_of, memo)
+        high = capacity if all(each.fitting(less) for each in devices) else high
     return replace(result, high_bytes=high, verdict=_verdict(result.fits, high, capacity))
+
+
+def _room_when_full(correction: Correction, room: int | None) -> int:
+    """Less the margin for a full card; 0 where no such margin is known."""
+    return room - correction.when_full.bytes_for(room, 0) if room and correction.when_full else 0
 
 
 def _verdict(fits: bool | None, high_bytes: int, capacity_bytes: int | None) -> Verdict | None:

@@ -28,15 +28,15 @@ def named_blocks(network: Draft, running: Running) -> list[Invocation]:
     """The outermost numbered modules with several weighted modules that are not mostly a row of like blocks."""
     weighted: dict[Invocation, set[str]] = defaultdict(set)
     kinds: dict[Invocation, set[str]] = defaultdict(set)
-    chains = [[call for call in calls if _NUMBERED.search(call.module)] for calls in running]
-    for layer, chain in zip(network.layers, chains, strict=True):
-        for call in chain:
+    numbered = {calls: [call for call in calls if _NUMBERED.search(call.module)] for calls in dict.fromkeys(running)}
+    for layer, calls in zip(network.layers, running, strict=True):
+        for call in numbered[calls]:
             if layer.kind in _WEIGHTED:
                 weighted[call].add(layer.module)
             if layer.kind not in VIEWS:
                 kinds[call].add(layer.kind)
     inner: dict[Invocation | None, dict[Invocation, None]] = defaultdict(dict)
-    for chain in chains:
+    for chain in numbered.values():
         candidates = [call for call in chain if len(weighted[call]) > 1]
         for outer, call in zip([None, *candidates], candidates, strict=False):
             inner[outer][call] = None

@@ -1,6 +1,8 @@
 """Which call of which module each layer runs in."""
 
 from collections.abc import Sequence
+from itertools import repeat
+from operator import itemgetter
 from typing import NamedTuple
 
 from calc.network.layers import Layer, shared_scope
@@ -23,21 +25,22 @@ def whole(layers: Sequence[Layer]) -> Invocation:
 
 
 def invocations(layers: Sequence[Layer]) -> Running:
-    starts: list[tuple[int, ...]] = []
-    stops: dict[tuple[int, int], int] = {}
-    previous: tuple[str, ...] = ()
+    chains: list[tuple[tuple[str, int], ...]] = []  # for each layer: each module around it, and where that call began
+    chain: tuple[tuple[str, int], ...] = ()
+    scope: tuple[str, ...] = ()
     for index, layer in enumerate(layers):
-        shared = len(shared_scope(previous, layer.scope))
-        if shared and layer.origin.statements:
-            firsts = enumerate(starts[-1][:shared])
-            shared = next((depth for depth, first in firsts if _starts_again(layers, first, index, depth)), shared)
-        starts.append((*(starts[-1][:shared] if starts else ()), *[index] * (len(layer.scope) - shared)))
-        stops.update(((depth, start), index + 1) for depth, start in enumerate(starts[-1]))
-        previous = layer.scope
-    return [
-        tuple(Invocation(layer.scope[depth], start, stops[depth, start]) for depth, start in enumerate(begun))
-        for layer, begun in zip(layers, starts, strict=True)
-    ]
+        shared = len(scope if layer.scope == scope else shared_scope(scope, layer.scope))
+        if layer.origin.statements:
+            again = (
+                depth for depth, (_, first) in enumerate(chain[:shared]) if _starts_again(layers, first, index, depth)
+            )
+            shared = next(again, shared)
+        scope = layer.scope
+        chains.append(chain := (*chain[:shared], *zip(scope[shared:], repeat(index))))
+    ends = {chain: stop for stop, chain in enumerate(chains, 1)}
+    stops = {call: stop for chain, stop in sorted(ends.items(), key=itemgetter(1)) for call in enumerate(chain)}
+    running = {chain: tuple(Invocation(*call, stops[at, call]) for at, call in enumerate(chain)) for chain in ends}
+    return [*map(running.__getitem__, chains)]
 
 
 def _starts_again(layers: Sequence[Layer], first: int, index: int, depth: int) -> bool:

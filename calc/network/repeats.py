@@ -1,17 +1,20 @@
 """Leave out most of the repeated blocks. The first and the last are simulated, and the trace repeats their events."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from itertools import pairwise, starmap
+from operator import attrgetter
 
 from calc.network.architecture import Architecture
 from calc.network.calls import Invocation
+from calc.network.layers import ParameterOrBuffer
 from calc.network.shapes import Shapes
 from calc.traces.repeats import Repeat
 
 _LONGEST_PERIOD = 8  # blocks: sliding-window layers alternate with global ones, up to five to one
 _LEAST_WORTH_IT = 0.2  # of the layers: stretching the trace costs about as much as simulating these
 _LEAST_OF_ONE = 0.02  # likewise for one run of blocks, which may fail to repeat and take the others with it
+_unnamed = attrgetter(*(each.name for each in fields(ParameterOrBuffer) if each.name != "name"))
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,7 @@ def _signature(whole: Architecture, shapes: Shapes, made_at: Mapping[str, int], 
             return index - span.start, whole.layers[index].outputs.index(name)
         stored, readers = whole.state_dict.get(name), whole.readers.get(name)
         if (stored or name in shapes.cache_inputs) and readers and readers[0] in span and readers[-1] in span:
-            return own.setdefault(name, len(own)), replace(stored, name="") if stored else shapes.tensors[name]
+            return own.setdefault(name, len(own)), _unnamed(stored) if stored else shapes.tensors[name]
         return name
 
     outputs = set(whole.outputs)

@@ -7,6 +7,7 @@ import pytest
 
 import calc
 from calc import Error, Scenario, advice
+from calc.advice.fits import _most_tokens
 from calc.cli import main
 from calc.graph import example
 
@@ -44,3 +45,12 @@ def test_a_desktop_card_leads_with_gguf():
     wanted = {"qwen3_0_6b": "Q8_0", "qwen3_30b_a3b": "Q4_K_M, experts on CPU", "qwen3_32b": None}
     assert wanted.items() <= labels.items()
     assert [*found.columns][:2] == [*replace(found, desktop=False).columns][1::-1] == ["gguf", "serving"]
+
+
+@pytest.mark.parametrize("name", ["qwen3_0_6b", "gemma3_4b", "mistral_7b"])
+@pytest.mark.parametrize("way", [{}, {"lora": 16}, {"lora": 16, "quantize": "int4-double"}])
+def test_no_length_that_is_passed_over_would_have_fitted(name, way):
+    model = example(name)
+    job = Scenario(mode="train", loop="trainer", checkpointing="blocks", precision="bf16", gpu="a100-80gb", **way)
+    beyond = calc.estimate(model, replace(job, sequence=int(_most_tokens(model, job)) + 1))
+    assert beyond.allocated_bytes > beyond.capacity_bytes

@@ -161,9 +161,9 @@ def _tried(estimator: Estimator, scenario: Scenario) -> Trial:
 
 
 def _probed(estimator: Estimator, scenario: Scenario) -> Trial:
-    least_bytes, capacity, fits = estimator.probe(scenario)
-    load = least_bytes / max(1, capacity or 0)
-    return Trial(fits(), load, load)
+    probe = estimator.probe(scenario)
+    load = probe.least_bytes / max(1, probe.capacity_bytes or 0)
+    return Trial(probe.fits(), load, load)
 
 
 def _attempt(grid: Grid, scenario: Scenario, judge: Judge, index: int) -> Trial | None:

@@ -44,6 +44,7 @@ def _trace(network: Network, scenario: Scenario, hardware: Hardware) -> Trace:
         if scenario.compile:
             doubt = max(doubt, compile_model(loop.process, cuda_graphs=scenario.compile == "reduce-overhead"))
         devices += loop.process.devices(loop.steps, repeats)
+        loop.module.wrappers.clear()  # they refer to it, and the garbage collector is paused
     architecture, tables = network.architecture, modules[0].tables()
     # A local variable can keep an activation alive. Training keeps most of them anyway.
     certain = scenario.training or architecture.knows_lifetimes or architecture.pretrained
