@@ -13,7 +13,7 @@ from calc.core.text import in_a_row
 from calc.core.units import format_bytes, parse_version
 from calc.devices import HOST, Card, Correction, correction_for, find_card
 from calc.devices.hardware import Hardware
-from calc.engine.evaluation import Placement, Probe, evaluate, probe, with_upper_end
+from calc.engine.evaluation import Placement, Probe, evaluate, probe, with_upper_end, worst_case_bytes
 from calc.engine.result import Estimate, Verdict
 from calc.engine.serving import Deployment, evaluate_server
 from calc.network.model import Model
@@ -152,14 +152,8 @@ def _trace(job: Job, placement: Placement, worst_case: bool = False) -> Trace:
 
 
 def _worst_case_bytes(job: Job, trace: Trace, placement: Placement) -> int:
-    """How much more the job needs if its guesses are wrong. The worst case is only summed, and not replayed."""
-    if not trace.doubts:
-        return trace.unseen_bytes
-    likely = [device.requests(placement.size_of) for device in trace.devices]
-    devices = _trace(job, placement, worst_case=True).devices if trace.assumptions else ()
-    worst = [device.requests(placement.size_of) for device in devices] or likely
-    more = max(each.most_with_last_output for each in worst) - max(each.most_requested for each in likely)
-    return max(more, 0) + trace.unseen_bytes
+    worst = _trace(job, placement, worst_case=True) if trace.assumptions else trace
+    return worst_case_bytes(trace, worst, placement, job.model.replayed)
 
 
 def _card_notes(scenario: Scenario, card: Card | None) -> Iterator[Note]:

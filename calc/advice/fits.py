@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import partial
-from math import inf
+from math import inf, prod
 
 from calc.advice.estimator import Estimator, Progress, no_progress
 from calc.core.errors import Error
@@ -26,6 +26,7 @@ HOW_IT_IS_RUN = (
 
 _LENGTHS = sorted(length << doublings for length in (1024, 1536) for doublings in range(18))
 _LOSS_BYTES = 12  # for each logit in float32: its log-softmax, that one's gradient, and its own
+_MOMENTS_BYTES = 4  # for each weight that trains: Adam's two, in half precision
 _DESKTOP = ("gtx", "rtx", "gb10")  # how the ids of cards for desktops and laptops start
 _PLACE = ("gpu", "budget", "occupied", "calibration")
 
@@ -149,13 +150,9 @@ def _of_length(job: Scenario, tokens: int) -> Scenario:
 def _most_tokens(model: LanguageModel, job: Scenario) -> float:
     """A bound from the weights and the logits alone. It spares the slowest simulations."""
     room = find_card(job.gpu, job.calibration).usable_bytes if job.gpu else job.budget or 0
-    room -= int(_least_bytes_a_weight(model, job) * model.parameters)
-    if job.training:
-        return room / (_LOSS_BYTES * model.decoder.vocabulary)
-    return inf if room > 0 or job.cpu_experts else 0
-
-
-def _least_bytes_a_weight(model: LanguageModel, job: Scenario) -> float:
-    if job.quantize or (model.quantisation and not job.training):
-        return 1 if job.quantize in ("fp8", "int8") else 0.5
-    return 8 if job.training and not job.lora else 2  # the full way has gradients and two moments too
+    is_packed = job.quantize or (model.quantisation and not job.training)
+    room -= model.parameters * (8 if job.quantize in ("fp8", "int8") else 4 if is_packed else 16) // 8
+    if not job.training:
+        return inf if room > 0 or job.cpu_experts else 0
+    trained = 0 if job.lora else sum(prod(each.shape) for each in model.whole.state_dict.values() if not each.unused)
+    return (room - _MOMENTS_BYTES * trained) / (_LOSS_BYTES * model.decoder.vocabulary)

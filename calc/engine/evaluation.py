@@ -135,6 +135,16 @@ def _histories(trace: Trace, placement: Placement, memo: Memo[Replays] | None) -
     return [within or each.under(None) for each, within in zip(devices, fitting, strict=True)], all(fitting)
 
 
+def worst_case_bytes(likely: Trace, worst: Trace, placement: Placement, memo: Memo[Replays] | None = None) -> int:
+    """How much more the job needs if its guesses are wrong. The worst case is only summed, and not replayed."""
+    if not likely.doubts:
+        return likely.unseen_bytes
+    own = [each.requests for each in _replays(likely, placement.allocator, placement.size_of, memo)]
+    others = own if worst is likely else [device.requests(placement.size_of) for device in worst.devices]
+    more = max(each.most_with_last_output for each in others) - max(each.most_requested for each in own)
+    return max(more, 0) + likely.unseen_bytes
+
+
 def with_upper_end(
     result: Estimate, trace: Trace, placement: Placement, more_bytes: int, memo: Memo[Replays] | None = None
 ) -> Estimate:

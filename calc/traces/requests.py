@@ -47,7 +47,7 @@ class Requests:
             sizes[row] = 0
         return int(self._levels(sizes).max(initial=0))
 
-    @property
+    @cached_property
     def most_with_last_output(self) -> int:
         """`most_requested` in a loop that keeps each output until the next forward pass has ended."""
         made = self.warm_up[self.warm_up[:, 0] >= 0, 0] % max(len(self.sizes), 1)
@@ -128,11 +128,12 @@ class DeviceTrace:
             kept = wanted[numbers_of(events) % len(sizes)]
             if self.buffers.emptyings:
                 emptied_at = np.cumsum(kept)[np.isin(events[:, 0], [*self.buffers.emptyings])].tolist()
-            events = events[kept]
+            events = events.compress(kept, axis=0)
         steps = events[:, 1] % LAYER // STEP
         simulated = int(steps[-1]) if len(steps) else self.steps
         repetitions = max(self.steps - simulated, 0) if simulated else 0
-        steady_state = _transient(events[steps == simulated] if repetitions else events[:0], len(sizes) * self.copies)
+        last_step = events.compress(steps == simulated, axis=0) if repetitions else events[:0]
+        steady_state = _transient(last_step, len(sizes) * self.copies)
         emptied_at += [int(np.count_nonzero(steps == 0))] * self.empties_cache
         return Requests(
             self.buffers, sizes, self.copies, events, steady_state + np.array([0, STEP]), repetitions, emptied_at
@@ -142,4 +143,4 @@ class DeviceTrace:
 def _transient(step: Events, buffers: int) -> Events:
     """The events of the buffers that it both allocates and frees."""
     numbers = numbers_of(step)
-    return step[np.bincount(numbers, minlength=buffers)[numbers] > 1]
+    return step.compress(np.bincount(numbers, minlength=buffers)[numbers] > 1, axis=0)
