@@ -136,7 +136,7 @@ def reads(content):
             continue
         assert all(name in graph.tensors for node in graph.nodes for name in node.inputs + node.outputs if name)
         assert all(tensor.bytes >= 0 for tensor in graph.tensors.values())
-        assert graph.declared is not None
+        assert all(graph.declared(name) is not None for name in graph.tensors)
     return True
 
 

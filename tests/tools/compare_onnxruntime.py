@@ -19,7 +19,7 @@ from tests.onnxruntime_sim.real import STRATEGIES
 def cases_for(path, options):
     model = calc.load(path)
     graph = at_sizes(model, calc.Scenario())
-    free = [not isinstance(axis, int) or axis < 0 for axis in graph.declared.get(graph.inputs[0], ())]
+    free = [not isinstance(axis, int) or axis < 0 for axis in graph.declared(graph.inputs[0]).axes or ()]
     sizes = {
         name: getattr(options, name) for name in ("image", "sequence") if getattr(graph.sizes, name) and any(free[1:])
     }

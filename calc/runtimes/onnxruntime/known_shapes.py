@@ -9,6 +9,7 @@ from itertools import zip_longest
 from calc.core.dtypes import Shape
 from calc.network.registry import Registry
 from calc.runtimes.onnxruntime.program import Axis, Known, Op, SessionGraph
+from calc.sources.onnx.reading.value_info import UNNAMED
 
 STATIC = 0  # from a rule, any number stands for the true extent
 Rule = Callable[[SessionGraph, Op, Shape], Sequence[Axis] | None]
@@ -33,7 +34,7 @@ def settle(shape: Shape, found: Sequence[Axis] | None, declared: Known | None) -
 
 
 def _name(axis: Axis) -> str | None:
-    return axis if isinstance(axis, str) else None
+    return axis if isinstance(axis, str) and axis != UNNAMED else None
 
 
 def _derived(axes: Iterable[Axis]) -> Axis:

@@ -19,7 +19,7 @@ class Session:
     def __init__(self, graph: SizedGraph, plan: Plan, info: Callable[[str], TensorInfo]) -> None:
         self.plan, self.info = plan, info
         self.cache = graph.cache_inputs | graph.cache_outputs
-        self.has_pattern = all(name in graph.declared for name in graph.inputs)
+        self.has_pattern = all(graph.declared(name).axes is not None for name in graph.inputs)
 
     def events(self) -> list[Event]:
         loading = Moment(0, Phase.LOAD)

@@ -1,6 +1,6 @@
 """The first walk over the graph: drop what does nothing, fold constants, and compute each expression once."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable
 from math import prod
 
 import numpy
@@ -10,7 +10,8 @@ from calc.network.layers import OPAQUE
 from calc.network.shapes import TensorInfo
 from calc.runtimes.onnxruntime import known_shapes
 from calc.runtimes.onnxruntime.kernels import RANDOM
-from calc.runtimes.onnxruntime.program import MOST_ROUNDS, Known, Op, SessionGraph
+from calc.runtimes.onnxruntime.program import MOST_ROUNDS, Op, SessionGraph
+from calc.sources.onnx.graph import Declared
 
 MOST_SHARED_ELEMENTS = 8  # equal constants up to this size become one (core/optimizer/constant_sharing.h)
 NEVER_FOLDED = RANDOM | {"DequantizeLinear", "If", "Loop", "Scan"}
@@ -19,9 +20,9 @@ NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 Seen = dict[Hashable, list[str]]  # an expression or a value, and the first tensors that had it
 
 
-def simplify(program: SessionGraph, declared: Mapping[str, Known]) -> None:
+def simplify(program: SessionGraph, declared: Callable[[str], Declared]) -> None:
     for name in program.inputs:
-        program.known[name] = known_shapes.settle(program.tensors[name].shape, None, declared.get(name))
+        program.known[name] = known_shapes.settle(program.tensors[name].shape, None, declared(name).axes)
     shared: Seen = {}
     for name in list(program.constants):
         _share(program, name, shared)
@@ -31,11 +32,11 @@ def simplify(program: SessionGraph, declared: Mapping[str, Known]) -> None:
             break
 
 
-def _walk(program: SessionGraph, declared: Mapping[str, Known], shared: Seen) -> None:
+def _walk(program: SessionGraph, declared: Callable[[str], Declared], shared: Seen) -> None:
     computed: Seen = {}
     for op in program.in_order():
         for name in op.outputs:
-            program.known[name] = known_shapes.infer(program, op, name, declared.get(name))
+            program.known[name] = known_shapes.infer(program, op, name, declared(name).axes)
         if _is_constant(program, op):
             _fold(program, op, shared)
         elif program.outputs.isdisjoint(op.outputs):

@@ -67,7 +67,7 @@ def _plan(model: Model, graph: SizedGraph, scenario: Scenario) -> Plan:
             converted = replace(graph, tensors={name: _converted(info, dtype) for name, info in graph.tensors.items()})
         return make_plan(_cut(converted, scenario.cut) if scenario.cut else converted)
 
-    inputs = tuple(settle(graph.tensors[name].shape, None, graph.declared.get(name)) for name in graph.inputs)
+    inputs = tuple(settle(graph.tensors[name].shape, None, graph.declared(name).axes) for name in graph.inputs)
     overrides = frozenset(each for each in scenario.shapes.items() if each[0] not in graph.inputs)
     plan: Plan = model.simulated.get((Plan, graph.branches, inputs, overrides, scenario.cut, scenario.precision), make)
     return plan

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from calc.core.dtypes import DType, Shape
 from calc.network.shapes import Shapes
 
-# The shapes as the file writes them, where it does. They may be stale, and None is an axis with no name.
-DeclaredShapes = Mapping[str, tuple[int | str | None, ...]]
+
+class Declared(NamedTuple):
+    """What the file says of a tensor, where it does. It may be stale."""
+
+    dtype: DType | None
+    axes: tuple[int | str, ...] | None
 
 
 @dataclass(slots=True, eq=False)
@@ -59,8 +63,4 @@ class SizedGraph(Shapes):
     opset: int  # of the standard operators
     nodes: Sequence[Node]  # in the order that they run
     weights: Mapping[str, Weight]  # in the file's order
-    read_declared: Callable[[], DeclaredShapes]
-
-    @property
-    def declared(self) -> DeclaredShapes:
-        return self.read_declared()
+    declared: Callable[[str], Declared]

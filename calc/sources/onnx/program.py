@@ -1,15 +1,15 @@
 """A file's graph in the form that is walked: functions inlined, names unique, nodes in order."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import NodeProto
 
-from calc.core.dtypes import BOOL, INT64, DType
+from calc.core.dtypes import BOOL, INT64
 from calc.network.shapes import Input, TensorInfo
-from calc.sources.onnx.graph import Node, Weight
+from calc.sources.onnx.graph import Declared, Node, Weight
 from calc.sources.onnx.limits import HIGHEST_RANK, MOST_FOLDED_BYTES
 
 
@@ -50,18 +50,11 @@ class Body:
                 yield from body.nested()
 
 
-class Declared(NamedTuple):
-    """What the file says of a tensor. It may be stale, so it only informs guesses."""
-
-    dtype: DType | None
-    axes: tuple[int | str, ...] | None
-
-
 @dataclass(frozen=True, eq=False)
 class Program:
     main: Body
     inputs: tuple[Input, ...]
-    declared: Mapping[str, Declared]
+    declared: Callable[[str], Declared]
     producers: Mapping[str, BoundNode]
     consumers: Mapping[str, Sequence[Node]]
     weights: Mapping[str, Weight]  # of every body: a runtime loads those of a branch that is not taken too

@@ -9,9 +9,8 @@ from calc.core.units import format_shape
 from calc.network.shapes import CannotRun
 from calc.scenario import Scenario
 from calc.sources.onnx.failures import Stuck
-from calc.sources.onnx.graph import DeclaredShapes, SizedGraph
+from calc.sources.onnx.graph import SizedGraph
 from calc.sources.onnx.program import Program
-from calc.sources.onnx.reading.value_info import UNNAMED
 from calc.sources.onnx.resizing import controls, remarks
 from calc.sources.onnx.resizing.input_axes import Axes, Extents, Role
 from calc.sources.onnx.resizing.kv_cache import cache_outputs
@@ -27,14 +26,6 @@ class Sizer:
         self._program, self._producer, self._opset = program, producer, opset
         self._axes = Axes(program)
         self._walker = Walker(program, self._axes)
-
-    @cached_property
-    def declared_shapes(self) -> DeclaredShapes:
-        return {
-            name: tuple(None if axis == UNNAMED else axis for axis in axes)
-            for name, (_, axes) in self._program.declared.items()
-            if axes is not None
-        }
 
     @cached_property
     def defaults(self) -> Extents:
@@ -70,7 +61,7 @@ class Sizer:
             producer=self._producer,
             opset=self._opset,
             nodes=walk.nodes,
-            read_declared=lambda: self.declared_shapes,
+            declared=program.declared,
             branches=tuple(walk.branches),
             inputs=tuple(axes.by_input),
             outputs=program.main.outputs,

@@ -21,7 +21,7 @@ from calc.sources.onnx.reading.parameters import (
 from calc.sources.onnx.reading.stored_tensors import Store, checked_shape, external_offset
 from calc.sources.onnx.reading.topological_sort import topologically_sorted
 from calc.sources.onnx.reading.validation import FunctionKey, check_count, check_depth, check_expansion, damaged
-from calc.sources.onnx.reading.value_info import Declarations, declared_input
+from calc.sources.onnx.reading.value_info import declarations, declared_input
 
 _LONGEST_PREFIX = 300  # calls nest, and each name inside would repeat them all
 _NOTHING: Mapping[str, Any] = {}
@@ -119,7 +119,7 @@ class _Builder:
         inputs = adopt_stand_ins(main, listed, consumers, self._model.producer_name == "pytorch")
         weights = {name: weight for body in bodies for name, weight in body.weights.items()}
         stored = {name: info for body in bodies for name, info in body.stored.items()}
-        return Program(main, inputs, Declarations(self._graphs), producers, dict(consumers), weights, stored)
+        return Program(main, inputs, declarations(self._graphs), producers, dict(consumers), weights, stored)
 
     def _body(self, graph: GraphProto, scope: _Scope) -> Body:
         body = Body()

@@ -1,7 +1,7 @@
 """What a file declares of its inputs and other tensors."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from itertools import chain
 
 from onnx import GraphProto, ValueInfoProto
@@ -9,37 +9,29 @@ from onnx import GraphProto, ValueInfoProto
 from calc.core.errors import Error
 from calc.network.shapes import Input
 from calc.sources.onnx.element_types import BY_CODE
-from calc.sources.onnx.program import Declared
+from calc.sources.onnx.graph import Declared
 from calc.sources.onnx.reading.stored_tensors import checked_shape
 
 UNNAMED = "?"
 UNKNOWN_RANK = ("...",)  # the axes of an input that is declared without a shape
 
 
-class Declarations(Mapping[str, Declared]):
-    """Converted on demand: large files declare every tensor, and few are ever asked for."""
+def declarations(graphs: Sequence[tuple[GraphProto, Mapping[str, str]]]) -> Callable[[str], Declared]:
+    """Converted on demand: large files declare every tensor, and few are ever asked for.
 
-    def __init__(self, graphs: Sequence[tuple[GraphProto, Mapping[str, str]]]) -> None:
-        """Each graph comes with the unique names of its tensors."""
-        self._graphs = graphs
+    Each graph comes with the unique names of its tensors.
+    """
 
-    @cached_property
-    def _values(self) -> Mapping[str, ValueInfoProto]:
+    @cache
+    def values() -> Mapping[str, ValueInfoProto]:
         return {
             names[value.name]: value
-            for graph, names in self._graphs
+            for graph, names in graphs
             for value in chain(graph.value_info, graph.output, graph.input)
             if names.get(value.name)
         }
 
-    def __getitem__(self, name: str) -> Declared:
-        return _declared(self._values[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
+    return cache(lambda name: _declared(values()[name]) if name in values() else Declared(None, None))
 
 
 def declared_input(value: ValueInfoProto) -> Input:

@@ -11,7 +11,7 @@ from calc.core.dtypes import FLOAT32, Shape
 from calc.network.shapes import TensorInfo
 from calc.sources.onnx.element_types import NUMPY_TYPES
 from calc.sources.onnx.limits import HIGHEST_RANK
-from calc.sources.onnx.program import Declared, Program
+from calc.sources.onnx.program import Program
 from calc.sources.onnx.reading.value_info import UNNAMED
 from calc.sources.onnx.shapes.constant_folding import is_arithmetic
 from calc.sources.onnx.shapes.inference import check_possible, infer
@@ -25,7 +25,6 @@ _MOST_LENGTHS = 2  # in one tensor: a height and a width
 _LONGEST_SHAPE = 8  # a tensor with more elements is data
 _INPUTS_CONSULTED = 8  # a decoder's hundreds of cache inputs name no further axes
 _DEEPEST_ARITHMETIC = 24
-_UNDECLARED = Declared(None, None)
 
 
 class Guesser:
@@ -55,7 +54,7 @@ class Guesser:
 
     def _valued_inputs(self, call: NodeCall, first: int) -> list[TensorInfo | None]:
         node = call.node
-        declared = self._declared(node.outputs[0]).axes
+        declared = self._program.declared(node.outputs[0]).axes
         assume = node.op in _TAKE_LENGTHS and (declared is None or any(isinstance(axis, str) for axis in declared))
         inputs = list(call.inputs)
         for position in range(first, len(inputs)):
@@ -65,9 +64,6 @@ class Guesser:
             else:
                 inputs[position] = self._with_value(node.inputs[position], assume) or inputs[position]
         return inputs
-
-    def _declared(self, name: str) -> Declared:
-        return self._program.declared.get(name, _UNDECLARED)
 
     def _with_value(self, name: str, assume: bool, depth: int = 0) -> TensorInfo | None:
         """Assume a length where it leaves the data, and redo the arithmetic from there, so that all its uses agree."""
@@ -99,7 +95,7 @@ class Guesser:
         given = call.given or [TensorInfo((ASSUMED_LENGTH,), FLOAT32)]
         # Where guesses collide, the largest operand keeps the estimate on the safe side.
         like = max(given, key=lambda each: prod(each.shape)) if isinstance(trouble, Mismatch) else given[0]
-        dtype, axes = self._declared(name)
+        dtype, axes = self._program.declared(name)
         shape = like.shape if axes is None else self._resolved(axes, call, like.shape)
         if axes is None and call.node.op == "Reshape" and len(given[-1].shape) == 1:
             shape = _with_rank(given[0].shape, min(given[-1].shape[0], HIGHEST_RANK))
@@ -119,7 +115,7 @@ class Guesser:
             *(each.name for each in self._program.inputs[:_INPUTS_CONSULTED]),
             *filter(None, call.node.inputs),
         ):
-            named |= zip(self._declared(source).axes or (), self._tensors[source].shape, strict=False)
+            named |= zip(self._program.declared(source).axes or (), self._tensors[source].shape, strict=False)
         named.pop(UNNAMED, None)
         if len(fallback) != len(axes):
             fallback = (*fallback[: len(axes) > 1], *[ASSUMED_LENGTH] * len(axes))
