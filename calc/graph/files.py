@@ -45,7 +45,8 @@ def read_path(source: str | os.PathLike[str], name: str | None, beside: Files | 
     try:
         return _read_file(path, name or title_of(path), beside)
     except FileNotFoundError:
-        raise Error(f"There is no file {path}.{_suggestion(path) or ' Check the path.'}") from None
+        remedy = did_you_mean(path.name, _models_in(path.parent)) or " Check the path."
+        raise Error(f"There is no file {path}.{remedy}") from None
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise Error(f"{path} can't be read: {reason}. Check the path and its permissions.") from None
@@ -133,7 +134,3 @@ def _models_in(folder: Path) -> list[str]:
         return sorted(each.name for each in folder.iterdir() if each.suffix.lower() in (".onnx", ".gguf"))
     except OSError:
         return []
-
-
-def _suggestion(missing: Path) -> str:
-    return did_you_mean(missing.name, _models_in(missing.parent))

@@ -27,7 +27,6 @@ class Plan:
     weights: Sequence[str]  # on the card, in the order that they are loaded
     inputs: Sequence[str]  # those that are copied to the card
     steps: Sequence[PlannedOp]
-    outputs: frozenset[str]
     copy_of: Mapping[str, str]  # tensors that are not in the file, and the one whose size each has
     stored: frozenset[str]  # weights and folded constants
 
@@ -53,7 +52,6 @@ def make_plan(graph: SizedGraph) -> Plan:
         weights=sorted((name for name in read_on_card if name in stored), key=offset),
         inputs=[name for name in graph.inputs if name in read_on_card],
         steps=_steps(program),
-        outputs=program.outputs,
         copy_of=program.copy_of,
         stored=stored,
     )

@@ -16,7 +16,7 @@ from calc.sources.onnx.reading.parameters import (
     adopt_stand_ins,
     check_weights_declared,
     possibly_tied,
-    recorded_buffers,
+    recorded_names,
 )
 from calc.sources.onnx.reading.stored_tensors import Store, checked_shape, external_offset
 from calc.sources.onnx.reading.topological_sort import topologically_sorted
@@ -113,7 +113,7 @@ class _Builder:
         if self._model.ir_version >= 4:  # before that, every initializer had to be listed
             for name in main.weights.keys() & set(main.inputs):
                 main.weights[name] = replace(main.weights[name], overridable=True)
-        for name in main.weights.keys() & recorded_buffers(graph):
+        for name in main.weights.keys() & recorded_names(graph, "BUFFER"):
             main.weights[name] = replace(main.weights[name], buffer=True)
         listed = [declared_input(value) for value in graph.input if value.name not in main.weights]
         inputs = adopt_stand_ins(main, listed, consumers, self._model.producer_name == "pytorch")

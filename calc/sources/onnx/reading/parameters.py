@@ -26,13 +26,9 @@ _PARAMETER_NAME = re.compile(
 _OWN_PARAMETER_NAME = re.compile(r"(token|pos\w*_embed\w*|weight|bias)$")  # of the outermost module: they have no path
 
 
-def recorded_buffers(graph: GraphProto) -> set[str]:
-    return _recorded(graph, "BUFFER")
-
-
 def check_weights_declared(graph: GraphProto) -> None:
     """With export_params=False the dynamo exporter writes nothing of the weights but their names."""
-    if parameters := _recorded(graph, "PARAMETER"):
+    if parameters := recorded_names(graph, "PARAMETER"):
         parameters -= {each.name for each in graph.input}
     if parameters and not graph.initializer and any(not parameters.isdisjoint(node.input) for node in graph.node):
         raise Error(
@@ -41,7 +37,7 @@ def check_weights_declared(graph: GraphProto) -> None:
         )
 
 
-def _recorded(graph: GraphProto, kind: str) -> set[str]:
+def recorded_names(graph: GraphProto, kind: str) -> set[str]:
     """The dynamo exporter lists the model's parameters and buffers."""
     signatures = (str(each.value) for each in graph.metadata_props if "graph_signature" in str(each.key))
     return {name for signature in signatures for name in re.findall(rf": {kind} target='([^'\n]*)'", signature)}

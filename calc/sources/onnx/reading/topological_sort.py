@@ -11,10 +11,9 @@ def topologically_sorted(steps: list[BoundNode]) -> list[BoundNode]:
     if _is_sorted(steps):
         return steps
     pending = {name: step for step in steps for name in step.node.outputs if name}
-    ordered: list[BoundNode] = []
-    done: set[int] = set()
+    ordered: dict[int, BoundNode] = {}  # by identity
     for step in steps:
-        if id(step) in done:
+        if id(step) in ordered:
             continue
         path, on_path = [(step, _reads(step))], {id(step)}
         while path:
@@ -22,8 +21,7 @@ def topologically_sorted(steps: list[BoundNode]) -> list[BoundNode]:
             needed = next((pending[name] for name in reads if name in pending), None)
             if needed is None:
                 path.pop()
-                done.add(id(current))
-                ordered.append(current)
+                ordered[id(current)] = current
                 for name in current.node.outputs:
                     pending.pop(name, None)
             elif id(needed) in on_path:
@@ -31,7 +29,7 @@ def topologically_sorted(steps: list[BoundNode]) -> list[BoundNode]:
             else:
                 on_path.add(id(needed))
                 path.append((needed, _reads(needed)))
-    return ordered
+    return [*ordered.values()]
 
 
 def _is_sorted(steps: list[BoundNode]) -> bool:

@@ -4,7 +4,7 @@ from math import prod
 
 from calc.core.notes import Note
 from calc.core.text import counted
-from calc.network.attention import spelt_out_attentions
+from calc.network.attention import SpeltOut, spelt_out_attentions
 from calc.network.layers import CONVOLUTIONS, VIEWS, Layer
 from calc.network.patterns import find
 from calc.sources.onnx.recovery.copies import packed_projections
@@ -17,7 +17,9 @@ def restore_dropout(network: Export, asked: bool | None) -> None:
         if asked is False:
             network.rewrite({layer: [] for layer in written}, {layer.output: layer.inputs[0] for layer in written})
         return
-    in_blocks, in_head = _transformer_sites(network), _classifier_sites(network)
+    spelt_out = spelt_out_attentions(network)
+    attends = bool(spelt_out or network.of_kind("Attention"))
+    in_blocks, in_head = _transformer_sites(network, spelt_out) if attends else [], _classifier_sites(network, attends)
     if not in_blocks and not in_head:
         return
     sites = [] if asked is False else in_head
@@ -62,17 +64,9 @@ def _normalises_after_sums(network: Export) -> bool:
     return 2 * sum(len(network.consumers(norm.output)) > 1 for norm in on_stream) > len(norms)
 
 
-def _has_attention(network: Export) -> bool:
-    return bool(network.of_kind("Attention") or spelt_out_attentions(network))
-
-
-def _transformer_sites(network: Export) -> list[Layer]:
+def _transformer_sites(network: Export, spelt_out: list[SpeltOut]) -> list[Layer]:
     """On the attention's probabilities, on each branch before it joins the residual stream, and on the embeddings."""
-    if not _has_attention(network):
-        return []
-    sites = [
-        network.only_consumer(each.softmax.output, "Downcast") or each.softmax for each in spelt_out_attentions(network)
-    ]
+    sites = [network.only_consumer(each.softmax.output, "Downcast") or each.softmax for each in spelt_out]
     streams = []
     for add in network.of_kind("Add"):
         branches = [name for name in add.inputs if network.producer(network.source(name), "Linear")]
@@ -86,7 +80,7 @@ def _transformer_sites(network: Export) -> list[Layer]:
     return [layer for layer in dict.fromkeys(sites) if layer.kind not in VIEWS or len(layer.outputs) == 1]
 
 
-def _classifier_sites(network: Export) -> list[Layer]:
+def _classifier_sites(network: Export, attends: bool) -> list[Layer]:
     """Between the Linear layers that end a convolutional network, or before a 1×1 classifier on coarse features."""
     convolutions = network.of_kind(*CONVOLUTIONS)
     if not convolutions:
@@ -97,7 +91,7 @@ def _classifier_sites(network: Export) -> list[Layer]:
     features = network.producer(last.inputs[0], "Relu", "Concat")
     if classifies and coarse and features and len(network.outputs) == 1:
         return [features]
-    return [] if _has_attention(network) else _between_linears(network, "Relu")
+    return [] if attends else _between_linears(network, "Relu")
 
 
 def _between_linears(network: Export, *activations: str) -> list[Layer]:

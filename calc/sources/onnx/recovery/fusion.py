@@ -19,11 +19,7 @@ def _over_last_axes(network: Export, found: Match[Layer]) -> bool:
     """A norm over the channels of an image is written by hand, and really runs step by step."""
     mean = found.first("ReduceMean")
     axes = network.graph.tensors[mean.arguments[0]].value if mean.arguments else mean.attributes.get("axes")
-    return axes is not None and not {-1, _rank(network, mean) - 1}.isdisjoint(axes)
-
-
-def _rank(network: Export, layer: Layer) -> int:
-    return len(network.shape(layer.inputs[0]))
+    return axes is not None and not {-1, len(network.shape(mean.inputs[0])) - 1}.isdisjoint(axes)
 
 
 def _with_stored_scale(network: Export, found: Match[Layer]) -> bool:

@@ -137,4 +137,4 @@ def _mark_statistics(layers: list[Layer], stored: dict[str, ParameterOrBuffer]) 
     for layer in layers:
         for name in layer.inputs[3:] if layer.kind == "BatchNormalization" else ():
             if each := stored.get(name):
-                stored[name] = ParameterOrBuffer(name, each.shape, each.dtype, parameter=False)
+                stored[name] = replace(each, parameter=False)

@@ -63,23 +63,11 @@ def _split(call: NodeCall, values: list[Array], outputs: Sequence[TensorInfo]) -
     return np.split(values[0], np.cumsum([output.shape[axis] for output in outputs[:-1]], dtype=int), axis)
 
 
-def _unary(function: np.ufunc) -> Fold:
-    return lambda _, values, __: function(values[0])
-
-
-def _pairwise(function: np.ufunc) -> Fold:
-    return lambda _, values, __: reduce(function, values)
-
-
-def _reduction(function: np.ufunc) -> Fold:
-    return lambda call, values, _: function.reduce(values[0], axis=reduced_axes(call))
-
-
 _FOLDS: Mapping[str, Fold] = {
     **dict.fromkeys(_SAME_ELEMENTS, lambda _, values, __: values[0]),
-    **{op: _unary(function) for op, function in _UNARY.items()},
-    **{op: _pairwise(function) for op, function in _PAIRWISE.items()},
-    **{op: _reduction(function) for op, function in _REDUCTIONS.items()},
+    **dict.fromkeys(_UNARY, lambda call, values, _: _UNARY[call.node.op](values[0])),
+    **dict.fromkeys(_PAIRWISE, lambda call, values, _: reduce(_PAIRWISE[call.node.op], values)),
+    **dict.fromkeys(_REDUCTIONS, lambda call, xs, _: _REDUCTIONS[call.node.op].reduce(xs[0], reduced_axes(call))),
     "Clip": _clip,
     "Concat": lambda call, values, _: np.concatenate(values, call.int_attribute("axis", 1)),
     "ConstantOfShape": _fill,

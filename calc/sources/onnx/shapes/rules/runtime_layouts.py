@@ -21,38 +21,31 @@ def _channels_last(shape: Shape) -> Shape:
     return (shape[0], *shape[2:], shape[1])
 
 
-def _in_layout(x: Shape, last: bool, compute: Callable[[Shape], Shape]) -> Shape:
+def _in_layout(call: NodeCall, compute: Callable[[Shape], Shape]) -> Shape:
+    """`compute` has the channels first, wherever the node has them."""
+    x, last = call.shape(0, min_rank=2), call.node.op.startswith("Nhwc") or call.attributes.get("channels_last")
     return _channels_last(compute(_channels_first(x))) if last else compute(x)
 
 
 @rule("com.microsoft.NhwcConv")
 def channels_last_conv(call: NodeCall) -> TensorInfo:
-    return call.like(
-        _in_layout(
-            call.shape(0, min_rank=2), True, lambda x: convolved(call, x, _channels_first(call.shape(1, min_rank=2)))
-        )
-    )
+    return call.like(_in_layout(call, lambda x: convolved(call, x, _channels_first(call.shape(1, min_rank=2)))))
 
 
 @rule("QLinearConv", "com.microsoft.QLinearConv")
 def quantized_conv(call: NodeCall) -> TensorInfo:
-    last = bool(call.attributes.get("channels_last"))
-    return TensorInfo(
-        _in_layout(call.shape(0, min_rank=2), last, lambda x: convolved(call, x, call[3].shape)), call[7].dtype
-    )
+    return TensorInfo(_in_layout(call, lambda x: convolved(call, x, call[3].shape)), call[7].dtype)
 
 
 @rule("com.microsoft.NhwcMaxPool", "com.microsoft.QLinearAveragePool")
 def quantized_pool(call: NodeCall) -> TensorInfo:
-    last = call.node.op == "NhwcMaxPool" or bool(call.attributes.get("channels_last"))
     kernel = call.ints_attribute("kernel_shape")
-    return call.like(_in_layout(call.shape(0, min_rank=2), last, lambda x: (*x[:2], *windows(call, x, kernel))))
+    return call.like(_in_layout(call, lambda x: (*x[:2], *windows(call, x, kernel))))
 
 
 @rule("com.microsoft.QLinearGlobalAveragePool")
 def quantized_global_pool(call: NodeCall) -> TensorInfo:
-    last = bool(call.attributes.get("channels_last"))
-    return call.like(_in_layout(call.shape(0, min_rank=2), last, lambda x: x[:2] + (1,) * (len(x) - 2)))
+    return call.like(_in_layout(call, lambda x: x[:2] + (1,) * (len(x) - 2)))
 
 
 @rule("com.microsoft.nchwc.ReorderInput")
