@@ -34,7 +34,8 @@ _ATTENTION_START = {KernelKind.FLASH_ATTENTION: 256, KernelKind.EFFICIENT_ATTENT
 _READING_A_MASK = 1.8
 
 
-def _padding(extent: int, tile: int) -> float:
+def padding(extent: int, tile: int) -> float:
+    """How many times as large it is in whole tiles."""
     return ceil(extent / tile) * tile / extent if extent else 1.0
 
 
@@ -67,7 +68,7 @@ def convolution(call: Convolution, dtype: DType, native: bool) -> Work:
         return Work(KernelKind.DEPTHWISE, dtype, overhead * visited)
     if call.direction != "forward" and max(call.dilations, default=1) >= _WIDE_DILATION:
         return Work(KernelKind.DIRECT_CONVOLUTION, dtype, _NO_REUSE)
-    overhead = _padding(outputs, _OUTPUT_CHANNELS)
+    overhead = padding(outputs, _OUTPUT_CHANNELS)
     if inputs <= _COLOUR_CHANNELS and call.groups == 1:
         overhead *= 1 + _STORING_TAPS / max(inputs * taps, 1)
         patches = max(call.strides) >= _PATCH_STRIDE and not call.channels_last
@@ -77,7 +78,7 @@ def convolution(call: Convolution, dtype: DType, native: bool) -> Work:
     over_planes, alignment = is_plain_product(call), _plane_alignment(call)
     if over_planes and dtype.bits == 16 and alignment < VECTOR_BYTES:
         return Work(KernelKind.UNALIGNED_GEMM, dtype, overhead * _SHORT_ROWS * (_SINGLE_LOADS if alignment < 4 else 1))
-    overhead *= _padding(inputs, _INPUT_CHANNELS) * (1 + (_HALF_RATE_CHANNELS / max(outputs, _OUTPUT_CHANNELS)) ** 2)
+    overhead *= padding(inputs, _INPUT_CHANNELS) * (1 + (_HALF_RATE_CHANNELS / max(outputs, _OUTPUT_CHANNELS)) ** 2)
     transposes = dtype.bits > 16 and (over_planes or call.direction == "weight-gradient")
     is_older = call.groups > 1 or has_odd_channels(call) or transposes
     kind = KernelKind.OLDER_CONVOLUTION if is_older else KernelKind.CONVOLUTION
@@ -105,7 +106,7 @@ def attention(kind: KernelKind, dtype: DType, scores: tuple[int, int], width: in
     queries, keys = scores
     if queries == 1:
         return Work(kind, dtype)
-    overhead = prod(_padding(each, _ATTENTION_TILE) for each in (queries, keys, width))
+    overhead = prod(padding(each, _ATTENTION_TILE) for each in (queries, keys, width))
     overhead *= _READING_A_MASK if masked and kind == KernelKind.FLASH_ATTENTION else 1
     return Work(kind, dtype, overhead * ((0.5 if causal else 1) + _ATTENTION_START[kind] / max(keys, 1)))
 

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeAlias
 from calc.core.bundled import DATA
 from calc.core.units import MIB
 from calc.devices.kernels.convolution import Convolution
+from calc.devices.kernels.shapes import padding
 
 RULES = DATA / "workspaces"
 ARCHITECTURES = ((7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0))  # compute capabilities with rules
@@ -45,14 +46,14 @@ class Plan(NamedTuple):
         x, weight, y = call.tensor_bytes
         inputs, outputs = _packed_channels(call)
         vector = max(16 // call.element_bytes, 1)
-        padded_inputs = _padding(inputs, vector)
+        padded_inputs = padding(inputs, vector)
         return cls(
             x,
-            x * _padding(inputs, 4),
+            x * padding(inputs, 4),
             x * padded_inputs,
             weight * padded_inputs,
             y,
-            y * _padding(outputs, vector),
+            y * padding(outputs, vector),
             4 * prod(call.weight) * call.input[0],
             x * prod(call.weight[2:]) / prod(call.strides),
             MIB,
@@ -135,7 +136,3 @@ def shipped_rules(capability: tuple[int, int]) -> WorkspaceRules:
 def _packed_channels(call: Convolution) -> tuple[int, int]:
     """The input and output channels that a kernel reads as one run: a group's, or in a depthwise one all."""
     return (call.input[1], call.output[1]) if call.depthwise else (call.weight[1], call.weight[0] // call.groups)
-
-
-def _padding(channels: int, multiple: int) -> float:
-    return 1 + -channels % multiple / max(channels, 1)

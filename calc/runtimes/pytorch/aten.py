@@ -10,7 +10,7 @@ from calc.traces.events import Part
 Operand = TypeVar("Operand", Tensor, Tensor | None)
 
 
-def pass_through(grad: Tensor, edges: Any) -> list[Tensor]:
+def pass_through(grad: Tensor, edges: Any, *_: object) -> list[Tensor]:
     """The backward of copies, casts, sums and broadcasts: the engine does what is left to do."""
     return [grad] * len(edges)
 
@@ -42,10 +42,10 @@ def permute(x: Tensor, order: Shape) -> Tensor:
     return record(x.permute(order), [x], lambda grad, _: [grad.permute(back)])
 
 
-def transpose(x: Tensor, first: int = -2, second: int = -1) -> Tensor:
-    order = list(range(x.rank))
-    order[first], order[second] = order[second], order[first]
-    return permute(x, tuple(order))
+def transpose(x: Tensor) -> Tensor:
+    """Of the last two axes."""
+    *leading, rows, columns = range(x.rank)
+    return permute(x, (*leading, columns, rows))
 
 
 def to_half(x: Operand) -> Operand:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from calc.core.dtypes import UINT8
+from calc.runtimes.pytorch.aten import pass_through
 from calc.runtimes.pytorch.autograd import record, record_several
 from calc.runtimes.pytorch.rules import Call
 from calc.runtimes.pytorch.tensor import Edge, Gradients, Tensor
@@ -28,7 +29,7 @@ def finish_loop(
             since, sizes = set(log[marks[0] :: 2]), call.process.buffers.sizes
             kept = [sizes[event] for event in log[marks[0] : marks[1] : 2] if event >= 0 and ~event not in since]
             stand_ins = _stand_ins(values[results[0]], kept, trip_count - _SIMULATED)
-            state = [record(each.detach(), [each], _passed_on, saved=stand_ins) for each in state]
+            state = [record(each.detach(), [each], pass_through, saved=stand_ins) for each in state]
         values.update(zip(carried, state, strict=True))
         del state
         run_body()
@@ -51,10 +52,6 @@ def _final_state(call: Call, index: int, last: Tensor) -> Tensor:
     """A state that grows in each iteration ends larger than the simulated ones."""
     shape = call.shapes[index]
     return last if last.shape == shape else record(last.new_result(shape), [last])
-
-
-def _passed_on(grad: Tensor, edges: Sequence[Edge | None], *_: Tensor) -> Gradients:
-    return [grad]
 
 
 def _unstacked(grad: Tensor, edges: Sequence[Edge | None], *_: Tensor) -> Gradients:

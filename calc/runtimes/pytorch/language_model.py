@@ -42,12 +42,8 @@ def training_pass(job: Scenario) -> str:
     forward = snippets.under_autocast(job, "output = model(**batch, use_cache=False)")
     backward = f"(output.loss{share}).backward()" if share else "output.loss.backward()"
     one = f"{forward}\n{backward}\ndel output"
-    header = f"for batch in batches:  # {job.accumulate} of them, each of {job.batch or 1}"
-    return f"model.train()\noptimizer.zero_grad()\n{_each(header, one) if share else one}\noptimizer.step()"
-
-
-def _each(header: str, body: str) -> str:
-    return "\n    ".join([header, *body.splitlines()])
+    several = snippets.block("for batch in batches", one, f"{job.accumulate} of them, each of {job.batch or 1}")
+    return f"model.train()\noptimizer.zero_grad()\n{several if share else one}\noptimizer.step()"
 
 
 def trainer(job: Scenario) -> str:

@@ -131,5 +131,5 @@ def under_autocast(job: Scenario, code: str) -> str:
     return block(f'with torch.autocast("{HOST if job.gpu == HOST else "cuda"}", torch.{job.float_type.name})', code)
 
 
-def block(header: str, body: str) -> str:
-    return f"{header}:\n{indent(body, '    ')}"
+def block(header: str, body: str, remark: str = "") -> str:
+    return f"{header}:{remark and f'  # {remark}'}\n{indent(body, '    ')}"

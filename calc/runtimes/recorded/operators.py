@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from math import prod
 from typing import Any, NamedTuple, cast
 
 from calc.core.dtypes import FLOAT32, INT64, DType
@@ -15,6 +14,7 @@ from calc.runtimes.pytorch.autograd import Accumulator, record, run_backward
 from calc.runtimes.pytorch.process import Process
 from calc.runtimes.pytorch.rules.linear import product
 from calc.runtimes.pytorch.rules.registry import RULES
+from calc.runtimes.pytorch.strides import contiguous
 from calc.runtimes.pytorch.tensor import Gradients, Storage, Tensor, cublas_kernel, elementwise_kernel, reduce
 from calc.sources.capture.losses import ELEMENTWISE_LOSSES
 from calc.sources.capture.recording import dtype_named
@@ -194,7 +194,7 @@ def _struck_out(process: Process) -> Iterator[int]:
 
 def _ghost(process: Process, shape: tuple[int, ...], dtype: DType) -> Tensor:
     """A tensor that takes no memory."""
-    return Tensor(Storage(process, 0, 0), shape, tuple(prod(shape[at + 1 :]) for at in range(len(shape))), dtype)
+    return Tensor(Storage(process, 0, 0), shape, contiguous(shape), dtype)
 
 
 def _ghost_like(process: Process, layout: Layout | None) -> Tensor | None:

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 
 from calc.core.dtypes import FLOAT32
+from calc.runtimes.pytorch.rules.indexing import create
 from calc.runtimes.pytorch.rules.registry import Call, rule
 from calc.runtimes.pytorch.tensor import Tensor
 from calc.traces.events import PerMultiprocessor
 
-
-@rule("FusedKernel")
-def fused(call: Call, *_: Tensor | None) -> Tensor:
-    return call.new_result()
+rule("FusedKernel")(create)
 
 
 @rule("Workspaces")

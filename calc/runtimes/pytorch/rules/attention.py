@@ -160,13 +160,10 @@ def _cudnn(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causa
 def _padded_flash(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
     """A head size that 8 doesn't divide is padded in copies, and the result is a slice."""
 
-    def cut_back(grad: Tensor, edges: Sequence[Edge]) -> Gradients:
-        return [grad.new_result(edges[0].shape)]
-
     if not query.shape[-1] % _FLASH_ALIGNMENT:
         return _flash(query, key, value, causal)
     width = round_up(query.shape[-1], _FLASH_ALIGNMENT)
-    padded = [record(x.new_result((*x.shape[:-1], width)), [x], cut_back) for x in (query, key, value)]
+    padded = [record(x.new_result((*x.shape[:-1], width)), [x]) for x in (query, key, value)]
     output = _flash(padded[0], padded[1], padded[2], causal)
     del padded
     return record(output.view(query.shape, output.strides), [output])
@@ -216,9 +213,7 @@ def _efficient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, c
             sums = packed.new_result((batch, heads, tokens), FLOAT32)
         tiles = round_up(tokens, 64) // 64 * (round_up(width, 64) // 64)
         workspace = tiles * (4 * 64 * 64 + 16)
-        if (
-            grad.dtype in _HALVES and width > 128
-        ):  # the keys' and values' gradients are summed in float32 too, in splits
+        if grad.dtype in _HALVES and width > 128:  # the other two gradients are summed in float32 too, in splits
             splits = max(min(round_up(key.shape[2], 64) // 64, _MOST_SPLITS // (batch * heads)), 1)
             workspace += splits * 2 * 4 * 64 * round_up(width, 128)
         sums.new_empty((batch * heads * workspace,), UINT8)

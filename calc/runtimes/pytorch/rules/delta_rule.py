@@ -107,10 +107,7 @@ def _scanned(output: Tensor, state: Tensor, new_values: Tensor, factors: Sequenc
     """The loop as one call. Backward needs the state before each chunk, and each chunk's corrected values."""
 
     def backward(grad: Tensor, edges: Sequence[Edge | None], *_: Tensor) -> Gradients:
-        _one_chunks = (
-            grad.result_like(),
-            grad.result_like(),
-        )  # a chunk's gradient is written into zeros of the whole size
+        _one_chunks = grad.result_like(), grad.result_like()  # a chunk's gradient goes into zeros of the whole size
         grad.process.launch(work._replace(launches=2 * work.launches), 2 * flops, 2 * moved + count * 4 * grad.bytes)
         return [edge and grad.new_result(edge.shape, edge.dtype) for edge in edges]
 

@@ -109,8 +109,7 @@ rule("Add", "Sum")(add)  # as a decorator it would hide that `add` returns one t
 
 @rule("Sub")
 def subtract(call: Call, a: Tensor | None, b: Tensor | None) -> Tensor:
-    output = pointwise(*_tensors(call, (a, b)))
-    return record(output, [a, b], _of_a_difference)
+    return record(pointwise(*_tensors(call, (a, b))), [a, b], _of_a_difference)
 
 
 @rule("Mul")

@@ -84,10 +84,4 @@ def create(call: Call, *_: Tensor | None) -> Tensor:
     return call.new_result()
 
 
-@rule("Carry")
-def carry(call: Call, x: Tensor) -> Tensor:
-    """A loop's state, as its first iteration gets it."""
-    return x
-
-
 rule("Unique")(one_kernel)

@@ -11,7 +11,7 @@ from calc.runtimes.pytorch.rules.elementwise import apply, plus, times
 from calc.runtimes.pytorch.rules.linear import matmul
 from calc.runtimes.pytorch.rules.registry import Call, rule
 from calc.runtimes.pytorch.rules.views import split_last
-from calc.runtimes.pytorch.tensor import Edge, Gradients, Tensor
+from calc.runtimes.pytorch.tensor import Tensor
 
 
 @rule("MambaScan")
@@ -30,9 +30,6 @@ def mamba_scan(
 
     def laid_out(shape: Shape, *sources: Tensor) -> Tensor:
         return record(sources[0].new_result(shape, FLOAT32), sources)
-
-    def unpadded(grad: Tensor, edges: Sequence[Edge]) -> Gradients:
-        return [grad.new_result(edges[0].shape)]
 
     def copied(each: Tensor) -> Tensor:
         return each if call.process.autocast else aten.clone(each)  # there, the cast is the copy
@@ -57,7 +54,7 @@ def mamba_scan(
     across = times(read, steps)
     output = plus(aten.clone(plus(within, across)), residual)
     kept = [] if past is None else [past if past.elements else output.new_result(call.shapes[1], FLOAT32)]
-    return record(output.view(call.shape, (tokens * heads * width, heads * width, width, 1)), [output], unpadded), *kept
+    return record(output.view(call.shape, (tokens * heads * width, heads * width, width, 1)), [output]), *kept
 
 
 @rule("MambaNorm")

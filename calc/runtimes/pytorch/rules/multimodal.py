@@ -15,12 +15,6 @@ def patch_embedding(call: Call, pixels: Tensor, kernel: Tensor, bias: Tensor | N
     return project(pixels, aten.reshape(kernel, (kernel.shape[0], pixels.shape[-1])), bias)
 
 
-@rule("Resample", "LayerInput")
-def resample(call: Call, x: Tensor) -> Tensor:
-    """Interpolated, pooled or picked: backward needs nothing large."""
-    return record(x.new_result(call.shape), [x])
-
-
 @rule("PoolPatches")
 def pool_patches(call: Call, x: Tensor) -> Tensor:
     """They are copied into the layout of an image first, which backward keeps."""

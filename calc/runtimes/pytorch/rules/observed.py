@@ -132,7 +132,7 @@ def _as_gradient(x: Tensor, edge: Edge) -> Tensor:
     return Tensor(x.storage, edge.shape, strides, edge.dtype, x.is_view or x.elements != prod(edge.shape))
 
 
-@rule("Identity")
+@rule("Identity", "Carry")  # the second is a loop's state, as its first iteration gets it
 def identity(call: Call, x: Tensor) -> Tensor:
     return x
 

@@ -37,11 +37,6 @@ class Call:
     def shapes(self) -> list[Shape]:
         return [self.tensors[name].shape if name else (0,) for name in self.shaped_like]
 
-    @property
-    def exact(self) -> bool:
-        """Whether the outputs' shapes are certain."""
-        return all(self.tensors[name].exact for name in self.shaped_like if name)
-
     def dtype(self, index: int = 0) -> DType:
         """An output's type as the network has it, cast along with the model."""
         return self.process.cast_with_model(self.tensors[self.shaped_like[index]].dtype)

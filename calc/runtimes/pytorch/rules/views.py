@@ -121,8 +121,9 @@ def zero_pad(call: Call, x: Tensor) -> Tensor:
     return record(x.new_result_formatted(shape, x.is_channels_last), [x], _in_the_gradients_format)
 
 
-@rule("Roll", "DepthToSpace", "SpaceToDepth", "Unfold", "Col2Im", "ReverseSequence")
+@rule("Roll", "DepthToSpace", "SpaceToDepth", "Unfold", "Col2Im", "ReverseSequence", "Resample", "LayerInput")
 def rearrange(call: Call, x: Tensor, *_: Tensor | None) -> Tensor:
+    """Moved, interpolated or picked: backward needs nothing large."""
     source = x.contiguous() if call.layer.kind == "Roll" else x
     return record(source.new_result(call.shape), [x])
 
