@@ -26,7 +26,7 @@ _PROJECTOR_BUFFER = 512 * MIB  # a guess, from logs that leave about 1.4 GiB una
 _UNKNOWN_MARGIN = 0.25  # of the cache and the compute buffer, where the architecture is not modelled
 
 
-@dataclass(frozen=True)
+@dataclass
 class Startup:
     title: str
     whole: Offload  # all on the card
@@ -37,6 +37,19 @@ class Startup:
     placement: Placement
     projector: Sequence[Tensor]
     siblings: Mapping[str, int]
+
+    def __post_init__(self) -> None:
+        model, job, self._capacity = self.whole.model, self.scenario, self.placement.capacity_bytes or 0
+        # Then --fit moves nothing, and what is too large crashes.
+        self._is_placed_by_hand = job.gpu_layers is not None or bool(job.cpu_experts)
+        layers = model.layers if job.gpu_layers is None else min(job.gpu_layers, model.layers)
+        experts = range(min(job.cpu_experts or 0, len(model.blocks)))
+        self._wanted = Offload(model, layers, experts) if experts or layers < model.layers else self.whole
+        # What --fit lets the buffers take.
+        self._target = self._capacity - self._outside(self.whole, self.asked).context - fit.LEFT_FREE
+        # With no more context than the job asks for.
+        shortest = self.asked._replace(context=min(fit.SHORTEST_CONTEXT, self.asked.context))
+        self._least = shortest if self.may_shorten and self._capacity else self.asked
 
     def deployment(self, notes: Sequence[Note]) -> Deployment:
         offload, options = self._offload, self._options
@@ -56,27 +69,6 @@ class Startup:
         )
 
     @cached_property
-    def _is_placed_by_hand(self) -> bool:
-        """Then --fit moves nothing, and what is too large crashes."""
-        return self.scenario.gpu_layers is not None or bool(self.scenario.cpu_experts)
-
-    @cached_property
-    def _wanted(self) -> Offload:
-        model, job = self.whole.model, self.scenario
-        layers = model.layers if job.gpu_layers is None else min(job.gpu_layers, model.layers)
-        experts = range(min(job.cpu_experts or 0, len(model.blocks)))
-        return Offload(model, layers, experts) if experts or layers < model.layers else self.whole
-
-    @cached_property
-    def _capacity(self) -> int:
-        return self.placement.capacity_bytes or 0
-
-    @cached_property
-    def _target(self) -> int:
-        """What --fit lets the buffers take."""
-        return self._capacity - self._outside(self.whole, self.asked).context - fit.LEFT_FREE
-
-    @cached_property
     def _options(self) -> Options:
         if not self.may_shorten or self.placement.capacity_bytes is None:
             return self.asked
@@ -89,11 +81,8 @@ class Startup:
     @property
     def _shortening_is_enough(self) -> bool:
         """On one card --fit stops there, though under a sliding window its line overshoots into the free margin."""
-        return self.scenario.gpus == 1 and self._least.context < self._options.context and self._starts_as_wanted
-
-    @property
-    def _starts_as_wanted(self) -> bool:
-        return self._process(self._wanted, self._options) <= self._capacity
+        is_longer = self.scenario.gpus == 1 and self._least.context < self._options.context
+        return is_longer and self._process(self._wanted, self._options) <= self._capacity
 
     @cached_property
     def _offload(self) -> Offload:
@@ -136,12 +125,6 @@ class Startup:
 
     def _fits(self, options: Options, more_bytes: int = 0) -> bool:
         return self._process(self._wanted, options) + more_bytes <= self._allowed(options)
-
-    @cached_property
-    def _least(self) -> Options:
-        """With no more context than the job asks for."""
-        shortest = min(fit.SHORTEST_CONTEXT, self.asked.context)
-        return self.asked._replace(context=shortest) if self.may_shorten and self._capacity else self.asked
 
     @cached_property
     def _server(self) -> Server:

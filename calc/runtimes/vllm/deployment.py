@@ -2,16 +2,14 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 
 from calc.allocators import replay
 from calc.allocators.history import History
-from calc.core.dtypes import FLOAT32, DType
+from calc.core.dtypes import FLOAT32
 from calc.core.notes import Note
 from calc.core.text import counted
 from calc.core.units import GIB, MIB, format_apart, format_bytes
-from calc.devices import Card, Correction
 from calc.devices.hardware import Hardware
 from calc.engine.evaluation import Placement
 from calc.engine.result import Server, Verdict
@@ -20,7 +18,7 @@ from calc.network.shapes import CannotRun
 from calc.runtimes.vllm import share, support
 from calc.runtimes.vllm.cache import PagedCache
 from calc.runtimes.vllm.profiling import profile
-from calc.runtimes.vllm.releases import Release, Scheduler, release_of, scheduler_for
+from calc.runtimes.vllm.releases import release_of, scheduler_for
 from calc.runtimes.vllm.share import GRAPHS, MOST_GRAPHS
 from calc.scenario import Scenario
 from calc.sources.transformers.model import LanguageModel
@@ -34,13 +32,22 @@ _PROFILE_MARGIN = 0.1  # torch.compile plans the pass's buffers in its own way
 _LEFT_FREE, _LEFT_FREE_OF_THE_PASS = GIB, 0.75  # whichever is more, where it measures
 
 
-@dataclass(frozen=True)
 class Startup:
-    """`scenario` has its sizes filled in."""
+    """`scenario` has its sizes filled in. The profiling pass is simulated only once a figure needs it."""
 
-    model: LanguageModel
-    scenario: Scenario
-    placement: Placement
+    def __init__(self, model: LanguageModel, scenario: Scenario, placement: Placement) -> None:
+        self.model, self.scenario, self.placement = model, scenario, placement
+        self.card, self.correction, self._capacity = placement.card, placement.correction, placement.capacity_bytes
+        self._release, self._scheduler = release_of(scenario), scheduler_for(scenario, self.card)
+        self._dtype = support.served_type(model, scenario, self.card)
+        self._refusal = support.refusal(model, scenario, self.card)
+        self._beside_share = share.beside_share(scenario, placement)
+        fp8, (tokens, requests) = support.keeps_fp8_cache(model, scenario), self._scheduler
+        self._paged = paged = PagedCache.of(self._release, model.decoder, scenario.gpus, self._dtype, fp8, tokens)
+        # Its CUDA graphs need a block for each request of a step, where the layers keep a state.
+        keeps_state = self._release.measures and "linear_attention" in paged.groups
+        self._for_decoding = requests * paged.block_bytes if keeps_state else 0
+        self._needed = max((scenario.batch or 1) * paged.bytes_for(scenario.context or 1), self._for_decoding)
 
     def deployment(self) -> Deployment:
         """Where the cache is too small, the figures are those with the cache that the job needs."""
@@ -62,49 +69,15 @@ class Startup:
         )
 
     @property
-    def card(self) -> Card | None:
-        return self.placement.card
-
-    @property
-    def correction(self) -> Correction:
-        return self.placement.correction
-
-    @property
     def above_bytes(self) -> int:
         """Where it measures, a surprise shrinks the cache. 0.19 adds its graphs, and tries its sampler again."""
         resampling = FLOAT32.bytes_for(self._scheduler.requests * self.model.decoder.vocabulary)
-        return (
-            0 if self._release.measures else self._graphs(MOST_GRAPHS - GRAPHS) + resampling * self.correction.has_range
-        )
-
-    @property
-    def _capacity(self) -> int | None:
-        return self.placement.capacity_bytes
-
-    @property
-    def _release(self) -> Release:
-        return release_of(self.scenario)
-
-    @cached_property
-    def _refusal(self) -> tuple[str, str] | None:
-        return support.refusal(self.model, self.scenario, self.card)
-
-    @cached_property
-    def _scheduler(self) -> Scheduler:
-        return scheduler_for(self.scenario, self.card)
-
-    @cached_property
-    def _dtype(self) -> DType:
-        return support.served_type(self.model, self.scenario, self.card)
+        later = self._graphs(MOST_GRAPHS - GRAPHS) + resampling * self.correction.has_range
+        return 0 if self._release.measures else later
 
     @cached_property
     def _trace(self) -> Trace:
         return profile(self.model, self.scenario, self._dtype, self._scheduler)
-
-    @cached_property
-    def _paged(self) -> PagedCache:
-        job, fp8 = self.scenario, support.keeps_fp8_cache(self.model, self.scenario)
-        return PagedCache.of(self._release, self.model.decoder, job.gpus, self._dtype, fp8, self._scheduler.tokens)
 
     @cached_property
     def _profiled(self) -> tuple[History, int]:
@@ -127,10 +100,6 @@ class Startup:
         graphs = self._graphs(GRAPHS) if self._release.measures else 0
         return _OUTSIDE_TORCH[known] + graphs if self.correction.context_bytes else 0
 
-    @cached_property
-    def _beside_share(self) -> int:
-        return share.beside_share(self.scenario, self.placement)
-
     @property
     def _beside_cache(self) -> int:
         return self._profiled[0].allocated_bytes + self._outside_torch
@@ -146,16 +115,6 @@ class Startup:
     @property
     def _cache_bytes(self) -> int:
         return max(self._share - self._beside_cache, 0)
-
-    @property
-    def _for_decoding(self) -> int:
-        """Its CUDA graphs need a block for each request of a step, where the layers keep a state."""
-        keeps_state = self._release.measures and "linear_attention" in self._paged.groups
-        return self._scheduler.requests * self._paged.block_bytes if keeps_state else 0
-
-    @property
-    def _needed(self) -> int:
-        return max((self.scenario.batch or 1) * self._paged.bytes_for(self.scenario.context or 1), self._for_decoding)
 
     @property
     def _overflows(self) -> bool:

@@ -54,8 +54,7 @@ class Served(Builder):
             self.parameter(name, shape, unused=not layer)
             self.state_dict[name] = stored_as(self.state_dict[name], scheme) if scheme else self.state_dict[name]
             by_layer[int(layer[1]) if layer else None].append(name)
-        head = next(layer.inputs[1] for layer in reversed(model.whole.layers) if layer.kind == "Linear")
-        self._write(by_layer, head, step_tokens)
+        self._write(by_layer, model.whole.head, step_tokens)
 
     def _write(self, weights: Mapping[int | None, Sequence[str]], head: str, step_tokens: int) -> None:
         decoder, hidden = self.decoder, self.decoder.hidden

@@ -101,9 +101,7 @@ def linear_attention(net: Writer, x: str, linear: LinearAttention) -> tuple[str,
     else:
         mixed, gate = net.linear("in_proj_qkv", x, linear.channels), net.linear("in_proj_z", x, values)
         rates = net.linear("in_proj_b", x, linear.heads), net.linear("in_proj_a", x, linear.heads)
-    with net.module("conv1d"):
-        weight = net.parameter("weight", (linear.channels, 1, linear.kernel))
-        (mixed,) = _with_state(net, "CausalConv", (mixed, weight), [net.shape(mixed)], (linear.channels, linear.kernel))
+    mixed = _convolved(net, mixed, linear)
     learnt = (net.parameter(name, (linear.heads,)) for name in ("A_log", "dt_bias"))
     shape, state = ("batch", "sequence", linear.heads, linear.width), (linear.heads, linear.key_width, linear.width)
     output, piece = _with_state(net, "GatedDeltaRule", (mixed, *rates, *learnt), [shape, shape], state)
@@ -119,12 +117,8 @@ def mamba(net: Writer, x: str, linear: LinearAttention) -> tuple[str, ...]:
     values = linear.heads * linear.width
     net.hold(projected := net.linear("in_proj", x, values + linear.channels + linear.heads))
     gate, mixed, steps = net.split(projected, values, linear.channels, linear.heads)
-    with net.module("conv1d"):
-        weight = net.parameter("weight", (linear.channels, 1, linear.kernel))
-        (mixed,) = _with_state(net, "CausalConv", (mixed, weight), [net.shape(mixed)], (linear.channels, linear.kernel))
-        net.parameter(
-            "bias", (linear.channels,), unused=True
-        )  # the kernel adds it, and its gradient is too small to count
+    mixed = _convolved(net, mixed, linear)
+    net.parameter("conv1d.bias", (linear.channels,), unused=True)  # the kernel adds it; its gradient is negligible
     net.hold(mixed)
     learnt = (net.parameter(name, (linear.heads,)) for name in ("A_log", "dt_bias", "D"))
     shape, state = ("batch", "sequence", linear.heads, linear.width), (linear.heads, linear.width, linear.key_width)
@@ -132,6 +126,12 @@ def mamba(net: Writer, x: str, linear: LinearAttention) -> tuple[str, ...]:
     with net.module("norm"):
         output = net.call("MambaNorm", output, gate, net.parameter("weight", (values,)), shape=net.shape(gate))
     return (net.linear("out_proj", output, net.decoder.hidden),)
+
+
+def _convolved(net: Writer, x: str, linear: LinearAttention) -> str:
+    with net.module("conv1d"):
+        weight = net.parameter("weight", (linear.channels, 1, linear.kernel))
+        return _with_state(net, "CausalConv", (x, weight), [net.shape(x)], (linear.channels, linear.kernel))[0]
 
 
 def _with_state(net: Writer, kind: str, inputs: Sequence[str], shapes: list[Extents], state: Extents) -> Sequence[str]:

@@ -56,8 +56,8 @@ def _head(net: Writer, x: str, table: str) -> str:
         labelled = task.endswith("classification")
         return net.linear("score", x, decoder.labels, bias=task == "token-classification") if labelled else x
     with net.module("lm_head"):
-        head = table if net.variant.tied else net.parameter("weight", (decoder.vocabulary, decoder.hidden))
-        logits = net.call("Linear", x, head, shape=(*net.shape(x)[:2], decoder.vocabulary), outputs_axis=0)
+        net.head = table if net.variant.tied else net.parameter("weight", (decoder.vocabulary, decoder.hidden))
+        logits = net.call("Linear", x, net.head, shape=(*net.shape(x)[:2], decoder.vocabulary), outputs_axis=0)
     if decoder.logit_softcap:
         logits = net.call("Mul", net.call("Tanh", net.call("Mul", logits, NUMBER)), NUMBER)
     if decoder.one_branch:

@@ -68,9 +68,8 @@ class LanguageModel(Model):
             elif layer.kind.endswith("Experts"):
                 kinds |= {name: "experts" for name in layer.inputs if name in net.state_dict and "bias" not in name}
         kinds |= dict.fromkeys(net.idle_linears, "tower")
-        head = next(layer.inputs[1] for layer in reversed(net.layers) if layer.kind == "Linear")
-        del kinds[head]
-        return kinds if self.decoder.tied else kinds | {head: "head"}
+        del kinds[net.head]
+        return kinds if self.decoder.tied else kinds | {net.head: "head"}
 
     def schemes(self, quantisation: Quantisation) -> Mapping[str, Scheme]:
         """Of the weights that are quantised, by their canonical names."""

@@ -59,7 +59,9 @@ def quantisation_of(checkpoint: Checkpoint) -> Quantisation | None:
     method = "modelopt" if section.get("quant_algo") else section.text("quant_method").lower()
     method = "bitsandbytes" if section.flag("load_in_4bit") or section.flag("load_in_8bit") else method
     try:
-        found = _METHODS.get(method, _unknown)(section)
+        if method not in _METHODS:
+            raise _UnknownFormat
+        found = _METHODS[method](section)
     except _UnknownFormat as unknown:
         if not any(each.quantised for each in checkpoint.modules.values()):
             raise Error(
@@ -73,10 +75,6 @@ def quantisation_of(checkpoint: Checkpoint) -> Quantisation | None:
 
 class _UnknownFormat(Exception):
     """Its text follows the method's name."""
-
-
-def _unknown(section: Config) -> Quantisation:
-    raise _UnknownFormat
 
 
 def _bitsandbytes(section: Config) -> Quantisation:

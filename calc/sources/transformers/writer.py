@@ -47,6 +47,7 @@ class Writer(Builder):
         super().__init__(decoder.dtype)
         self.decoder, self.variant = decoder, variant
         self.tower_weights: set[str] = set()
+        self.head = ""  # the weight of the output layer, where it predicts tokens
         self.idle_linears: list[str] = []  # the weights of a tower's Linear layers, where it doesn't run
         self.last_keys: dict[str, tuple[str, ...]] = {}  # and values, by the kind of layer, for those that share them
 
