@@ -19,7 +19,7 @@ from calc.core.errors import Error
 from calc.sources.capture.observing import autocast, derivatives
 from calc.sources.capture.observing.kernels import LOWERINGS, results_on_meta, scratch_of_loss
 from calc.sources.capture.observing.operators import Translation, translate
-from calc.sources.capture.observing.tape import ObservedCall, Tape, Variable
+from calc.sources.capture.observing.tape import ObservedCall, Tape
 from calc.sources.capture.observing.tensors import CARD, memory_of, operands, resized, stand_in, with_operands
 from calc.sources.capture.observing.values import LARGEST_COMPUTED, Answers, NeedsValues
 from calc.sources.capture.recording import Attribute
@@ -98,7 +98,8 @@ class Observer(derivatives.QuietMode):
         named = zip(op.parameters[len(args) :], op.defaults[len(args) :], strict=True)
         values = [*args, *(kwargs.get(name, default) for name, default in named)]
         with torch._C.DisableTorchFunction():
-            if any(each.is_meta for each in operands(values)) or any(each == CARD for each in _devices(values)):
+            names_the_card = any(isinstance(each, torch.device) and each == CARD for each in values)
+            if names_the_card or any(each.is_meta for each in operands(values)):
                 return self._on_card(op, values)
             if any(each.requires_grad for each in operands(values)):
                 raise Error("it uses a parameter that is not one of the module's. Register it in the module")
@@ -228,12 +229,9 @@ class Observer(derivatives.QuietMode):
         if layer.kind == "MatMul" and layer.inputs[1].ndim == 2 and self.tape.calls[-1:]:
             last, matrix = self.tape.calls[-1], self.tape.read(layer.inputs[1])
             base = self.tape.variables[id(layer.inputs[1])].base
-            if last.kind == "Transpose" and last.outputs == [matrix] and base and last.inputs == [base.value]:
-                return (
-                    Translation("Linear", (layer.inputs[0], base.reference()), {"outputs_axis": 0})
-                    if base.value.stored
-                    else layer
-                )
+            was_transposed = last.kind == "Transpose" and last.outputs == [matrix]
+            if was_transposed and base and base.value.stored and last.inputs == [base.value]:
+                return Translation("Linear", (layer.inputs[0], base.reference()), {"outputs_axis": 0})
         return layer
 
     def _results(self, op: Operator, values: list[Any], key: Hashable) -> tuple[Any, bool]:
@@ -291,16 +289,13 @@ class Observer(derivatives.QuietMode):
             self.shared.scratch[key] = found
         return self.shared.scratch[key]
 
-    def _variable(self, tensor: Tensor) -> Variable | None:
-        return self.tape.variables.get(id(tensor))
-
     def _computed(self, op: Operator, values: list[Any], outputs: Sequence[Tensor] = ()) -> Any:
         """The operator's real result, or None where that is unknown or not worth its time."""
-        if not all((each := self._variable(x)) and each.known for x in operands(values) if x.is_meta):
+        if not all((each := self.tape.variables.get(id(x))) and each.known for x in operands(values) if x.is_meta):
             return None
         if not self.computes_all and any(each.numel() > LARGEST_COMPUTED for each in outputs):
             return None
-        if op.written is not None and (target := self._variable(operands(values[op.written])[0])):
+        if op.written is not None and (target := self.tape.variables.get(id(operands(values[op.written])[0]))):
             owner = (target.base or target).value
             if owner.stored and owner.requires_grad:
                 return values[op.written]  # the user's own parameter must stay as it is
@@ -346,10 +341,6 @@ class Observer(derivatives.QuietMode):
             self.tape.variables[id(tensor)].real = elements if elements.shape == tensor.shape else None
         self.guesses["Some sizes depend on values. They keep the share that the example showed."] = None
         return result
-
-
-def _devices(values: Sequence[Any]) -> Iterator[torch.device]:
-    return (each for each in values if isinstance(each, torch.device))
 
 
 def _signature(value: Any) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 
+from calc.network.layers import NUMBER
 from calc.sources.capture.observing.fitting import Fitter, windowed
 from calc.sources.capture.observing.passes import Pass
 from calc.sources.capture.observing.tape import ObservedCall, Value
@@ -60,11 +61,9 @@ def program_of(
             )
         outputs = tuple(Result(each.name, shapes[each], each.dtype, each.dropped_after) for each in call.outputs)
         site = sites.setdefault(call.place[0], len(sites) + 1)
-        steps.append(
-            RecordedCall(
-                call.name, call.kind, call.scope, call.input_names, outputs, call.attributes, call.in_place, site
-            )
-        )
+        read = tuple(each.name if each else NUMBER for each in call.inputs)
+        step = RecordedCall(call.name, call.kind, call.scope, read, outputs, call.attributes, call.in_place, site)
+        steps.append(step)
     if not all(each.exact for each in fitter.formulas.values()) and not any(call.by_values for call in example.calls):
         guesses.append("Some tensors follow the sizes in no simple way. They are scaled from the example's.")
     return ForwardPass(

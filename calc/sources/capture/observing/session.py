@@ -188,6 +188,10 @@ def _alone(
     return None
 
 
+def _ranks(observed: Pass) -> set[tuple[object, ...]]:
+    return {(call.place, *(len(each.shape) for each in call.outputs[:1])) for call in observed.calls}
+
+
 def _program(
     runner: Runner,
     settings: Settings,
@@ -196,13 +200,11 @@ def _program(
     alone: Sequence[tuple[Pass, list[Repetition]]],
 ) -> ForwardPass:
     passes = [example, *(each for each, _ in alone)]
-    places = {call.place: [len(each.shape) for each in call.outputs[:1]] for call in example.calls}
     for attempt in (1, 2) if freedoms else ():
         changed = {axis: extent for each in freedoms for axis, extent in each.sizes[attempt].items()}
         with suppress(Failed):
             other = runner.run(settings, {**example.sizes, **changed})
-            ranks = {call.place: [len(each.shape) for each in call.outputs[:1]] for call in other.calls}
-            if all(ranks.get(place) == rank for place, rank in places.items()):
+            if _ranks(example) <= _ranks(other):
                 passes.append(other)
     if freedoms and len(passes) == len(alone) + 1:
         example.guesses.append("The module ran at few other sizes, so how its tensors follow them is not certain.")

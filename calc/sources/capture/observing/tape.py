@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from calc.core.dtypes import DType, Shape
-from calc.network.layers import NUMBER
 from calc.sources.capture.observing.operators import Translation, Window
 from calc.sources.capture.observing.tensors import dtype_of
 from calc.sources.capture.recording import Attribute
@@ -61,10 +60,6 @@ class ObservedCall:
     place: Place
     windows: tuple[Window, ...] = ()
     by_values: bool = False  # its outputs' sizes depend on values
-
-    @property
-    def input_names(self) -> tuple[str, ...]:
-        return tuple(each.name if each else NUMBER for each in self.inputs)
 
 
 class Tape:
@@ -120,26 +115,16 @@ class Tape:
         """After a write through a view, the base's gradient also goes to what was written."""
         variable = self.variables[id(tensor)]
         while variable.written:
-            call = self._call("assign", "Assign", [variable.value, variable.written.pop(0)], [tensor], {}, True)
+            call = self.add("assign", Translation("Assign", (variable.value, variable.written.pop(0))), [tensor], True)
             call.attributes.pop("no_grad", None)
             call.outputs[0].requires_grad = True
         return variable.value
 
     def add(self, operator: str, layer: Translation, outputs: Sequence[Tensor], in_place: bool = False) -> ObservedCall:
-        inputs = [self.read(each) if id(each) in self.variables else None for each in layer.inputs]
-        call = self._call(operator, layer.kind, inputs, outputs, layer.attributes, in_place)
-        call.windows = layer.windows
-        return call
-
-    def _call(
-        self,
-        operator: str,
-        kind: str,
-        inputs: list[Value | None],
-        outputs: Sequence[Tensor],
-        attributes: Mapping[str, Attribute],
-        in_place: bool,
-    ) -> ObservedCall:
+        """The layer's inputs are tensors, values that were read already, or Python's own."""
+        kind, given, attributes, windows = layer
+        read = (self.read(each) if id(each) in self.variables else each for each in given)
+        inputs = [each if isinstance(each, Value) else None for each in read]
         name = f"{''.join(self.scope[-1:])}/{operator}"
         self._names[name] += 1
         name += f".{self._names[name] - 1}" * (self._names[name] > 1)
@@ -152,9 +137,8 @@ class Tape:
             for index, each in enumerate(outputs)
             for dtype in [dtype_of(each.dtype)]
         ]
-        self.calls.append(
-            ObservedCall(name, kind, tuple(self.scope), inputs, values, attributes, in_place, self.place(operator))
-        )
+        scope, place = tuple(self.scope), self.place(operator)
+        self.calls.append(ObservedCall(name, kind, scope, inputs, values, attributes, in_place, place, windows))
         for tensor, value in zip(outputs, values, strict=True):
             self.track(tensor, value)
         return self.calls[-1]

@@ -153,13 +153,7 @@ def _model_class(transformers: Any, config: Any, task: str | None) -> Any:
     saved = getattr(transformers, (config.architectures or [""])[0], None)
     if not task and isinstance(saved, type) and issubclass(saved, transformers.PreTrainedModel):
         return saved
-    if (
-        kind := for_task(task)
-        if task
-        else for_task("text-generation")
-        if config.architectures
-        else for_task("feature-extraction")
-    ):
+    if kind := for_task(task or ("text-generation" if config.architectures else "feature-extraction")):
         return kind
     known = ", ".join(filter(for_task, _AUTO_CLASSES))
     raise Error(f"transformers has no {config.model_type} for {task or 'the saved head'}. Set task to one of: {known}.")
