@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TypeVar
@@ -54,13 +55,9 @@ class Calibration:
             pass
         try:
             with instrument_for(self.target, self.children, self.sharing, self.patience_seconds) as instrument:
-                if isinstance(instrument, CardInstrument):
-                    probed = self._convolutions(instrument), self._recurrences(instrument)
-                    yield from self._profiles(allocators, instrument, *probed)
-                else:
-                    yield from self._profiles(allocators, instrument, [], [])
+                yield from self._profiles(allocators, instrument)
         except Unusable as unusable:
-            yield from (Failure(allocator, unusable.reason) for allocator in allocators)
+            yield from (Failure(allocator, str(unusable)) for allocator in allocators)
 
     def _convolutions(self, instrument: CardInstrument) -> list[MeasuredConvolution]:
         batches = probe_batches(instrument.free_bytes, self.quick)
@@ -86,13 +83,9 @@ class Calibration:
             return []
         return timings
 
-    def _profiles(
-        self,
-        allocators: Sequence[str],
-        instrument: Instrument,
-        convolutions: list[MeasuredConvolution],
-        recurrences: list[MeasuredRecurrence],
-    ) -> Iterator[Profile | Failure]:
+    def _profiles(self, allocators: Sequence[str], instrument: Instrument) -> Iterator[Profile | Failure]:
+        convolutions = self._convolutions(instrument) if isinstance(instrument, CardInstrument) else []
+        recurrences = self._recurrences(instrument) if isinstance(instrument, CardInstrument) else []
         card, timings = self.target.device.card(), self._timings(instrument)
         shipped = no_workspace if self.target.on_host else shipped_rules(card.compute_capability)
         workspaces = Correction(
@@ -124,14 +117,13 @@ class Calibration:
             yield profile
 
     def _each(
-        self, stage: str, items: Sequence[Item], measure: Callable[[Item], Result], name: Callable[[Item], str]
+        self, title: str, items: Sequence[Item], measure: Callable[[Item], Result], name: Callable[[Item], str]
     ) -> tuple[list[Result], list[ChildFailed]]:
         results: list[Result] = []
         failures: list[ChildFailed] = []
-        what = f"{self.target}: {stage}"
-        try:
-            for done, item in enumerate(items):
-                self.progress(what, done, len(items))
+        what = f"{self.target}: {title}"
+        with stage(self.progress, what, items) as in_turn:
+            for item in in_turn:
                 try:
                     results.append(measure(item))
                 except ChildFailed as failure:
@@ -139,9 +131,22 @@ class Calibration:
                     failures.append(failure)
                     if not results and len(failures) == _HOPELESS_FAILURES:
                         break
-        finally:
-            self.progress(what, len(items), len(items))
         return results, failures
+
+
+@contextmanager
+def stage(progress: Progress, what: str, items: Sequence[Item]) -> Iterator[Iterator[Item]]:
+    """Gives the items, and reports each as it is taken. However it is left, the stage is reported as over."""
+
+    def in_turn() -> Iterator[Item]:
+        for done, item in enumerate(items):
+            progress(what, done, len(items))
+            yield item
+
+    try:
+        yield in_turn()
+    finally:
+        progress(what, len(items), len(items))
 
 
 def _enough(runs: Sequence[Run], modes: Sequence[str]) -> bool:

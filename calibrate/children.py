@@ -7,9 +7,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from queue import Empty, SimpleQueue
-from typing import IO, Any, Self
+from typing import IO, Any
 
 import psutil
 
@@ -26,7 +26,7 @@ class ChildFailed(Exception):
     """The message completes the sentence "The measurement ..."."""
 
 
-class Children:
+class Children(AbstractContextManager["Children"]):
     """A source of children, one at a time. Leaving the `with` block ends every process that it started."""
 
     def __init__(self, forking: bool = True, patience_seconds: float = 180, python: Interpreter | None = None) -> None:
@@ -37,9 +37,6 @@ class Children:
         self._replies: SimpleQueue[object] = SimpleQueue()
         self._purpose: object = None
         self._exited = False
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -124,7 +124,7 @@ def check(
             except Busy as busy:
                 errors.print(_busy_sentence(target, busy))
             except Unusable as unusable:
-                errors.print(f"{target} was not checked: {unusable.reason}.")
+                errors.print(f"{target} was not checked: {unusable}.")
             finally:
                 if findings and findings.jobs:
                     checked.append(findings)

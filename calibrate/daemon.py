@@ -3,8 +3,8 @@
 import logging
 import platform
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import NoReturn
@@ -111,16 +111,10 @@ class Daemon:
             log.log(level, "%s: %s", target, text)
 
 
-@contextmanager
-def _only_instance() -> Iterator[None]:
+def _only_instance() -> AbstractContextManager[object]:
     """Machines that share a folder have different cards, so each has its own lock."""
-    lock = FileLock(profile_folder() / f".daemon-{platform.node()}.lock", timeout=0)
     with writing():
         try:
-            lock.acquire()
+            return FileLock(profile_folder() / f".daemon-{platform.node()}.lock", timeout=0).acquire()
         except Timeout:
             raise Error(f"A daemon is already running for {profile_folder()}; stop that one first.") from None
-    try:
-        yield
-    finally:
-        lock.release()

@@ -56,6 +56,7 @@ def fit(
 def fit_points(points: Sequence[Observation], least_margin: float) -> tuple[Terms, list[int]]:
     """The terms, and for each point the prediction of a fit without its model. The worst misses set the range."""
     lines = [_line([other for other in points if other.run.model != point.run.model]) for point in points]
+    whole, predicted = _line(points), [line.at(point) for line, point in zip(lines, points, strict=True)]
     context_misses, factor_misses = [], []
     for line, point in zip(lines, points, strict=True):
         context = _context(point.run)
@@ -64,30 +65,18 @@ def fit_points(points: Sequence[Observation], least_margin: float) -> tuple[Term
         factor_misses.append(copysign(max(abs(miss) - point.scratch_margin_bytes, 0), miss) / point.simulated_bytes)
 
     def margin(sign: int) -> StoredMargin:
-        of_reserved = max(least_margin, *(sign * miss for miss in factor_misses))
-        context = max(0, *(sign * miss for miss in context_misses))
+        if _context(points[0].run) is None:
+            # On the host a miss can't be laid on the base or on the tensors, so both widen by the worst share.
+            misses = (point.run.process_bytes / each - 1 for point, each in zip(points, predicted, strict=True))
+            share = max(least_margin, *(sign * miss for miss in misses))
+            context, of_reserved = round(share * whole.context_bytes), share * whole.factor
+        else:
+            context = max(0, *(sign * miss for miss in context_misses))
+            of_reserved = max(least_margin, *(sign * miss for miss in factor_misses))
         return StoredMargin(context_bytes=context, of_reserved=round(of_reserved, 4))
 
-    whole = _line(points)
     terms = Terms(context_bytes=whole.context_bytes, factor=whole.factor, below=margin(-1), above=margin(+1))
-    if _context(points[0].run) is None:
-        terms = _with_base_margins(terms, points, lines, least_margin)
-    return terms, [line.at(point) for line, point in zip(lines, points, strict=True)]
-
-
-def _with_base_margins(
-    terms: Terms, points: Sequence[Observation], lines: Sequence[Line], least_margin: float
-) -> Terms:
-    """On the host a miss can't be laid on the base or on the tensors, so both widen by the worst share of the whole."""
-    misses = [point.run.process_bytes / line.at(point) - 1 for line, point in zip(lines, points, strict=True)]
-
-    def margin(sign: int) -> StoredMargin:
-        share = max(least_margin, *(sign * miss for miss in misses))
-        return StoredMargin(
-            context_bytes=round(share * terms.context_bytes), of_reserved=round(share * terms.factor, 4)
-        )
-
-    return terms.model_copy(update={"below": margin(-1), "above": margin(+1)})
+    return terms, predicted
 
 
 def _point(run: Run, card: Card, allocator: str, workspaces: Correction) -> Observation:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
 import psutil
@@ -26,14 +26,11 @@ Result = TypeVar("Result")
 _ATTEMPTS = 3
 _TIMINGS = "calibrate.frameworks.timing:timings"
 _CARD_TENSOR_BYTES, _HOST_TENSOR_BYTES = 256 * MIB, 16 * MIB  # beyond any card's cache; as large as a CPU job's
-_PYTORCH = "calibrate.frameworks.pytorch"
+_PYTORCH, _CUDNN = "calibrate.frameworks.pytorch", "calibrate.frameworks.cudnn"
 
 
-@dataclass
 class Unusable(Exception):
-    """PyTorch can't run on this card."""
-
-    reason: str
+    """PyTorch can't run on this card. The message says why."""
 
 
 class CardInstrument:
@@ -65,21 +62,19 @@ class CardInstrument:
         return self._job(self._task(f"{_PYTORCH}:attempt", workload))
 
     def workspaces(self, probes: Sequence[Probe]) -> list[MeasuredConvolution]:
-        sizes = self._probed("convolutions", probes)
+        sizes = self._call(f"{_CUDNN}:convolutions", probes)
         return [measured(probe, found) for probe, found in zip(probes, sizes, strict=True) if found]
 
     def recurrences(self, probes: Sequence[RecurrentProbe]) -> list[MeasuredRecurrence]:
-        found = zip(probes, self._probed("recurrences", probes), strict=True)
+        found = zip(probes, self._call(f"{_CUDNN}:recurrences", probes), strict=True)
         return [MeasuredRecurrence(**probe._asdict(), space_bytes=sizes) for probe, sizes in found if sizes]
 
     def timings(self) -> list[TimedKernel]:
-        found = self._call(self._task(_TIMINGS, "cuda", min(_CARD_TENSOR_BYTES, self.free_bytes // 16)))
+        found = self._call(_TIMINGS, "cuda", min(_CARD_TENSOR_BYTES, self.free_bytes // 16))
         return [TimedKernel(**each._asdict()) for each in found]
 
-    def _probed(self, function: str, probes: Sequence[object]) -> Any:
-        return self._call(self._task(f"calibrate.frameworks.cudnn:{function}", probes))
-
-    def _call(self, task: Task) -> Any:
+    def _call(self, function: str, *arguments: object) -> Any:
+        task = self._task(function, *arguments)
         return self._undisturbed(lambda: (self._children.call(task, self._watch.during_child), None))
 
     def _task(self, function: str, *arguments: object, **settings: str) -> Task:

@@ -5,7 +5,6 @@ story: whatever a measurement adds to the estimate comes from the device. After 
 `python -m data.scripts.export_references`.
 """
 
-from collections.abc import Callable
 from itertools import pairwise
 
 import torch
@@ -25,12 +24,8 @@ class Residual(nn.Module):
         return torch.add(x, self.body(x))
 
 
-class Skip(nn.Module):
+class Skip(Residual):
     """A U-Net's level: what comes back from below is joined to what went down."""
-
-    def __init__(self, *layers: nn.Module) -> None:
-        super().__init__()
-        self.body = nn.Sequential(*layers)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([x, self.body(x)], 1)
@@ -229,18 +224,6 @@ def gpt() -> nn.Module:
     return nn.Sequential(*transformer(448, causal=True, depth=8, vocabulary=16384), nn.Linear(448, 16384))
 
 
-BUILDERS: dict[str, Callable[[], nn.Module]] = {
-    "mlp": mlp,
-    "plain-cnn": plain_cnn,
-    "residual-cnn": residual_cnn,
-    "depthwise-cnn": depthwise_cnn,
-    "unet": unet,
-    "encoder": encoder,
-    "decoder": decoder,
-    "resnet50": resnet50,
-    "vgg11": vgg11,
-    "regnet": regnet,
-    "vit": vit,
-    "gpt": gpt,
-    "lstm": lstm,
-}
+_FITTED = (mlp, plain_cnn, residual_cnn, depthwise_cnn, unet, encoder, decoder)
+_HELD_OUT = (resnet50, vgg11, regnet, vit, gpt, lstm)
+BUILDERS = {each.__name__.replace("_", "-"): each for each in (*_FITTED, *_HELD_OUT)}

@@ -38,16 +38,14 @@ class Planner:
                 workloads.append(self.sized(model, mode, precision, allocator, large=bool(size)))
         return workloads
 
-    def sized(self, model: str, mode: str, precision: str, allocator: str, large: bool) -> Workload:
-        return self._sized(Workload(model, mode, precision, 64, allocator), self._wanted_bytes(mode, large))
-
     def _wanted_bytes(self, mode: str, size: int) -> float:
         if self.workspaces.on_host:
             return min(_HOST_BYTES[mode][size] / (2 if self.quick else 1), _SHARES[size] * self.free_bytes)
         return _SHARES[size] * min(self.free_bytes, _MOST_BYTES[mode] / max(_SHARES))
 
-    def _sized(self, workload: Workload, wanted_bytes: float) -> Workload:
+    def sized(self, model: str, mode: str, precision: str, allocator: str, large: bool) -> Workload:
         """The peak is nearly in proportion to the batch once that is large, so a few rescalings reach the size."""
+        workload, wanted_bytes = Workload(model, mode, precision, 64, allocator), self._wanted_bytes(mode, large)
         for _ in range(2):
             workload = _scaled(workload, wanted_bytes / predict(workload, self.card, self.workspaces).allocated_bytes)
         most = _MOST_RESERVED * self.free_bytes

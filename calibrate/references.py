@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 
 class Reference(NamedTuple):
-    name: str
     features: int | None = None
     image: tuple[int, int] | None = None
     sequence: int | None = None
@@ -14,27 +13,21 @@ class Reference(NamedTuple):
 
 
 REFERENCES = {
-    reference.name: reference
-    for reference in (
-        Reference("mlp", features=1024),
-        Reference("plain-cnn", image=(160, 160)),
-        Reference("residual-cnn", image=(224, 224)),
-        Reference("depthwise-cnn", image=(192, 192)),
-        Reference("unet", image=(128, 192)),
-        Reference("encoder", sequence=256),
-        Reference("decoder", sequence=256),
-    )
+    "mlp": Reference(features=1024),
+    "plain-cnn": Reference(image=(160, 160)),
+    "residual-cnn": Reference(image=(224, 224)),
+    "depthwise-cnn": Reference(image=(192, 192)),
+    "unet": Reference(image=(128, 192)),
+    "encoder": Reference(sequence=256),
+    "decoder": Reference(sequence=256),
 }
 # For `calibrate check`. No fit may see these.
 HELD_OUT = {
-    reference.name: reference
-    for reference in (
-        Reference("resnet50", image=(224, 224)),
-        Reference("vgg11", image=(224, 224)),
-        Reference("regnet", image=(224, 224)),
-        Reference("vit", image=(224, 224)),
-        Reference("gpt", sequence=512),
-        Reference("lstm", sequence=128),
-    )
+    "resnet50": Reference(image=(224, 224)),
+    "vgg11": Reference(image=(224, 224)),
+    "regnet": Reference(image=(224, 224)),
+    "vit": Reference(image=(224, 224)),
+    "gpt": Reference(sequence=512),
+    "lstm": Reference(sequence=128),
 }
 JOBS = REFERENCES | HELD_OUT

@@ -50,14 +50,7 @@ class Watch:
         self._first = self._before = self._settled(lambda card: sharing or not activity(card))
         if not sharing and (reason := activity(self._first)):
             raise Busy(reason)
-
-    @property
-    def free_bytes(self) -> int:
-        return self._first.free_bytes
-
-    @property
-    def used_bytes(self) -> int:
-        return self._first.used_bytes
+        self.free_bytes, self.used_bytes = self._first.free_bytes, self._first.used_bytes
 
     def idle_again(self, within_seconds: float) -> bool:
         return not activity(self._settled(lambda card: not activity(card), within_seconds))

@@ -1,15 +1,14 @@
 """Runs the check's jobs on one device, and seeks the largest batch of two."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import product
 
 from calc.core.units import GIB, MIB
 from calc.devices.hardware import Hardware
 from calc.devices.lookup import profile_for
-from calibrate.calibration import Progress
+from calibrate.calibration import Progress, stage
 from calibrate.check.predictions import MOST_BATCH, Predictor
 from calibrate.check.results import Figures, Findings, LargestBatch, Outcome, Trial
 from calibrate.children import ChildFailed
@@ -46,20 +45,18 @@ class Checker:
 
     def carry_out(self, findings: Findings) -> None:
         """Raises `Busy` to give way to another job."""
-        predictor, workloads = self._predictor(), self._workloads()
-        with self._stage("jobs", len(workloads)) as advance:
+        predictor = self._predictor()
+        with stage(self.progress, f"{self.target}: jobs", self._workloads()) as workloads:
             for workload in workloads:
                 findings.jobs.append(self._trial(workload, predictor))
-                advance()
         if self.sharing:
             log.warning("%s: no largest batch is sought with --force, since that fills the card.", self.target)
         else:
             predictor = replace(predictor, budget_bytes=self._host_budget())
-            with self._stage("largest batches", len(_SEARCHED)) as advance:
-                for model in _SEARCHED:
+            with stage(self.progress, f"{self.target}: largest batches", _SEARCHED) as models:
+                for model in models:
                     workload = Workload(model, "train", self._precisions()[-1], LEAST_BATCH, "pytorch")
                     findings.largest_batches.append(self._largest_batch(workload, predictor))
-                    advance()
         findings.complete = all(trial.outcome != "failed" for trial in findings.trials)
 
     def _predictor(self) -> Predictor:
@@ -111,20 +108,6 @@ class Checker:
 
         measured = largest_that_runs(attempt, predicted[predictor.bases[-1]])
         return LargestBatch(workload.model, workload.mode, workload.precision, measured, predicted, tuple(trials))
-
-    @contextmanager
-    def _stage(self, name: str, total: int) -> Iterator[Callable[[], None]]:
-        what, counts = f"{self.target}: {name}", iter(range(1, total))
-        self.progress(what, 0, total)
-
-        def advance() -> None:
-            if done := next(counts, None):
-                self.progress(what, done, total)
-
-        try:
-            yield advance
-        finally:
-            self.progress(what, total, total)
 
 
 def largest_that_runs(attempt: Callable[[int], Outcome], guess: int) -> int | None:
