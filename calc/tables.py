@@ -15,7 +15,6 @@ from calc.engine.result import Estimate
 Row = Mapping[str, Any]
 
 NO_MODULE = "(top level)"
-OPTIONAL_COLUMNS = ("saved_bytes", "operations", "seconds")  # not worth showing where no row has a figure
 _WEIGHT_COLUMNS = ("name", "module", "layer", "shape", "dtype", "parameters", "bytes", "trainable")
 _ACTIVATION_COLUMNS = (
     "name",
@@ -83,6 +82,14 @@ def deepest(estimate: Estimate) -> int:
     """The largest `depth` that changes anything; 0 where the file names no modules."""
     modules = {row.module for row in estimate.weights} | {row.module for row in estimate.activations}
     return max((module.count(".") + 1 for module in modules if module), default=0)
+
+
+def worth_showing(table: Table) -> list[str]:
+    """A row's name tells its module, so that column is left to the exports, as is one in which no row has a figure."""
+    hidden = {"module"} if "name" in table.columns else set()
+    hidden |= {"dtype"} if "kind" in table.columns else set()
+    hidden |= {name for name in ("saved_bytes", "operations", "seconds") if not any(r.get(name) for r in table.rows)}
+    return [name for name in table.columns if name not in hidden]
 
 
 def label_of(row: Row) -> str:

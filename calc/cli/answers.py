@@ -57,7 +57,7 @@ def estimate(
     elif form == "json":
         write_json(_estimate_document(result) | fields)
     else:
-        opening = chain([brief.verdict(result)], _next_steps(request, result))
+        opening = chain([layout.verdict(result)], _next_steps(request, result))
         if form == "verbose":
             draw(chain(opening, [*layout.of_verdict(names, result)][1:], layout.of_estimate(result), extra))
         else:

@@ -8,11 +8,9 @@ import altair as alt
 import streamlit as st
 from altair.utils.schemapi import disable_debug_mode
 
-from calc.advice import PART_NAMES
-from calc.advice.reports.wording import limiting_card
+from calc.advice.reports.wording import limiting_card, part_names
 from calc.core.text import printable
 from calc.core.units import format_bytes
-from calc.devices import HOST
 from calc.engine.result import Estimate
 from calc.ui.display import Unit
 
@@ -74,10 +72,6 @@ def by_part() -> alt.Color:
     return alt.Color("key:N", scale={"domain": list(PART_COLOURS), "range": list(PART_COLOURS.values())}, legend=None)
 
 
-def part_name(part: str, estimate: Estimate) -> str:
-    return "Python and libraries" if (part, estimate.scenario.gpu) == ("context", HOST) else PART_NAMES[part]
-
-
 def capacity_label(estimate: Estimate) -> str:
     card = limiting_card(estimate)
     owner = printable(card.name) if card else "Budget"
@@ -106,9 +100,9 @@ def outlined(base: alt.Chart, **looks: Any) -> list[alt.Chart]:
 def breakdown(estimate: Estimate, beside: Sequence[Estimate] = ()) -> None:
     """The peak's parts end to end, its range, and the card's capacity. The scale suits those `beside` it too."""
     most = max(max(each.high_bytes, each.capacity_bytes or 0, 1) for each in (estimate, *beside))
-    unit = Unit.suiting(most)
+    unit, names = Unit.suiting(most), part_names(estimate)
     parts = of(
-        {"key": part, "Part": part_name(part, estimate), "Memory": format_bytes(size), "amount": unit.of(size)}
+        {"key": part, "Part": names[part], "Memory": format_bytes(size), "amount": unit.of(size)}
         for part in PART_COLOURS
         if (size := estimate.parts.get(part))
     ).transform_stack(stack="amount", groupby=[], as_=["from", "to"])
@@ -137,8 +131,9 @@ def breakdown(estimate: Estimate, beside: Sequence[Estimate] = ()) -> None:
 
 def legend(estimate: Estimate) -> None:
     """As text, which wraps on a narrow page where a chart's own legend is cut off. It serves the timeline too."""
+    names = part_names(estimate)
     entries = (
-        f'<span><i style="background: {colour}"></i>{part_name(part, estimate)} <b>{format_bytes(size)}</b></span>'
+        f'<span><i style="background: {colour}"></i>{names[part]} <b>{format_bytes(size)}</b></span>'
         for part, colour in PART_COLOURS.items()
         if (size := estimate.parts.get(part, 0)) or any(point.parts.get(part) for point in estimate.timeline)
     )

@@ -132,10 +132,6 @@ def amounts(unit: Unit, help: str | None = None, decimals: int = 2) -> Any:
     return st.column_config.NumberColumn(format=f"%,.{decimals}f {unit.name}", help=help, alignment="right")
 
 
-def milliseconds(help: str | None = None, decimals: int = 1) -> Any:
-    return st.column_config.NumberColumn(format=f"%,.{decimals}f ms", help=help, alignment="right")
-
-
 def counts(help: str | None = None) -> Any:
     return st.column_config.NumberColumn(format="%,d", help=help, alignment="right")
 

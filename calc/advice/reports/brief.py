@@ -4,18 +4,14 @@ from collections.abc import Iterator, Sequence
 
 from calc.advice.planning import Plan
 from calc.advice.ranking import Remedies
-from calc.advice.reports.layout import Block, Bullets, Code, Paragraph, remedy_grid
-from calc.advice.reports.wording import job_sentence, part_names, time_sentence, verdict_sentence
+from calc.advice.reports.layout import Block, Bullets, Code, Paragraph, remedy_grid, verdict
+from calc.advice.reports.wording import job_sentence, part_names, time_sentence
 from calc.advice.searches.limits import Limit
 from calc.core.notes import Note
 from calc.core.units import format_bytes
 from calc.engine.result import Estimate, Verdict
 
 _SMALLEST_PART = 0.02  # of the process
-
-
-def verdict(estimate: Estimate) -> Block:
-    return Paragraph(verdict_sentence(estimate), estimate.verdict or "strong")
 
 
 def asks_for_a_batch(estimate: Estimate) -> bool:

@@ -29,7 +29,7 @@ from calc.core.notes import Note
 from calc.core.units import format_amount, format_bytes, format_flops, format_seconds, format_shape
 from calc.devices import HOST, Card
 from calc.engine.result import Estimate, Verdict
-from calc.tables import OPTIONAL_COLUMNS, Row, Table, label_of
+from calc.tables import Row, Table, label_of, worth_showing
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,12 @@ _COLUMN_NAMES = {
 }  # fmt: skip
 
 
+def verdict(estimate: Estimate) -> Block:
+    return Paragraph(verdict_sentence(estimate), estimate.verdict or "strong")
+
+
 def of_verdict(names: Sequence[str], estimate: Estimate) -> Iterator[Block]:
-    yield Paragraph(verdict_sentence(estimate), estimate.verdict or "strong")
+    yield verdict(estimate)
     yield Paragraph(job_sentence(names, estimate.scenario), "aside")
     if estimate.card:
         yield Paragraph(time_sentence(estimate), "aside")
@@ -120,14 +124,10 @@ def of_recording(name: str, estimate: Estimate, limit: Limit | None, remedies: R
 
 
 def of_table(title: str, table: Table, most: int | None) -> Iterator[Block]:
-    """A row's name says which module and layer it belongs to, so those columns are left to the exports."""
     shortened = most is not None and len(table.rows) > most
     yield Heading(f"{title}: the heaviest {most} of {len(table.rows):,}" if shortened else title)
     rows = table.heaviest(most).rows if most and shortened else table.rows
-    left_out = {"module"} if "name" in table.columns else set()
-    left_out |= {"dtype"} if "kind" in table.columns else set()
-    left_out |= {name for name in OPTIONAL_COLUMNS if not any(row.get(name) for row in table.rows)}
-    columns = [name for name in table.columns if name in _COLUMN_NAMES and name not in left_out]
+    columns = [name for name in worth_showing(table) if name in _COLUMN_NAMES]
     cells = [[_cell(name, row) for name in columns] for row in rows]
     yield Grid([_COLUMN_NAMES[name] for name in columns], cells)
     if not all(row.get("exact", True) for row in rows):

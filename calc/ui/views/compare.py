@@ -5,6 +5,7 @@ from urllib.parse import urlencode
 import streamlit as st
 
 from calc import advice
+from calc.advice.reports.wording import part_names
 from calc.core.errors import Error
 from calc.core.text import counted
 from calc.core.units import format_apart, format_bytes
@@ -123,7 +124,7 @@ def _side(
 
 def _table(first: Estimate, second: Estimate, changes: dict[str, int]) -> None:
     rows = [
-        (f":color[■]{{foreground='{colour[:7]}'}} {charts.part_name(part, second)}", *sizes, changes[part])
+        (f":color[■]{{foreground='{colour[:7]}'}} {part_names(second)[part]}", *sizes, changes[part])
         for part, colour in charts.PART_COLOURS.items()
         if any(sizes := (first.parts.get(part, 0), second.parts.get(part, 0)))
     ]

@@ -11,7 +11,7 @@ import streamlit as st
 
 from calc.core.text import counted, printable
 from calc.core.units import KIB, MIB, format_bytes, format_shape
-from calc.tables import OPTIONAL_COLUMNS, Table, activation_table, deepest, label_of, weight_table
+from calc.tables import Table, activation_table, deepest, label_of, weight_table, worth_showing
 from calc.ui import answers, charts, display, downloads, widgets
 from calc.ui.display import Unit
 from calc.ui.query import Query
@@ -77,14 +77,11 @@ def weighed_by(table: Table) -> str:
 
 
 def grid(table: Table, alt_text: str, training: bool, most_rows: int = 12, least_rows: int = 1) -> None:
-    """A row's name tells its module, so that column is left to the downloads, as is one that holds only zeros."""
-    hidden = {"module"} if "name" in table.columns else set()
-    hidden |= {"dtype"} if "kind" in table.columns else set()
-    hidden |= {name for name in (*OPTIONAL_COLUMNS, "trainable") if not any(row.get(name) for row in table.rows)}
-    hidden |= set() if training else {"trainable"}
+    learns = training and any(row.get("trainable") for row in table.rows)
+    shown = [name for name in worth_showing(table) if learns or name != "trainable"]
     cells, looks = {}, {}
     for name, (heading, help) in _COLUMNS.items():
-        if name in table.columns and name not in hidden:
+        if name in shown:
             cells[heading], looks[heading] = _column(table, name, help)
     display.table(cells, looks, alt_text, most_rows, least_rows)
 
@@ -112,7 +109,7 @@ def _column(table: Table, name: str, help: str | None) -> tuple[list[Any], Any]:
         unit = Unit("MiB", MIB) if median([each for each in values if each] or [0]) > _SMALL else Unit("KiB", KIB)
         return [unit.of(each) for each in values], display.amounts(unit, help)
     if name == "seconds":
-        return [1000 * each for each in values], display.milliseconds(help, decimals=3)
+        return [1000 * each for each in values], display.amounts(Unit("ms", 1), help, decimals=3)
     if name == "operations":
         return [each / 1e9 for each in values], display.amounts(Unit("GFLOP", 10**9), help)
     if name in ("parameters", "layers", "tensors"):
