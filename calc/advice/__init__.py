@@ -1,8 +1,9 @@
 """Searches over estimates, and answers to the questions that people ask about them. See docs/planning.md."""
 
-from calc.advice.diagnosis import FIGURE_NAMES, Diagnosis, explain
 from calc.advice.diagnosis.dataset import DatasetMemory, dataset_memory
+from calc.advice.diagnosis.explanation import explain
 from calc.advice.diagnosis.extrapolation import Curve, Extrapolation, Reading, anchor
+from calc.advice.diagnosis.failure import FIGURE_NAMES, Diagnosis
 from calc.advice.diagnosis.reported_peaks import CarriedReading, carry_over
 from calc.advice.epochs import Epoch, epoch
 from calc.advice.estimator import Beside, Progress, estimate_beside

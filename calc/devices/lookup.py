@@ -152,7 +152,7 @@ def _best_correction(card: Card, allocator: str, mode: str, store: StoredProfile
         from calc.devices.profiles.calibrated import calibrated  # pydantic, which only stored profiles need
 
         return replace(calibrated(profile, card, mode), rates=rates)
-    reasons = [problem.text for problem in store.problems if _is_about(problem.path.name, card)]
+    reasons = [problem.text for problem in store.problems if matches(problem.path.name.partition(".")[0], [card])]
     reasons += [_unused(each) for each in _implausible(store) if matches(each.device.name, [card])][:1]
     if own:
         reasons.append(_unused(own[0]))
@@ -166,7 +166,3 @@ def _best_correction(card: Card, allocator: str, mode: str, store: StoredProfile
 def _unused(profile: Profile) -> str:
     remedy = " Calibrate it again." if profile.implausibility else ""
     return f"The calibration of {profile.device.name} is not used, because {profile.why_unused}.{remedy}"
-
-
-def _is_about(file_name: str, card: Card) -> bool:
-    return bool(matches(file_name.partition(".")[0], [card]))

@@ -3,8 +3,3 @@
 A log takes one way through: `pasted` cleans it, `readers` find each failure in it, `selection` picks the one that
 counts, `programs` says what ran, `fixes` what to do, and `accounting` compares it with a model.
 """
-
-from calc.advice.diagnosis.explanation import explain
-from calc.advice.diagnosis.failure import FIGURE_NAMES, Diagnosis
-
-__all__ = ["FIGURE_NAMES", "Diagnosis", "explain"]

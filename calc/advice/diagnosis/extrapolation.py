@@ -1,6 +1,7 @@
 """A curve of memory against size through the user's own readings, from any framework."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import combinations
@@ -89,10 +90,8 @@ class Curve:
         between = (grid.size_at(max(1, first + (last - first) * step // count)) for step in range(1, count))
         points = []
         for each in sorted({*ends, *between}, key=amount_of):
-            try:
+            with suppress(Error):
                 points.append(self.at(each))
-            except Error:
-                continue
         return points
 
     @property
@@ -125,14 +124,8 @@ class Curve:
             )
             notes.append(Note(text, guess=True))
         enough = next((card for card in by_size(cards()) if card.usable_bytes >= high_bytes), None)
-        notes.append(
-            Note(
-                f"The smallest card that holds the upper end is the {enough.name}."
-                if enough
-                else "No card holds the upper end."
-            )
-        )
-        return tuple(notes)
+        holder = enough and f"The smallest card that holds the upper end is the {enough.name}."
+        return *notes, Note(holder or "No card holds the upper end.")
 
 
 def anchor(

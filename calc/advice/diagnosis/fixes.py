@@ -46,43 +46,32 @@ _SHRINK: dict[bool | None, Advice] = {  # by whether it trains
         "If the job trains, gradient accumulation keeps the effective batch, and activation checkpointing saves more.",
     ),
 }
-_VLLM_CACHE = (
-    "Lower max_model_len (--max-model-len) to the longest request that you serve.",
-    "Raise gpu_memory_utilization (--gpu-memory-utilization) if nothing else uses the card.",
-    "Use --kv-cache-dtype fp8, a quantised or smaller model, or more GPUs with --tensor-parallel-size.",
-)
-_VLLM_RUN = (
-    "If the weights had loaded, lower gpu_memory_utilization: the KV cache takes whatever that share has spare.",
-    "Lower max_num_seqs, max_num_batched_tokens or max_model_len, or skip CUDA graphs with --enforce-eager.",
-    "If the weights don't fit, use a quantised model, or more GPUs with --tensor-parallel-size.",
-)
-_SGLANG_RUN = (
-    "If the weights had loaded, lower --mem-fraction-static: the KV cache takes whatever that share has spare.",
-    "Lower --chunked-prefill-size, --max-running-requests or --cuda-graph-max-bs.",
-    "If the weights don't fit, use a quantised model, or more GPUs with --tp-size.",
-)
-_TGI = (
-    "Lower --max-batch-prefill-tokens, and --max-input-tokens and --max-total-tokens with it.",
-    "If the weights don't fit, use --quantize, or more GPUs with --num-shard.",
-)
-_LLAMA_CPP = (
-    "Shorten the context (-c), or quantise the KV cache (-ctk q8_0 -ctv q8_0, with flash attention).",
-    "Put fewer layers on the GPU (-ngl), lower the micro-batch (-ub), or use a smaller quantisation.",
-)
-_OLLAMA = (
-    "Shorten the context (num_ctx), lower OLLAMA_NUM_PARALLEL, or set OLLAMA_KV_CACHE_TYPE=q8_0.",
-    "Put fewer layers on the GPU (num_gpu), or pull a smaller model or quantisation.",
-    "See what else is loaded with `ollama ps`, and unload it with `ollama stop`.",
-)
 _MORE_HOST_MEMORY = "Close other programs, or raise the container's, the job's or WSL's memory limit."
-_SHRINK_IN: dict[
-    ProgramName | None, Advice
-] = {  # all the advice for a program that only infers, and the rest for others
-    "vllm": _VLLM_RUN,
-    "sglang": _SGLANG_RUN,
-    "tgi": _TGI,
-    "llama.cpp": _LLAMA_CPP,
-    "ollama": _OLLAMA,
+# All the advice for a program that only infers, and the rest for others.
+_SHRINK_IN: dict[ProgramName | None, Advice] = {
+    "vllm": (
+        "If the weights had loaded, lower gpu_memory_utilization: the KV cache takes whatever that share has spare.",
+        "Lower max_num_seqs, max_num_batched_tokens or max_model_len, or skip CUDA graphs with --enforce-eager.",
+        "If the weights don't fit, use a quantised model, or more GPUs with --tensor-parallel-size.",
+    ),
+    "sglang": (
+        "If the weights had loaded, lower --mem-fraction-static: the KV cache takes whatever that share has spare.",
+        "Lower --chunked-prefill-size, --max-running-requests or --cuda-graph-max-bs.",
+        "If the weights don't fit, use a quantised model, or more GPUs with --tp-size.",
+    ),
+    "tgi": (
+        "Lower --max-batch-prefill-tokens, and --max-input-tokens and --max-total-tokens with it.",
+        "If the weights don't fit, use --quantize, or more GPUs with --num-shard.",
+    ),
+    "llama.cpp": (
+        "Shorten the context (-c), or quantise the KV cache (-ctk q8_0 -ctv q8_0, with flash attention).",
+        "Put fewer layers on the GPU (-ngl), lower the micro-batch (-ub), or use a smaller quantisation.",
+    ),
+    "ollama": (
+        "Shorten the context (num_ctx), lower OLLAMA_NUM_PARALLEL, or set OLLAMA_KV_CACHE_TYPE=q8_0.",
+        "Put fewer layers on the GPU (num_gpu), or pull a smaller model or quantisation.",
+        "See what else is loaded with `ollama ps`, and unload it with `ollama stop`.",
+    ),
     "ctranslate2": (
         'Load the model with compute_type="int8_float16" or "int8", or use a smaller one.',
         "Lower the batch size, beam_size or the number of workers.",
@@ -111,7 +100,11 @@ _SHARES: dict[ProgramName | None, str] = {  # these servers fill a share of the 
     "tgi": "--cuda-memory-fraction",
 }
 _OWN: Mapping[tuple[ProgramName | None, Cause], Advice] = {
-    ("vllm", "kv cache"): _VLLM_CACHE,
+    ("vllm", "kv cache"): (
+        "Lower max_model_len (--max-model-len) to the longest request that you serve.",
+        "Raise gpu_memory_utilization (--gpu-memory-utilization) if nothing else uses the card.",
+        "Use --kv-cache-dtype fp8, a quantised or smaller model, or more GPUs with --tensor-parallel-size.",
+    ),
     ("vllm", "host memory"): ("Lower --swap-space and --cpu-offload-gb, which take host memory.", _MORE_HOST_MEMORY),
     ("vllm", "shared memory"): _GENERAL["shared memory"][:1],
     ("llama.cpp", "host memory"): ("Shorten the context (-c), or use a smaller quantisation.", _MORE_HOST_MEMORY),

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from calc.advice.diagnosis import FIGURE_NAMES, Diagnosis
 from calc.advice.diagnosis.extrapolation import Extrapolation
+from calc.advice.diagnosis.failure import FIGURE_NAMES, Diagnosis
 from calc.advice.fits import HOW_IT_IS_RUN, Fits, Way
 from calc.advice.planning import Plan
 from calc.advice.ranking import Remedies, Remedy

@@ -165,7 +165,8 @@ def _gradients(
     """A rule has its backward pass only as a closure. So its forward pass runs once more, and is struck out."""
     kind, names = _BY_RULE[_BACKWARD_OF[call.operator]]
     wanted = [*call.outputs, None, None][: len(names.split())]
-    inputs = [named.get(name) or _ghost_like(process, x) for name, x in zip(names.split(), wanted, strict=True)]
+    ghosts = (tensor_on(Storage(process, 0, 0), layout) if layout else None for layout in wanted)
+    inputs = [named.get(name) or ghost for name, ghost in zip(names.split(), ghosts, strict=True)]
     if not (grad and inputs[0] and any(wanted)):
         return None
     _leaves = [_Leaf(x) for x, gradient in zip(inputs, wanted, strict=True) if x and gradient]
@@ -195,7 +196,3 @@ def _struck_out(process: Process) -> Iterator[int]:
 def _ghost(process: Process, shape: tuple[int, ...], dtype: DType) -> Tensor:
     """A tensor that takes no memory."""
     return Tensor(Storage(process, 0, 0), shape, contiguous(shape), dtype)
-
-
-def _ghost_like(process: Process, layout: Layout | None) -> Tensor | None:
-    return tensor_on(Storage(process, 0, 0), layout) if layout else None

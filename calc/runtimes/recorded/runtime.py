@@ -74,12 +74,11 @@ class Recorded(Framework):
         }
         products = [each.outputs[0] for each in run.calls if each.operator in PRODUCTS and each.outputs[0]]
         in_float32 = bool(products) and all(each.dtype == "float32" for each in products)
-        keeps_graphs = any(each.call is not None and not each.no_grad for each in run.events) and not run.is_snapshot
         if now.peak.phase == Phase.VALIDATION:
             yield "The peak is in the evaluation, so lower that batch first."
         elif "activations" in large and model.trains:
             yield f"Activations hold {large['activations']}: accumulate over smaller batches, or checkpoint each block."
-        elif "activations" in large and keeps_graphs and _keeps_activations(run):
+        elif "activations" in large and not run.is_snapshot and _keeps_activations(run):
             yield "Nothing trains, yet gradients are on: run the model under torch.no_grad()."
         if in_float32 and "activations" in large:
             yield "Every product is in float32: torch.autocast would nearly halve the activations."

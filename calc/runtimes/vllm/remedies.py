@@ -59,14 +59,14 @@ def _to_be_accepted(model: LanguageModel, now: Estimate) -> Iterator[Change]:
 
 
 def _to_make_room(model: LanguageModel, now: Estimate) -> Iterator[Change]:
-    job, serve, release = now.scenario, SERVE, release_of(now.scenario)
+    job, release = now.scenario, release_of(now.scenario)
     used = job.memory_fraction or release.fraction
     whole = "budget" if now.card and job.budget and job.budget < now.card.usable_bytes else "card"
     yield Change(
         "Give vLLM {memory_fraction:.0%} of the " + whole,
         Harm.SPEED,
         "Programs that start later get only what is left." if release.measures else "CUDA graphs need what is left.",
-        serve,
+        SERVE,
         when(used < 1, memory_fraction=1.0) if release.measures else _fractions(now, used),
         # A larger share, or NCCL beside the share, overflows a small card however little the model needs.
         fallback=[{"memory_fraction": each} for each in (0.85, 0.8, 0.75) if each < used and not release.measures],
@@ -77,14 +77,14 @@ def _to_make_room(model: LanguageModel, now: Estimate) -> Iterator[Change]:
         "Run at most {max_num_seqs} requests in a step",
         Harm.SPEED,
         "Further requests wait for their turn.",
-        serve,
+        SERVE,
         [{"max_num_seqs": each} for each in fewer if each >= max(_FEWEST_REQUESTS, job.batch or 1)],
     )
     yield Change(
         "Keep the KV cache in fp8",
         Harm.RESULTS,
         "The cache holds twice the tokens, at a little accuracy.",
-        serve,
+        SERVE,
         when(
             not support.refusal(model, replace(job, kv_precision="fp8"), now.card) and not job.kv_precision,
             kv_precision="fp8",
@@ -94,24 +94,24 @@ def _to_make_room(model: LanguageModel, now: Estimate) -> Iterator[Change]:
         "Quantise the weights to fp8",
         Harm.RESULTS,
         "fp8 costs a little accuracy.",
-        serve,
+        SERVE,
         when(not (job.quantize or model.quantisation) and has_bf16(now.card), quantize="fp8"),
     )
     yield Change(
         "Serve a 4-bit checkpoint (GPTQ or AWQ)",
         Harm.RESULTS,
         "4 bits cost accuracy, in small models most, and somebody must have published such a checkpoint.",
-        serve,
+        SERVE,
         when(job.quantize != "gptq-int4" and not model.quantisation, quantize="gptq-int4"),
     )
     yield Change(
         "Serve on {gpus} GPUs",
         Harm.HARDWARE,
         "Tensor parallelism takes {gpus} such cards in one machine, with fast links.",
-        serve,
+        SERVE,
         [each for each in common.more_gpus(job, None) if _divides(model, replace(job, **each))],
     )
-    yield common.shorter_context(job, serve)
+    yield common.shorter_context(job, SERVE)
 
 
 def _divides(model: LanguageModel, job: Scenario) -> bool:

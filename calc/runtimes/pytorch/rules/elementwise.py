@@ -1,14 +1,14 @@
 """Activations and arithmetic. What each keeps, and its backward's temporaries, follow PyTorch's derivatives.yaml."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Literal, NamedTuple
 
 from calc.core.dtypes import BOOL, FLOAT32
 from calc.runtimes.pytorch import aten
 from calc.runtimes.pytorch.autograd import needs_grad, record
 from calc.runtimes.pytorch.rules.registry import Call, rule
-from calc.runtimes.pytorch.tensor import Backward, Edge, Gradients, Tensor, elementwise_kernel, kernel, pointwise
+from calc.runtimes.pytorch.tensor import Edge, Gradients, Tensor, elementwise_kernel, kernel, pointwise
 
 Edges = Sequence[Edge | None]
 
@@ -38,15 +38,12 @@ _UNARY = {
 _RECOVERABLE_FROM_OUTPUT = ("LeakyRelu", "Elu", "Selu")
 
 
-def _chain(temporaries: int) -> Backward:
-    def backward(grad: Tensor, _: Edges, kept: Tensor | None = None) -> Gradients:
-        steps = [pointwise(kept or grad) for _ in range(temporaries)]
-        return [pointwise(grad, *steps[-1:] or filter(None, [kept]))]
-
-    return backward
+def _chain(temporaries: int, grad: Tensor, _: Edges, kept: Tensor | None = None) -> Gradients:
+    steps = [pointwise(kept or grad) for _ in range(temporaries)]
+    return [pointwise(grad, *steps[-1:] or filter(None, [kept]))]
 
 
-_CHAINS = [_chain(temporaries) for temporaries in range(5)]
+_CHAINS = [partial(_chain, temporaries) for temporaries in range(5)]
 
 
 @rule(*_UNARY)

@@ -3,6 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable
+from functools import update_wrapper
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
@@ -26,11 +27,7 @@ def _bound(replacement: Function, original: Function) -> Function:
     def patched(*arguments: Any, **keywords: Any) -> Any:
         return replacement(original, *arguments, **keywords)
 
-    for name in ("__module__", "__name__", "__qualname__", "__doc__"):
-        if hasattr(original, name):
-            setattr(patched, name, getattr(original, name))
-    patched.__wrapped__ = original  # type: ignore[attr-defined]
-    return patched
+    return update_wrapper(patched, original, ("__module__", "__name__", "__qualname__", "__doc__"), updated=())
 
 
 class _AfterImport:
