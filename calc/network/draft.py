@@ -53,10 +53,8 @@ class Draft:
         """One that can be rewritten while this stays as it is."""
         other = copy(self)
         other.layers, other.state_dict, other.notes = [*map(copy, self.layers)], dict(self.state_dict), [*self.notes]
-        other.assumptions, other.stand_ins = (
-            replace(self.assumptions, readings=dict(self.assumptions.readings)),
-            dict(self.stand_ins),
-        )
+        other.assumptions = replace(self.assumptions, readings=dict(self.assumptions.readings))
+        other.stand_ins = dict(self.stand_ins)
         other.prune()
         return other
 

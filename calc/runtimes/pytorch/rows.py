@@ -55,9 +55,7 @@ class Tables:
         for index, layer in enumerate(self.architecture.layers):
             twin = twins.get(index, index)
             shape, dtype, size = self.results[twin]
-            kind, exact = (
-                layer.kind.removeprefix(OPAQUE),
-                all(self.tensors[name].exact for name in self.architecture.shaped_like[index] if name),
-            )
+            kind = layer.kind.removeprefix(OPAQUE)
+            exact = all(self.tensors[name].exact for name in self.architecture.shaped_like[index] if name)
             rows.append(LayerRun(layer.name, layer.module, kind, shape, dtype.name, size, saved[twin], exact))
         return rows

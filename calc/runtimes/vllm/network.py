@@ -108,10 +108,8 @@ class Served(Builder):
         decoder, mixer = self.decoder, self.decoder.mixers[layer]
         x, heads = self._kernel("FusedAddRMSNorm", x, *weights), self._share(decoder.heads)
         kv_heads, head_dim = decoder.heads_of(mixer)
-        projected, mixed = (
-            (heads * (1 + decoder.gated_attention) + 2 * self._share(kv_heads)) * head_dim,
-            heads * head_dim,
-        )
+        projected = (heads * (1 + decoder.gated_attention) + 2 * self._share(kv_heads)) * head_dim
+        mixed = heads * head_dim
         beside = [*self._rotary]
         if latent := decoder.latent:
             # It never expands the cache, but multiplies by its own copy of kv_b_proj. A long prompt does get expanded.

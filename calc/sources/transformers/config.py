@@ -10,14 +10,8 @@ from calc.core.errors import Error
 
 LARGEST_FILE = 16 << 20
 # Several times the largest that is published.
-MOST_LAYERS, MOST_HEADS, MOST_EXPERTS, MOST_WIDTH, MOST_VOCABULARY, MOST_POSITIONS = (
-    1024,
-    4096,
-    16384,
-    2**20,
-    2**24,
-    2**28,
-)
+MOST_LAYERS, MOST_HEADS, MOST_EXPERTS = 1024, 4096, 16384
+MOST_WIDTH, MOST_VOCABULARY, MOST_POSITIONS = 2**20, 2**24, 2**28
 
 _PLURALS = {str: "names", int: "whole numbers", list: "lists"}
 _OTHER_FILES = (

@@ -157,10 +157,8 @@ def llama4(whole: Config) -> Tower:
         patch_size=14, projector_input_dim=4096, projector_output_dim=4096, vision_output_dim=7680,
     )  # fmt: skip
     patch, side = config.size("patch_size"), config.size("image_size")
-    in_a_tile, widths = (
-        max(side // patch, 2) ** 2,
-        [config.size(f"projector_{each}_dim") for each in ("input", "output")],
-    )
+    in_a_tile = max(side // patch, 2) ** 2
+    widths = [config.size(f"projector_{each}_dim") for each in ("input", "output")]
     norms, projections = ("input_layernorm", "post_attention_layernorm"), ("q_proj", "k_proj", "v_proj", "o_proj")
     block = _Block(norms, "self_attn", projections, "mlp", ("fc1", "fc2"), rotary="float32")
 

@@ -80,10 +80,8 @@ class Runner:
             return resized(tensor.detach().cpu(), shape).to(dtype, copy=not tensor.requires_grad)
 
         def weight(name: str, tensor: Tensor) -> Tensor:
-            copy, is_parameter = (
-                stand_in(tensor, cast if tensor.dtype == self.float_type else None),
-                isinstance(tensor, nn.Parameter),
-            )
+            copy = stand_in(tensor, cast if tensor.dtype == self.float_type else None)
+            is_parameter = isinstance(tensor, nn.Parameter)
             copy = nn.Parameter(copy, tensor.requires_grad) if is_parameter else copy
             value = Value(name, tuple(copy.shape), dtype_of(copy.dtype), tensor.requires_grad, stored=True)
             known = settings.computes_all or not is_parameter

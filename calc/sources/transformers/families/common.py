@@ -73,10 +73,8 @@ def kv_heads_of(config: Config, heads: int) -> int:
 
 def unrotated_layers(config: Config) -> frozenset[int]:
     """Despite its name, no_rope_layers has a 1 for each layer that has positions."""
-    interval, layers = (
-        config.optional_size("no_rope_layer_interval") or 4,
-        config.size("num_hidden_layers", MOST_LAYERS),
-    )
+    interval = config.optional_size("no_rope_layer_interval") or 4
+    layers = config.size("num_hidden_layers", MOST_LAYERS)
     rotated = config.items("no_rope_layers", int) or [(layer + 1) % interval for layer in range(layers)]
     return frozenset(layer for layer, each in enumerate(rotated) if not each)
 

@@ -44,10 +44,8 @@ def gemma4_text(config: Config) -> Decoder:
     config = config.defaulting(sliding_window=512, global_head_dim=512, hidden_size_per_layer_input=256)
     base = gemma3_text(config.defaulting(vocab_size=262144, vocab_size_per_layer_input=262144))
     mixers: list[Mixer] = [*base.mixers[:-1], "full_attention"]
-    sharing, keys_are_values = (
-        config.optional_size("num_kv_shared_layers", MOST_LAYERS),
-        config.flag("attention_k_eq_v"),
-    )
+    sharing = config.optional_size("num_kv_shared_layers", MOST_LAYERS)
+    keys_are_values = config.flag("attention_k_eq_v")
     if {*mixers[: max(len(mixers) - sharing, 0)]} != {*mixers}:
         raise config.wrong("num_kv_shared_layers", "few enough to leave a layer of each kind before them")
     # transformers saves the full layers' sizes by layer, and reads them from the two keys that Google publishes.

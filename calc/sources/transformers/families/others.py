@@ -38,11 +38,9 @@ def llama4_text(config: Config) -> Decoder:
     config = config.defaulting(num_key_value_heads=8, head_dim=128, use_qk_norm=True, interleave_moe_layer_step=1)
     config = config.defaulting(attention_chunk_size=8192, num_experts_per_tok=1, max_position_embeddings=131072)
     base = llama(replace(config, values={**config.values, "layer_types": None}))
-    layers, step, unrotated = (
-        range(len(base.mixers)),
-        config.size("interleave_moe_layer_step"),
-        unrotated_layers(config),
-    )
+    layers = range(len(base.mixers))
+    step = config.size("interleave_moe_layer_step")
+    unrotated = unrotated_layers(config)
     sparse = layers[step - 1 :: step] if config.get("moe_layers") is None else config.items("moe_layers", int)
     experts = experts_of(config, "num_local_experts", "intermediate_size", [layer in sparse for layer in layers])
     window = config.optional_size("attention_chunk_size", MOST_POSITIONS)
