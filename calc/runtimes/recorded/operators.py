@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from math import prod
 from typing import Any, NamedTuple, cast
 
 from calc.core.dtypes import FLOAT32, INT64, DType
@@ -15,6 +14,7 @@ from calc.runtimes.pytorch.autograd import Accumulator, record, run_backward
 from calc.runtimes.pytorch.process import Process
 from calc.runtimes.pytorch.rules.linear import product
 from calc.runtimes.pytorch.rules.registry import RULES
+from calc.runtimes.pytorch.strides import contiguous
 from calc.runtimes.pytorch.tensor import Gradients, Storage, Tensor, cublas_kernel, elementwise_kernel, reduce
 from calc.sources.capture.losses import ELEMENTWISE_LOSSES
 from calc.sources.capture.recording import dtype_named
@@ -165,7 +165,8 @@ def _gradients(
     """A rule has its backward pass only as a closure. So its forward pass runs once more, and is struck out."""
     kind, names = _BY_RULE[_BACKWARD_OF[call.operator]]
     wanted = [*call.outputs, None, None][: len(names.split())]
-    inputs = [named.get(name) or _ghost_like(process, x) for name, x in zip(names.split(), wanted, strict=True)]
+    ghosts = (tensor_on(Storage(process, 0, 0), layout) if layout else None for layout in wanted)
+    inputs = [named.get(name) or ghost for name, ghost in zip(names.split(), ghosts, strict=True)]
     if not (grad and inputs[0] and any(wanted)):
         return None
     _leaves = [_Leaf(x) for x, gradient in zip(inputs, wanted, strict=True) if x and gradient]
@@ -194,8 +195,4 @@ def _struck_out(process: Process) -> Iterator[int]:
 
 def _ghost(process: Process, shape: tuple[int, ...], dtype: DType) -> Tensor:
     """A tensor that takes no memory."""
-    return Tensor(Storage(process, 0, 0), shape, tuple(prod(shape[at + 1 :]) for at in range(len(shape))), dtype)
-
-
-def _ghost_like(process: Process, layout: Layout | None) -> Tensor | None:
-    return tensor_on(Storage(process, 0, 0), layout) if layout else None
+    return Tensor(Storage(process, 0, 0), shape, contiguous(shape), dtype)

@@ -54,8 +54,7 @@ class Served(Builder):
             self.parameter(name, shape, unused=not layer)
             self.state_dict[name] = stored_as(self.state_dict[name], scheme) if scheme else self.state_dict[name]
             by_layer[int(layer[1]) if layer else None].append(name)
-        head = next(layer.inputs[1] for layer in reversed(model.whole.layers) if layer.kind == "Linear")
-        self._write(by_layer, head, step_tokens)
+        self._write(by_layer, model.whole.head, step_tokens)
 
     def _write(self, weights: Mapping[int | None, Sequence[str]], head: str, step_tokens: int) -> None:
         decoder, hidden = self.decoder, self.decoder.hidden
@@ -109,10 +108,8 @@ class Served(Builder):
         decoder, mixer = self.decoder, self.decoder.mixers[layer]
         x, heads = self._kernel("FusedAddRMSNorm", x, *weights), self._share(decoder.heads)
         kv_heads, head_dim = decoder.heads_of(mixer)
-        projected, mixed = (
-            (heads * (1 + decoder.gated_attention) + 2 * self._share(kv_heads)) * head_dim,
-            heads * head_dim,
-        )
+        projected = (heads * (1 + decoder.gated_attention) + 2 * self._share(kv_heads)) * head_dim
+        mixed = heads * head_dim
         beside = [*self._rotary]
         if latent := decoder.latent:
             # It never expands the cache, but multiplies by its own copy of kv_b_proj. A long prompt does get expanded.

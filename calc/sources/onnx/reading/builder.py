@@ -16,12 +16,12 @@ from calc.sources.onnx.reading.parameters import (
     adopt_stand_ins,
     check_weights_declared,
     possibly_tied,
-    recorded_buffers,
+    recorded_names,
 )
 from calc.sources.onnx.reading.stored_tensors import Store, checked_shape, external_offset
 from calc.sources.onnx.reading.topological_sort import topologically_sorted
 from calc.sources.onnx.reading.validation import FunctionKey, check_count, check_depth, check_expansion, damaged
-from calc.sources.onnx.reading.value_info import Declarations, declared_input
+from calc.sources.onnx.reading.value_info import declarations, declared_input
 
 _LONGEST_PREFIX = 300  # calls nest, and each name inside would repeat them all
 _NOTHING: Mapping[str, Any] = {}
@@ -113,13 +113,13 @@ class _Builder:
         if self._model.ir_version >= 4:  # before that, every initializer had to be listed
             for name in main.weights.keys() & set(main.inputs):
                 main.weights[name] = replace(main.weights[name], overridable=True)
-        for name in main.weights.keys() & recorded_buffers(graph):
+        for name in main.weights.keys() & recorded_names(graph, "BUFFER"):
             main.weights[name] = replace(main.weights[name], buffer=True)
         listed = [declared_input(value) for value in graph.input if value.name not in main.weights]
         inputs = adopt_stand_ins(main, listed, consumers, self._model.producer_name == "pytorch")
         weights = {name: weight for body in bodies for name, weight in body.weights.items()}
         stored = {name: info for body in bodies for name, info in body.stored.items()}
-        return Program(main, inputs, Declarations(self._graphs), producers, dict(consumers), weights, stored)
+        return Program(main, inputs, declarations(self._graphs), producers, dict(consumers), weights, stored)
 
     def _body(self, graph: GraphProto, scope: _Scope) -> Body:
         body = Body()
