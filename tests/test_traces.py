@@ -15,8 +15,7 @@ from calc.engine.evaluation import workspace_sizes
 from calc.graph import example
 from calc.runtimes import pytorch
 from calc.runtimes.pytorch.strategies.single import Strategy
-from calc.traces.recorder import recorded
-from tests.traces import trace_of
+from tests.traces import readable, recorded, trace_of
 
 TRAIN = {"mode": "train"}
 JOBS = [
@@ -36,7 +35,7 @@ def spelt_out(trace):
     numbers = {}
     return [
         (numbers.setdefault(buffer, len(numbers)), buffer.size, buffer.part, buffer.stream, allocates, moment)
-        for buffer, allocates, moment in trace.devices[0].requests(SIZE_OF).readable(trace.layer_names)
+        for buffer, allocates, moment in readable(trace.devices[0].requests(SIZE_OF), trace.layer_names)
     ]
 
 
@@ -80,7 +79,7 @@ def test_units_that_differ_in_their_events_are_all_simulated():
 def test_stopping_at_a_repeated_state_changes_no_peak(name, allocator):
     trace = trace_of(loaded(name), calc.Scenario(mode="train", batch=24), Hardware())
     requests = trace.devices[0].requests(SIZE_OF)
-    every_step = recorded(requests.readable(trace.layer_names), trace.layer_names).requests(SIZE_OF)
+    every_step = recorded(readable(requests, trace.layer_names), trace.layer_names).requests(SIZE_OF)
     early, full = replay(requests, allocator), replay(every_step, allocator)
     assert (early.allocated_bytes, early.reserved_bytes) == (full.allocated_bytes, full.reserved_bytes)
 

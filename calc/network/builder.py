@@ -14,14 +14,13 @@ from typing import Any, NamedTuple
 
 from calc.core.assumptions import Assumptions
 from calc.core.dtypes import FLOAT32, DType, Shape
-from calc.core.errors import Error, did_you_mean
+from calc.core.errors import Error
 from calc.core.notes import Note
-from calc.core.units import format_shape
 from calc.network.calls import Running, whole
 from calc.network.draft import Draft, Hold
 from calc.network.layers import NUMBER, Layer, ParameterOrBuffer
 from calc.network.model import Model
-from calc.network.shapes import Input, Shapes, Sizes, TensorInfo
+from calc.network.shapes import Input, Shapes, Sizes, TensorInfo, described, free_extents
 from calc.scenario import Scenario
 
 Extent = int | str | Callable[[Sizes], int]  # a number, a field of Sizes, or a formula over them
@@ -183,18 +182,11 @@ def sizes_asked(model: Model, scenario: Scenario) -> tuple[Sizes, tuple[Note, ..
     """The scenario's sizes, else those of the shapes that it gives, else the model's own with a note."""
     own = {name: size for name, size in asdict(model.default_sizes).items() if size is not None}
     asked = {name: size for name in asdict(Sizes()) if (size := getattr(scenario, name)) is not None}
-    declared = {each.name: each.axes for each in model.inputs}
-    described = ", ".join(f"{name} ({'×'.join(map(str, axes))})" for name, axes in declared.items())
+    inputs = f"Its inputs are: {described(model.inputs)}."
     if lacking := [name for name in asked if name not in own and (name, asked[name]) != ("context", 0)]:
         remedy = f"Leave {lacking[0]} out, and set {' or '.join([*own, 'shapes'])}."
-        raise Error(f"The model has no such size, so {lacking[0]} doesn't apply. Its inputs are: {described}. {remedy}")
-    for name, shape in scenario.shapes.items():
-        if name not in declared:
-            raise Error(f"The model has no input {name!r}.{did_you_mean(name, declared)} Its inputs are: {described}.")
-        pairs = list(zip(declared[name], shape, strict=False))
-        if len(shape) != len(declared[name]) or any(axis != extent for axis, extent in pairs if isinstance(axis, int)):
-            raise Error(f"{name!r} can't be {format_shape(shape)}. The model's inputs are: {described}.")
-        asked = {axis: extent for axis, extent in pairs if isinstance(axis, str)} | asked
+        raise Error(f"The model has no such size, so {lacking[0]} doesn't apply. {inputs} {remedy}")
+    asked = free_extents(model.inputs, scenario.shapes, inputs) | asked
     chosen = [(name, size) for name, size in own.items() if name not in asked and size]
     notes = tuple(Note(f"No {name} was given, so {name} {size:,} was chosen.", setting=name) for name, size in chosen)
     return replace(model.default_sizes, **{name: asked[name] for name in asked.keys() & own}), notes

@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 from calc.core.errors import Error
@@ -76,6 +77,12 @@ class Model(ABC):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a captured model to an .onnx file without weights, which `calc.load` reads."""
+        try:
+            Path(path).expanduser().write_bytes(self.to_bytes())
+        except OSError as error:
+            raise Error(f"{path} can't be written: {error.strerror}. Check the folder and its permissions.") from None
+
+    def to_bytes(self) -> bytes:
         raise Error(f"Only a model from calc.capture can be saved. Load {self.name} again from where it came.")
 
     def largest_simulated(self, size: str) -> int:

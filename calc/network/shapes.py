@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from calc.core.dtypes import DType, Shape
-from calc.core.errors import Error
+from calc.core.errors import Error, did_you_mean
 from calc.core.notes import Note
 from calc.core.units import format_shape
 
@@ -55,6 +55,23 @@ class Sizes:
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(name for name in ("batch", "image", "sequence", "context") if getattr(self, name) is not None)
+
+
+def described(inputs: Sequence[Input]) -> str:
+    return ", ".join(f"{each.name} ({'×'.join(map(str, each.axes))})" for each in inputs)
+
+
+def free_extents(inputs: Sequence[Input], shapes: Mapping[str, Shape], remedy: str) -> dict[str, int]:
+    """What shapes that were given outright make of the inputs' free axes."""
+    declared, extents = {each.name: each.axes for each in inputs}, dict[str, int]()
+    for name, shape in shapes.items():
+        if name not in declared:
+            raise Error(f"The model has no input {name!r}.{did_you_mean(name, declared)} {remedy}")
+        pairs = list(zip(declared[name], shape, strict=False))
+        if len(shape) != len(declared[name]) or any(axis != extent for axis, extent in pairs if isinstance(axis, int)):
+            raise Error(f"{name!r} can't be {format_shape(shape)}. {remedy}")
+        extents |= {axis: extent for axis, extent in pairs if isinstance(axis, str)}
+    return extents
 
 
 def on_axes(axes: Sequence[str], size: int | Shape, inputs: str) -> dict[str, int]:

@@ -1,7 +1,6 @@
 """The vocabulary of a trace: what is asked of the allocator, what for, and when."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, TypeAlias
 
@@ -52,25 +51,6 @@ class PerMultiprocessor(NamedTuple):
 
 # A request whose size depends on the card.
 Workspace: TypeAlias = Convolution | Recurrence | CudnnAttention | ExpertCopies | Reduction | Cublas | PerMultiprocessor
-
-
-@dataclass(slots=True, eq=False)
-class Buffer:
-    """One request for memory. It may be allocated again once it has been freed."""
-
-    size: int  # as requested, and not rounded
-    part: Part
-    stream: int = 0
-    optional: bool = False  # where it doesn't fit, the library picks a kernel that needs none
-    workspace: Workspace | None = None  # it sets the size, once the card is known
-
-
-class Event(NamedTuple):
-    """For reading and for writing by hand. A trace stores two integers instead: see `calc.traces.stretches`."""
-
-    buffer: Buffer
-    allocates: bool  # otherwise it frees
-    moment: Moment
 
 
 # A moment as one integer: the layer's index from 1 (or 0 for none), then the step, then the phase.

@@ -1,12 +1,12 @@
 """Write a trace while a job is simulated."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from calc.devices.kernels.work import Work
-from calc.traces.events import LAYER, STEP, Buffer, Event, Part, Phase, Workspace, encode
+from calc.traces.events import LAYER, STEP, Part, Phase, Workspace, encode
 from calc.traces.kernels import Kernels
 from calc.traces.repeats import Repeat, with_repeats
 from calc.traces.requests import DeviceTrace
@@ -77,21 +77,3 @@ class Recorder:
         copies = max((each.count for each in repeats), default=1)
         stretches = (with_repeats(log, self.buffers, repeats) for log in logs)
         return [DeviceTrace(self.buffers, each, copies, steps, self.empties_cache) for each in stretches]
-
-
-def recorded(events: Iterable[Event], layer_names: Sequence[str] = ()) -> DeviceTrace:
-    """A trace of events that were written out one by one."""
-    recorder, numbers = Recorder(), dict[Buffer, int]()
-    layers = {name: index for index, name in enumerate(("", *layer_names), -1)}
-    for buffer, allocates, (step, phase, layer) in events:
-        recorder.moment = encode(step, phase, layers[layer])
-        if buffer in numbers:
-            recorder.logs[0] += numbers[buffer] if allocates else ~numbers[buffer], recorder.moment
-            continue
-        recorder.stream = buffer.stream
-        number = numbers[buffer] = recorder.allocate(buffer.size, buffer.part, 0)
-        if buffer.workspace is not None:
-            recorder.buffers.workspaces[number] = buffer.workspace
-        if buffer.optional:
-            recorder.buffers.optional.add(number)
-    return recorder.devices(steps=0)[0]

@@ -1,6 +1,6 @@
 """One GPU's part of a trace, and the same with every size known, as an allocator takes it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calc.traces.events import LAYER, PHASES, STEP, Buffer, Event, Phase, Workspace, decode
+from calc.traces.events import LAYER, PHASES, STEP, Phase, Workspace
 from calc.traces.stretches import Buffers, Events, Stretch, expand, numbers_of, summable
 
 # During the loss and the backward pass every loop holds the output, and so the trace has it.
@@ -88,19 +88,6 @@ class Requests:
         events = np.concatenate([self.warm_up[:, 0], self.steady_state[:, 0]])
         changes = summable(sizes, len(events))[np.maximum(events, ~events) % max(len(sizes), 1)]
         return np.cumsum(np.where(events < 0, -changes, changes))
-
-    def readable(self, layer_names: Sequence[str]) -> Iterator[Event]:
-        known: dict[int, Buffer] = {}
-        columns = self.buffers
-        for event, moment in self.events().tolist():
-            number = max(event, ~event)
-            if number not in known:
-                row = number % len(self.sizes)
-                stream, optional = columns.streams.get(row, 0), row in columns.optional
-                known[number] = Buffer(
-                    self.sizes[row], columns.parts[row], stream, optional, columns.workspaces.get(row)
-                )
-            yield Event(known[number], event >= 0, decode(moment, layer_names))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,12 +1,15 @@
 """Several models in one process: all are loaded, then each takes its turn in every step."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from calc.traces.events import Buffer, Event, Part, Workspace
-from calc.traces.recorder import recorded
+import numpy as np
+
+from calc.traces.events import LAYER, STEP, Part, Workspace
+from calc.traces.requests import DeviceTrace, Requests
 from calc.traces.rows import LayerRun, WeightRow
+from calc.traces.stretches import Buffers, Events, Stretch, numbers_of
 from calc.traces.trace import Trace
 
 Named = Sequence[tuple[str, Trace]]
@@ -17,10 +20,7 @@ def in_one_process(named: Named, size_of: Callable[[Workspace], int]) -> Trace:
     if len(named) == 1:
         return named[0][1]
     layer_names = [f"{name}: {layer}" for name, trace in named for layer in trace.layer_names]
-    devices = [
-        recorded(sorted(_events(named, gpu, size_of), key=lambda event: event.moment.step), layer_names)
-        for gpu in range(max(len(trace.devices) for _, trace in named))
-    ]
+    devices = [_device(named, gpu, size_of) for gpu in range(max(len(trace.devices) for _, trace in named))]
     notes = tuple(replace(note, text=f"{name}: {note.text}") for name, trace in named for note in trace.notes)
     kernels = [each for _, trace in named for each in trace.kernels] if all(each.kernels for _, each in named) else []
     tables = partial(_weights, named), partial(_layers, named)
@@ -28,22 +28,37 @@ def in_one_process(named: Named, size_of: Callable[[Workspace], int]) -> Trace:
     return Trace(devices, layer_names, *tables, notes, kernels=kernels, timed=first.timed, step_shown=first.step_shown)
 
 
-def _events(named: Named, gpu: int, size_of: Callable[[Workspace], int]) -> Iterator[Event]:
-    workspaces: list[int] = []
-    for name, trace in named:
+def _device(named: Named, gpu: int, size_of: Callable[[Workspace], int]) -> DeviceTrace:
+    """Each model's buffers and layers are numbered after those of the models before it."""
+    buffers, workspaces, pieces, layers = Buffers(), list[int](), [], 0
+    for _, trace in named:
         requests = trace.devices[min(gpu, len(trace.devices) - 1)].requests(size_of)
-        own = list(requests.readable([f"{name}: {layer}" for layer in trace.layer_names]))
-        shared = _already_there(own, workspaces)
-        yield from (event for event in own if event.buffer not in shared)
+        events, own = _without_shared(requests, workspaces), requests.buffers
+        old, new = np.unique(numbers_of(events), return_inverse=True)
+        new += len(buffers.sizes)
+        rows = dict(enumerate((old % max(len(own.sizes), 1)).tolist(), len(buffers.sizes)))
+        buffers.sizes += map(own.sizes.__getitem__, rows.values())
+        buffers.parts += map(own.parts.__getitem__, rows.values())
+        buffers.streams |= {number: own.streams[row] for number, row in rows.items() if row in own.streams}
+        buffers.workspaces |= {number: own.workspaces[row] for number, row in rows.items() if row in own.workspaces}
+        buffers.optional |= {number for number, row in rows.items() if row in own.optional}
+        moments = events[:, 1] + (events[:, 1] >= LAYER) * layers * LAYER
+        pieces.append(np.stack([np.where(events[:, 0] < 0, ~new, new), moments], 1))
+        layers += len(trace.layer_names)
+    events = np.concatenate(pieces)
+    return DeviceTrace(buffers, (Stretch(events[np.argsort(events[:, 1] % LAYER // STEP, kind="stable")]),), 1, 0)
 
 
-def _already_there(events: Sequence[Event], sizes: list[int]) -> set[Buffer]:
+def _without_shared(requests: Requests, sizes: list[int]) -> Events:
     """A temporary that is never freed is a library's workspace, which the models share. `sizes` gains the new ones."""
-    freed = {event.buffer for event in events if not event.allocates}
-    kept = [event.buffer for event in events if event.buffer.part == Part.TEMPORARIES and event.buffer not in freed]
-    shared = {buffer for buffer, size in zip(kept, sizes, strict=False) if buffer.size == size}
-    sizes += (buffer.size for buffer in kept[len(sizes) :])
-    return shared
+    events, rows = requests.events(), len(requests.sizes)
+    lasting = events[~np.isin(numbers_of(events), ~events[:, 0]), 0].tolist()
+    kept = {
+        each: requests.sizes[each % rows] for each in lasting if requests.buffers.parts[each % rows] == Part.TEMPORARIES
+    }
+    shared = [each for each, size in zip(kept, sizes, strict=False) if kept[each] == size]
+    sizes += [*kept.values()][len(sizes) :]
+    return events[~np.isin(events[:, 0], shared)]
 
 
 def _weights(named: Named) -> list[WeightRow]:

@@ -8,10 +8,10 @@ import pytest
 
 from calc.allocators.replay import ALLOCATORS
 from calc.core.units import GIB, KIB, MIB
-from calc.traces.events import Buffer, Event, Moment, Part, Phase
+from calc.traces.events import Moment, Part, Phase
 from tests import drycuda
 from tests.allocators import real
-from tests.traces import replay
+from tests.traces import Buffer, Event, replay
 
 pytestmark = pytest.mark.frameworks
 

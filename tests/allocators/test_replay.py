@@ -8,9 +8,8 @@ from calc.devices import Convolution
 from calc.devices.hardware import Hardware
 from calc.graph import example
 from calc.scenario import CHOICES
-from calc.traces.events import Buffer, Event, Moment, Part, Phase
-from calc.traces.recorder import recorded
-from tests.traces import replay, trace_of
+from calc.traces.events import Moment, Part, Phase
+from tests.traces import Buffer, Event, recorded, replay, trace_of
 
 NOW = Moment(1, Phase.FORWARD)
 

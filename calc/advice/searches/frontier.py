@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from calc.advice.estimator import Beside, Estimator, Progress, capacity_of, no_progress
-from calc.advice.searches.limits import fitting
+from calc.advice.searches.limits import fitting, safely
 from calc.advice.searches.search import Search, Trial
 from calc.advice.searches.sizes import amount_of, grid_for, require_size
 from calc.engine.result import Estimate, Verdict
@@ -83,7 +83,7 @@ def _edge(estimator: Estimator, job: Scenario, size: Size | None, guess: int) ->
         return fitting(result) if (result := estimate(batch)) else None
 
     def is_roomy(batch: int) -> Trial | None:
-        return _roomy(result) if (result := estimate(batch)) else None
+        return safely(result) if (result := estimate(batch)) else None
 
     if not estimate(guess):
         return None
@@ -101,11 +101,3 @@ def _edge(estimator: Estimator, job: Scenario, size: Size | None, guess: int) ->
     in_order = Edge(size, roomy, largest, {})
     found = {batch: result.verdict for batch in doubtful() if (result := estimate(batch)) and result.verdict}
     return replace(in_order, exceptions={at: its for at, its in found.items() if its != in_order.verdict_at(at)})
-
-
-def _roomy(result: Estimate) -> Trial:
-    if server := result.server:
-        load = (result.scenario.batch or 1) * (result.scenario.context or 1) / max(1, server.low_cache_tokens)
-    else:
-        load = result.high_bytes / max(1, capacity_of(result))
-    return Trial(result.verdict == Verdict.FITS, load, load)

@@ -113,14 +113,14 @@ def _recommended(
                 return steps.size_at(index)
         return None
 
-    for judge in (with_margin, _safely):
+    for judge in (with_margin, safely):
         size = largest_by(judge)
         if size is None or amount_of(size) >= _LEAST_USEFUL * amount_of(grid.size_at(largest)):
             return size
     return None
 
 
-def _safely(result: Estimate) -> Trial:
+def safely(result: Estimate) -> Trial:
     load = _load(result.server) if result.server else result.high_bytes / max(1, capacity_of(result))
     return Trial(result.verdict == Verdict.FITS, load, load)
 
@@ -134,7 +134,7 @@ def fitting(result: Estimate) -> Trial:
 
 def with_margin(result: Estimate) -> Trial:
     if result.server:  # it leaves a margin of its own
-        return _safely(result)
+        return safely(result)
     load = max(result.high_bytes, result.process_bytes / (1 - MARGIN)) / max(1, capacity_of(result))
     return Trial(bool(result.fits) and load <= 1, load, load)
 

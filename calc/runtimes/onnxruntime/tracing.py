@@ -21,7 +21,6 @@ from calc.sources.onnx.graph import SizedGraph
 from calc.sources.onnx.model import OnnxModel
 from calc.sources.onnx.recovery.scopes import name_of, scope_of
 from calc.sources.perceptron import Perceptron
-from calc.traces.recorder import recorded
 from calc.traces.trace import Trace
 
 
@@ -44,12 +43,11 @@ def trace(model: Model, scenario: Scenario) -> Trace:
     def info(name: str) -> TensorInfo:
         return _converted(graph.tensors[plan.copy_of.get(name, name)], dtype)
 
-    events = Session(graph, plan, info).events()
-    names = [name for name in dict.fromkeys(event.moment.layer for event in events) if name]
+    session = Session(graph, plan, info)
     weights, layers = weight_rows(plan, info), layer_rows(plan, info)
     notes = tuple(_notes(graph, scenario, plan))
     # After the first run all activations are in one block, which says nothing of any layer.
-    return Trace([recorded(events, names)], names, weights.copy, layers.copy, notes, step_shown=1)
+    return Trace([session.trace()], session.layer_names, weights.copy, layers.copy, notes, step_shown=1)
 
 
 def _converted(info: TensorInfo, dtype: DType | None) -> TensorInfo:

@@ -118,8 +118,8 @@ class Tensor:
             elementwise_kernel(output, self)
         return output
 
-    def new_result_formatted(self, shape: Shape, channels_last: bool, dtype: DType | None = None) -> "Tensor":
-        return self.new_result(shape, dtype, layout.channels_last(shape) if channels_last else None)
+    def new_result_formatted(self, shape: Shape, channels_last: bool) -> "Tensor":
+        return self.new_result(shape, strides=layout.channels_last(shape) if channels_last else None)
 
     def detach(self) -> "Tensor":
         return Tensor(self.storage, self.shape, self.strides, self.dtype, self.is_view)

@@ -1,21 +1,18 @@
 """A model that was captured from a PyTorch module."""
 
-import os
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import chain
 from math import prod
-from pathlib import Path
 
 from calc.core.dtypes import BFLOAT16, FLOAT32, DType
-from calc.core.errors import Error, did_you_mean
+from calc.core.errors import Error
 from calc.core.memo import Memo
 from calc.core.notes import Note
-from calc.core.units import format_shape
 from calc.network.draft import Draft
 from calc.network.layers import ParameterOrBuffer
 from calc.network.model import Model
-from calc.network.shapes import CannotRun, Input, Shapes, Sizes, TensorInfo, on_axes
+from calc.network.shapes import CannotRun, Input, Shapes, Sizes, TensorInfo, described, free_extents, on_axes
 from calc.scenario import LARGEST_EXTENT, Scenario
 from calc.sources.capture.draft import draft_of
 from calc.sources.capture.file import to_onnx
@@ -47,11 +44,8 @@ class CapturedModel(Model):
     def default_sizes(self) -> Sizes:
         return self._sizes(self._recording.example)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        try:
-            Path(path).expanduser().write_bytes(to_onnx(self._recording))
-        except OSError as error:
-            raise Error(f"{path} can't be written: {error.strerror}. Check the folder and its permissions.") from None
+    def to_bytes(self) -> bytes:
+        return to_onnx(self._recording)
 
     def largest_simulated(self, size: str) -> int:
         loops = [[each for each in program.repetitions if each.axis == size] for program in self._recording.programs]
@@ -138,22 +132,14 @@ class CapturedModel(Model):
         return Sizes(batch, tuple(extents[axis] for axis in image) if self._free.issuperset(image) else None, sequence)
 
     def _asked(self, scenario: Scenario) -> dict[str, int]:
-        declared = {each.name: each.axes for each in self.inputs}
-        described = ", ".join(f"{name} ({'×'.join(map(str, axes))})" for name, axes in declared.items())
-        remedy = f"Its inputs are: {described}. For other sizes, capture it with inputs of those."
-        asked: dict[str, int] = {}
-        for name, shape in scenario.shapes.items():
-            if name not in declared:
-                raise Error(f"The model has no input {name!r}.{did_you_mean(name, declared)} {remedy}")
-            pairs = list(zip(declared[name], shape, strict=False))
-            if len(shape) != len(declared[name]) or any(isinstance(a, int) and a != extent for a, extent in pairs):
-                raise Error(f"{name!r} can't be {format_shape(shape)}. {remedy}")
-            asked |= {axis: extent for axis, extent in pairs if isinstance(axis, str)}
+        inputs = described(self.inputs)
+        remedy = f"Its inputs are: {inputs}. For other sizes, capture it with inputs of those."
+        asked = free_extents(self.inputs, scenario.shapes, remedy)
         if scenario.context:
             raise Error(f"A captured model has no context to set. Leave it out. {remedy}")
         for control, axes in self._axes.items():
             if size := getattr(scenario, control):
-                given = on_axes(axes, size, described)
+                given = on_axes(axes, size, inputs)
                 if not (self._free.issuperset(axes) or given.items() <= self._recording.example.items()):
                     raise Error(f"The module did not run alike at another {control} size, or has none. {remedy}")
                 asked |= given

@@ -1,8 +1,6 @@
 """A recording as a model. Its job is what ran, so only the batch can change, where it ran at several."""
 
-import os
 from functools import cached_property
-from pathlib import Path
 
 from calc.core.errors import Error
 from calc.core.memo import Memo
@@ -62,8 +60,5 @@ class RecordedModel(Model):
     def draft(self, shapes: Shapes, scenario: Scenario, worst_case: bool) -> Draft:
         raise Error(f"{self.name} is a recording, which has calls and no layers. Give the model itself for this.")
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        try:
-            Path(path).expanduser().write_bytes(to_bytes(self.recording))
-        except OSError as error:
-            raise Error(f"{path} can't be written: {error.strerror}. Check the folder and its permissions.") from None
+    def to_bytes(self) -> bytes:
+        return to_bytes(self.recording)
