@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 
 import calc
-from calc.allocators import replay
+from calc.allocators.replay import replay
 from calc.devices import Correction, cards
 from calc.devices.hardware import Hardware
 from calc.engine.evaluation import workspace_sizes

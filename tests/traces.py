@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from calc import allocators
+from calc.allocators.replay import replay as replay_requests
 from calc.devices import Correction
 from calc.devices.correction import no_workspace
 from calc.devices.hardware import Hardware
@@ -75,4 +75,4 @@ def traced(model, scenario, card=None, workspace=no_workspace):
 def replay(events, allocator, capacity=None):
     events = [event._replace(moment=event.moment._replace(layer="")) for event in events]
     sizes = {event.buffer.workspace: event.buffer.size for event in events}
-    return allocators.replay(recorded(events).requests(sizes.get), allocator, capacity)
+    return replay_requests(recorded(events).requests(sizes.get), allocator, capacity)

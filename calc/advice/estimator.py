@@ -1,7 +1,8 @@
 """The model that advice is about, with whatever shares its process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import TypeVar
 
 from calc.core.errors import Error
 from calc.core.units import parse_bytes
@@ -14,12 +15,20 @@ from calc.scenario import MOST_BYTES, Scenario
 
 Beside = Sequence[tuple[Model, Scenario]]  # other models in the same process; advice leaves their settings alone
 Progress = Callable[[int, int], None]  # called with the steps done, and the steps in all
+Item = TypeVar("Item")
 
 OF_THE_PROCESS = ("allocator", "gpu", "budget", "occupied", "calibration")
 
 
 def no_progress(done: int, total: int) -> None:
     pass
+
+
+def with_progress(items: Sequence[Item], progress: Progress) -> Iterator[Item]:
+    for done, item in enumerate(items):
+        progress(done, len(items))
+        yield item
+    progress(len(items), len(items))
 
 
 def estimate_beside(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import inf, prod
 
-from calc.advice.estimator import Estimator, Progress, no_progress
+from calc.advice.estimator import Estimator, Progress, no_progress, with_progress
 from calc.core.errors import Error
 from calc.core.gc_pause import gc_paused
 from calc.core.text import counted
@@ -83,15 +83,13 @@ def fits(scenario: Scenario, progress: Progress = no_progress) -> Fits:
     card = find_card(scenario.gpu, scenario.calibration) if scenario.gpu else None
     names = [name for name, path in zip(gallery_names(), gallery().values(), strict=True) if path.suffix == ".json"]
     rows: list[ModelRow] = []
-    for name in names:
-        progress(len(rows), len(names))
+    for name in with_progress(names, progress):
         model = example(name)
         assert isinstance(model, LanguageModel)
         serving = _mildest(model, _ways_to_serve(model, place, card), SHORTEST_SERVED)
         tuning = _mildest(model, _ways_to_tune(place, card, bool(model.quantisation)), SHORTEST_TUNED)
         gguf = _mildest(model, _ways_as_gguf(model, place), SHORTEST_SERVED)
         rows.append(ModelRow(name, model.name, model.parameters, serving, tuning, gguf))
-    progress(len(names), len(names))
     return Fits(tuple(sorted(rows, key=lambda row: row.parameters)), not card or card.id.startswith(_DESKTOP))
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from calc.advice.estimator import Beside, Progress, estimate_beside, no_progress
+from calc.advice.estimator import Beside, Progress, estimate_beside, no_progress, with_progress
 from calc.advice.ranking import Remedies, remedies
 from calc.advice.searches.cards import CardComparison, compare_cards, smallest_cards
 from calc.advice.searches.limits import Limit, limit
@@ -40,17 +40,14 @@ def plan(
     """
 
     def third(which: int) -> Progress:
-        return lambda done, total: progress((which * total + done) * _STEPS // (3 * total), _STEPS)
+        return lambda done, total: progress((which * total + done) * _STEPS // (3 * total or 1), _STEPS)
 
     result = estimate_beside(model, scenario, beside)
     settings = adjustable_sizes(model, scenario) if result.capacity_bytes is not None else ()
-    limits: list[Limit] = []
-    for setting in settings:
-        third(0)(len(limits), len(settings))
-        limits.append(limit(model, scenario, setting, beside))
+    limits = tuple(limit(model, scenario, setting, beside) for setting in with_progress(settings, third(0)))
     return Plan(
         result,
-        tuple(limits),
+        limits,
         remedies(model, scenario, beside, third(1), _FEW_REMEDIES if brief else None),
         smallest_cards(model, scenario, beside) if brief else compare_cards(model, scenario, beside, batches, third(2)),
     )

@@ -3,9 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, reduce
 from itertools import product
 from math import inf
+from operator import or_
 from typing import NamedTuple, TypeVar
 
 from calc.advice.estimator import Beside, Estimator, Progress, estimate_beside, no_progress, with_sizes
@@ -14,7 +15,6 @@ from calc.core.text import in_a_row
 from calc.core.units import format_amount, format_bytes
 from calc.engine.evaluation import Probe
 from calc.engine.result import Estimate, Verdict
-from calc.engine.timing import Timing
 from calc.network.model import Model
 from calc.runtimes.change import Change, Harm, Settings, Snippet, combined_code, filled
 from calc.runtimes.registry import runtime_for
@@ -55,28 +55,13 @@ class _Step(NamedTuple):
     place: int  # among the changes, mildest first
 
 
-class _Outcome(NamedTuple):
-    """What is kept of an estimate, since there are many and each holds its tables."""
+def _trouble(result: Estimate) -> tuple[int, bool]:
+    """The less the better. A server may start, though it runs too few requests."""
+    return _VERDICTS.index(result.verdict), bool(result.server and not result.server.starts)
 
-    scenario: Scenario
-    needed_bytes: int
-    verdict: Verdict | None
-    fits: bool | None
-    starts: bool  # a server may, though it runs too few requests
-    timing: Timing | None
 
-    @classmethod
-    def of(cls, scenario: Scenario, result: Estimate) -> "_Outcome":
-        starts = not result.server or result.server.starts
-        return cls(scenario, result.needed_bytes, result.verdict, result.fits, starts, result.timing)
-
-    @property
-    def trouble(self) -> tuple[int, bool]:
-        """The less the better."""
-        return _VERDICTS.index(self.verdict), not self.starts
-
-    def is_as_good_as(self, other: "_Outcome") -> bool:
-        return self.needed_bytes <= (1 + _WORTH_SAYING) * other.needed_bytes and (self.fits or not other.fits)
+def _is_as_good(result: Estimate, other: Estimate) -> bool:
+    return result.needed_bytes <= (1 + _WORTH_SAYING) * other.needed_bytes and (result.fits or not other.fits)
 
 
 def remedies(
@@ -119,9 +104,9 @@ class _Trials:
 
         estimator = Estimator(model, beside)
 
-        def outcome_of(changed: Scenario) -> _Outcome:
+        def outcome_of(changed: Scenario) -> Estimate:
             tick()
-            return _Outcome.of(changed, estimator.for_verdict(changed))
+            return estimator.for_verdict(changed)
 
         def least_of(changed: Scenario) -> Probe:
             tick()
@@ -129,18 +114,18 @@ class _Trials:
 
         self._outcome_of, self._least_of = cache(outcome_of), cache(least_of)
 
-    def outcome(self, steps: Sequence[_Step]) -> _Outcome | None:
+    def outcome(self, steps: Sequence[_Step]) -> Estimate | None:
         return self._ask(self._outcome_of, steps)
 
     def _ask(self, question: Callable[[Scenario], Answer], steps: Sequence[_Step]) -> Answer | None:
         """None where the model doesn't allow the changes, or they don't go together."""
-        settings = self._asked.settings()
-        for step in steps:
-            settings |= step.settings
         try:
-            return question(Scenario(**settings))
+            return question(self._changed(steps))
         except Error:
             return None
+
+    def _changed(self, steps: Sequence[_Step]) -> Scenario:
+        return Scenario(**reduce(or_, (step.settings for step in steps), self._asked.settings()))
 
     def may_fit(self, steps: Sequence[_Step], verdict: Verdict | None = Verdict.TIGHT) -> bool:
         least = self._ask(self._least_of, steps)
@@ -158,8 +143,8 @@ class _Trials:
         outcome = self.outcome(steps)
         if outcome is None or (outcome.needed_bytes > now.needed_bytes and not now.server):  # a refusal may be lifted
             return False
-        if outcome.trouble != (before := _Outcome.of(self._asked, now).trouble):
-            return outcome.trouble < before  # perhaps by narrowing the range
+        if _trouble(outcome) != _trouble(now):
+            return _trouble(outcome) < _trouble(now)  # perhaps by narrowing the range
         return outcome.needed_bytes <= enough
 
     def rank(self, steps: Sequence[_Step]) -> tuple[float, ...]:
@@ -204,7 +189,7 @@ class _Trials:
         enough = bisect_left(options, True, hi=len(options) - 1, key=lambda each: self.reaches(each, furthest.verdict))
         return options[enough]
 
-    def combination(self, steps: Sequence[_Step]) -> tuple[list[_Step], _Outcome | None]:
+    def combination(self, steps: Sequence[_Step]) -> tuple[list[_Step], Estimate | None]:
         """Add changes, mildest first, until the job fits. Then drop or soften each that it can do without.
 
         Where it never fits there are no steps, and the outcome is the least that it can be brought to.
@@ -223,7 +208,7 @@ class _Trials:
             # One that saves nothing yet is kept, for it may once the peak has moved.
             if probed and probed.least_bytes <= (1 + _WORTH_SAYING) * least.least_bytes:
                 outcome = None if probed.overflows else self.outcome(more)
-                if not best or (outcome and outcome.is_as_good_as(best)):
+                if not best or (outcome and _is_as_good(outcome, best)):
                     chosen, best, least = more, outcome, probed
         if best is None or not best.fits:
             return [], self.outcome(chosen)
@@ -247,7 +232,7 @@ class _Trials:
                 if self.reaches(variant, Verdict.FITS) and len(variant := self._softened(variant, Verdict.FITS)) > 1:
                     yield variant
 
-    def combination_either_way(self, steps: Sequence[_Step]) -> tuple[list[_Step], _Outcome | None]:
+    def combination_either_way(self, steps: Sequence[_Step]) -> tuple[list[_Step], Estimate | None]:
         """Until one fits with room, a change that can overshoot is left out, and then taken the other way."""
         chosen, least = self.combination(steps)
         two_way = next((step for step in steps if step.change.fallback), None)
@@ -278,7 +263,7 @@ class _Trials:
     def remedy(self, steps: Sequence[_Step]) -> Remedy:
         outcome = self.outcome(steps)
         assert outcome
-        job = outcome.scenario
+        job = self._changed(steps)
         titles = [filled(step.change.title, job) for step in steps]
         titles[1:] = [title[0].lower() + title[1:] for title in titles[1:]]
         costs = [filled(step.change.cost, job) for step in steps if step.change.cost]
@@ -307,7 +292,7 @@ def _in_time(slowdown: float) -> str:
     return f"A sample takes about {abs(slowdown - 1):.0%} {'more' if slowdown > 1 else 'less'} time"
 
 
-def _sentence(now: Estimate, ranked: Sequence[Remedy], least: _Outcome | None, has_hints: bool) -> str:
+def _sentence(now: Estimate, ranked: Sequence[Remedy], least: Estimate | None, has_hints: bool) -> str:
     best = ranked[0] if ranked else None
     if now.fits is False and not (best and best.fits):
         needed = min((least or now).needed_bytes, now.needed_bytes, *(each.process_bytes for each in ranked))

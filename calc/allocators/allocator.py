@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import repeat
 from math import inf
 from typing import Any, Generic, TypeVar
 
@@ -17,10 +18,8 @@ class Ledger:
 
     def __init__(self, requests: Requests) -> None:
         columns, count = requests.buffers, len(requests.sizes)
-        streams = [0] * count
-        for number, stream in columns.streams.items():
-            streams[number] = stream
-        self.sizes, self.streams, self.copies = requests.sizes, streams, requests.copies
+        self.sizes, self.copies = requests.sizes, requests.copies
+        self.streams = [*map(columns.streams.get, range(count), repeat(0))]
         self.optional, self._workspaces = columns.optional, columns.workspaces
         self.given_up: set[int] = set()  # of those
         self.live: list[Any] = [None] * (count * self.copies)

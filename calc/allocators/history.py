@@ -1,5 +1,6 @@
 """Events beside what the allocator held after each: the peak, its parts, and memory over a step."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -8,15 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from calc.traces.events import Moment, Part, Phase, decode
+from calc.traces.events import LAYER, Moment, Part, Phase, decode
 from calc.traces.requests import Requests
-from calc.traces.stretches import numbers_of, summable
+from calc.traces.stretches import Events, numbers_of, summable
 
 
 class TimelinePoint(NamedTuple):
     moment: Moment
     parts: Mapping[str, int]  # allocated bytes for each Part
     reserved_bytes: int
+
+
+class Holder(NamedTuple):
+    name: str
+    part: str
+    bytes: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,16 +66,30 @@ class History:
 
     def peak(self, layer_names: Sequence[str]) -> TimelinePoint:
         """The first moment at which the most is allocated."""
-        totals = dict.fromkeys(Part, 0)
+        totals = dict.fromkeys(map(str, Part), 0)
         if not self.changes:
-            return TimelinePoint(Moment(0, Phase.LOAD), _by_name(totals), 0)
-        events = self.requests.events(self.repetitions)[: int(self._allocated.argmax()) + 1]
-        parts = self.requests.buffers.parts
+            return TimelinePoint(Moment(0, Phase.LOAD), totals, 0)
+        events, parts = self._up_to_peak(), self.requests.buffers.parts
         held = np.zeros(len(parts), self._steps.dtype)
         np.add.at(held, numbers_of(events) % len(parts), self._steps[: len(events)])
         for part, size in zip(parts, held.tolist(), strict=True):
             totals[part] += size
-        return TimelinePoint(decode(int(events[-1, 1]), layer_names), _by_name(totals), self.reserved_bytes)
+        return TimelinePoint(decode(int(events[-1, 1]), layer_names), totals, self.reserved_bytes)
+
+    def holders(self, layer_names: Sequence[str]) -> list[Holder]:
+        """The bytes that are live at the peak, by the layer or the line that allocated them. The largest first."""
+        parts, live, totals = self.requests.buffers.parts, dict[int, tuple[int, int]](), Counter[tuple[str, str]]()
+        for (event, moment), change in zip(self._up_to_peak().tolist(), self.changes, strict=False):
+            if event >= 0:
+                live[event] = moment // LAYER, change
+            else:
+                live.pop(~event, None)
+        for number, (layer, size) in live.items():
+            totals[layer_names[layer - 1] if layer else "", str(parts[number % len(parts)])] += size
+        return [Holder(*key, size) for key, size in totals.most_common()]
+
+    def _up_to_peak(self) -> Events:
+        return self.requests.events(self.repetitions)[: int(self._allocated.argmax()) + 1 if self.changes else 0]
 
     def timeline(self, step: int, layer_names: Sequence[str]) -> list[TimelinePoint]:
         return [fullest for fullest, _ in self._moments(layer_names) if fullest.moment.step == step]
@@ -107,7 +128,3 @@ class History:
             before = allocated
         if fullest:
             yield fullest, before
-
-
-def _by_name(totals: Mapping[Part, int]) -> dict[str, int]:
-    return {str(part): size for part, size in totals.items()}

@@ -46,11 +46,10 @@ def replay(requests: Requests, allocator: str, capacity: int | None = None) -> H
 
     first, *later = np.split(requests.warm_up, requests.emptied_at)
     fits = run(requests.passes(first))
-    for events in later:
-        if fits:
-            memory.release()
-            ledger.levels[len(ledger.changes)] = memory.reserved
-            fits = run(requests.passes(events))
+    while fits and later:
+        memory.release()
+        ledger.levels[len(ledger.changes)] = memory.reserved
+        fits = run(requests.passes(later.pop(0)))
     steady_state, levels, repeated = requests.passes(requests.steady_state), 0, 0
     while fits and repeated < requests.repetitions and len(ledger.levels) > levels:
         levels, repeated = len(ledger.levels), repeated + 1
@@ -76,7 +75,7 @@ class Replays:
 
     def fitting(self, capacity: int | None) -> History | None:
         """None where it runs out, which takes no replay where the tensors alone are too much."""
-        if capacity is not None and self.requests.exceed(capacity):
+        if capacity is not None and self.requests.most_required > capacity:
             return None
         history = self.under(capacity)
         return history if history.fits else None

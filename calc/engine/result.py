@@ -6,12 +6,11 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
-from calc.allocators.history import History, TimelinePoint
+from calc.allocators.history import History, Holder, TimelinePoint
 from calc.core.gc_pause import gc_paused
 from calc.core.notes import Note
 from calc.devices import Card
 from calc.devices.kernels.rates import Rates
-from calc.engine.holders import Holder, holders
 from calc.engine.timing import Timing, Untimed, by_layer, time_step
 from calc.scenario import Scenario
 from calc.traces.events import Moment
@@ -184,7 +183,7 @@ class Estimate:
     @cached_property
     def holders(self) -> Sequence[Holder]:
         """The layers, or a recording's lines, that allocated what is live at the peak. The largest first."""
-        return holders(self._histories()[0], self._trace.layer_names)
+        return self._histories()[0].holders(self._trace.layer_names)
 
     def _histories(self) -> Sequence[History]:
         """The fullest GPU's first."""

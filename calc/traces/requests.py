@@ -40,8 +40,6 @@ class Requests:
     @cached_property
     def most_required(self) -> int:
         """The same without the workspaces that a library can do without."""
-        if not self.buffers.optional:
-            return self.most_requested
         sizes = [*self.sizes]
         for row in self.buffers.optional:
             sizes[row] = 0
@@ -78,10 +76,6 @@ class Requests:
             == (self.sizes[row - shift], columns.streams.get(row - shift), row - shift in columns.optional)
             for row in np.unique(piece[piece >= 0] % len(self.sizes)).tolist()
         )
-
-    def exceed(self, capacity: int) -> bool:
-        """Whether the tensors alone are too much. On a roomy card, the sum of them all settles that."""
-        return sum(self.sizes) * self.copies > capacity and self.most_required > capacity
 
     def _levels(self, sizes: Sequence[int]) -> NDArray[Any]:
         """The bytes that are live after each event, to the end of the steady step."""

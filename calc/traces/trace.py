@@ -57,5 +57,4 @@ class Trace:
     @cached_property
     def convolutions(self) -> list[Convolution]:
         """Each distinct call once."""
-        workspaces = (each for device in self.devices for each in device.buffers.workspaces.values())
-        return [each for each in dict.fromkeys(workspaces) if isinstance(each, Convolution)]
+        return [*{each: None for device in self.devices for each in device.workspaces if isinstance(each, Convolution)}]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import inf
 
-from calc.advice.estimator import Beside, Estimator, Progress, capacity_of, no_progress
+from calc.advice.estimator import Beside, Estimator, Progress, capacity_of, no_progress, with_progress
 from calc.advice.searches.limits import fitting, search_on
 from calc.advice.searches.sizes import adjustable_sizes, grid_for
 from calc.core.errors import Error
@@ -77,9 +77,7 @@ def compare_cards(
     grid = grid_for(model, scenario, "batch") if batches and "batch" in adjustable_sizes(model, scenario) else None
     searches = _BatchSearches(grid, estimator) if grid else None
     rows: list[CardRow] = []
-    every_card = by_size(among or cards(scenario.calibration))
-    for card in every_card:
-        progress(len(rows), len(every_card))
+    for card in with_progress(by_size(among or cards(scenario.calibration)), progress):
         try:
             result = estimator.for_verdict(on_card := _on(card, scenario))
         except Error as error:
@@ -89,20 +87,17 @@ def compare_cards(
         seconds = result.step_seconds if result.fits else None
         row = CardRow(card, card.usable_bytes, result.needed_bytes, result.verdict, batch, step_seconds=seconds)
         rows.append(replace(row, tokens_per_second=result.server.tokens_per_second) if result.server else row)
-    progress(len(rows), len(every_card))
     return CardComparison(tuple(rows))
 
 
 def smallest_cards(model: Model, scenario: Scenario, beside: Beside = ()) -> CardComparison:
-    """Only the rows that its `sentence` needs: the tight cards, and the first that fits."""
+    """Only what its `sentence` needs: the verdicts, up to the first card that fits."""
     estimator, rows = Estimator(model, beside), list[CardRow]()
     for card in by_size(cards(scenario.calibration)):
         with suppress(Error):
-            if estimator.probe(on_card := _on(card, scenario)).fits():
-                result = estimator.for_verdict(on_card)
-                rows.append(CardRow(card, card.usable_bytes, result.needed_bytes, result.verdict))
-                if result.verdict == Verdict.FITS:
-                    break
+            rows.append(CardRow(card, card.usable_bytes, verdict=estimator.verdict(_on(card, scenario))))
+            if rows[-1].verdict == Verdict.FITS:
+                break
     return CardComparison(tuple(rows))
 
 

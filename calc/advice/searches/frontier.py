@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
-from calc.advice.estimator import Beside, Estimator, Progress, capacity_of, no_progress
+from calc.advice.estimator import Beside, Estimator, Progress, capacity_of, no_progress, with_progress
 from calc.advice.searches.limits import fitting, safely
 from calc.advice.searches.search import Search, Trial
 from calc.advice.searches.sizes import amount_of, grid_for, require_size
@@ -45,12 +45,10 @@ def frontier(
     if setting and (grid := grid_for(model, scenario, setting)):
         sizes = [*_around(grid, getattr(own, setting))]
     edges: list[Edge] = []
-    for done, size in enumerate(sizes):
-        progress(done, len(sizes))
+    for size in with_progress(sizes, progress):
         job = with_setting(scenario, setting, size) if setting else scenario
         if edge := _edge(estimator, job, size, _expected(edges, size) if edges else own.batch or 1):
             edges.append(edge)
-    progress(len(sizes), len(sizes))
     return tuple(edges)
 
 

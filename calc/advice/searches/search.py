@@ -121,7 +121,7 @@ class Search:
         stretch = self._stretch()
         at_ceiling = self.high <= self.most and not self.ended_by_memory
         if at_ceiling and (stretch is None or stretch[0] >= self.high):
-            return self._likely_ceiling()
+            return self._middle
         if stretch is None:
             return min(isqrt(self.low * self.high), farthest)
         first, last = max(stretch[0], self.low), min(stretch[1] + 1, self.high)
@@ -154,10 +154,3 @@ class Search:
         level = [size for size, trial in trials if trial.least_load <= floor * _LEVEL]
         is_plateau = len(level) > 1 and max(level) >= _PLATEAU * min(level)
         return [each for each in trials if each[0] not in level] if is_plateau else trials
-
-    def _likely_ceiling(self) -> int:
-        """The model's own limit, such as its number of positions, is usually a power of two."""
-        power_of_two = 1 << ((self.low.bit_length() + (self.high - 1).bit_length() - 1) // 2)
-        if self.low < power_of_two < self.high:
-            return power_of_two
-        return self.low + 1 if self.low.bit_count() == 1 else (self.low + self.high) // 2

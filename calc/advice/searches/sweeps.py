@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
-from calc.advice.estimator import Beside, Progress, estimate_beside, no_progress
+from calc.advice.estimator import Beside, Progress, estimate_beside, no_progress, with_progress
 from calc.advice.searches.sizes import SIZE_NAMES, amount_of, format_size, grid_for, require_size
 from calc.core.errors import Error, did_you_mean
 from calc.core.notes import Note
@@ -58,11 +58,7 @@ def sweep(
     is_usual, values = not values, values or _usual_values(model, scenario, setting)
     if len(values) > MOST_POINTS:
         raise Error(f"A sweep takes at most {MOST_POINTS} values, not {len(values):,}. Take larger steps.")
-    points: list[SweepPoint] = []
-    for value in values:
-        progress(len(points), len(values))
-        points.append(_point(model, scenario, setting, value, beside))
-    progress(len(points), len(values))
+    points = [_point(model, scenario, setting, value, beside) for value in with_progress(values, progress)]
     if not any(point.estimate for point in points):
         raise Error(points[0].problem)
     notes = [*_notes(setting, points)]

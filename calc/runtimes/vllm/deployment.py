@@ -4,8 +4,8 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cached_property
 
-from calc.allocators import replay
 from calc.allocators.history import History
+from calc.allocators.replay import replay
 from calc.core.dtypes import FLOAT32
 from calc.core.notes import Note
 from calc.core.text import counted

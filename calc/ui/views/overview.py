@@ -49,7 +49,7 @@ def _batch(query: Query, estimate: Estimate) -> None:
 
 
 def _remedy(query: Query, estimate: Estimate) -> None:
-    found = answers.remedies(query)
+    found = answers.remedies(query, most=1)
     best = next((each for each in found.ranked if each.fits), None)
     sentence = " ".join([found.sentence, *found.hints[: 0 if best else 1]])
     st.markdown(f":material/build: &nbsp;{display.plain(sentence)}", width="content")

@@ -1,0 +1,16 @@
+from . import advice as advice
+from . import graph as graph
+from . import tables as tables
+from .advice.searches.limits import largest_batch as largest_batch
+from .advice.searches.limits import recommended_batch as recommended_batch
+from .core.errors import Error as Error
+from .engine.result import Estimate as Estimate
+from .engine.result import Verdict as Verdict
+from .estimation import estimate as estimate
+from .estimation import estimate_together as estimate_together
+from .graph import load as load
+from .network.model import Model as Model
+from .network.model import sizes as sizes
+from .runtimes.registry import tensors as tensors
+from .scenario import Scenario as Scenario
+from .sources.capture.observing import capture as capture
