@@ -8,9 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from calc.traces.requests import Requests
 
-Handle = TypeVar(
-    "Handle", bound=tuple[Any, ...]
-)  # it starts with the first address handed out, and the one after the last
+Handle = TypeVar("Handle", bound=tuple[Any, ...])  # its first two items are a block's start and end
 
 
 class Ledger:

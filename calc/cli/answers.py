@@ -82,9 +82,8 @@ def _next_steps(request: inputs.Request, result: Estimate) -> Iterator[Block]:
     with progress_bar("Searching") as progress:
         has_batch = brief.asks_for_a_batch(result) and "batch" in advice.adjustable_sizes(model, scenario)
         batch = advice.limit(model, scenario, "batch", beside) if has_batch else None
-        remedies = (
-            None if result.verdict == Verdict.FITS else advice.remedies(model, scenario, beside, progress, most=1)
-        )
+        is_short = result.verdict != Verdict.FITS
+        remedies = advice.remedies(model, scenario, beside, progress, most=1) if is_short else None
     yield from brief.next_steps(result, batch, remedies)
 
 

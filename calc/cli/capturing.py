@@ -10,6 +10,7 @@ from calc import load
 from calc.cli.waiting import progress_bar
 from calc.core.errors import Error
 from calc.core.text import printable
+from calc.network.shapes import described
 from calc.sources.capture.model import CapturedModel
 
 
@@ -23,8 +24,7 @@ def capture_to_file(target: str, shapes: Sequence[str], on_meta: bool, output: s
     model.save(output)
     for each in caught:
         print(f"vramplan: {printable(str(each.message))}", file=sys.stderr)
-    inputs = ", ".join(f"{each.name} ({'×'.join(map(str, each.axes))})" for each in model.inputs)
-    print(printable(f"Wrote {output}: {model.name}, with the inputs {inputs}."))
+    print(printable(f"Wrote {output}: {model.name}, with the inputs {described(model.inputs)}."))
     trains = isinstance(model, CapturedModel) and model.trains
     print(printable(f"Next: vramplan estimate {shlex.quote(output)}{' --mode train' * trains} --gpu t4"))
     return int(not trains)

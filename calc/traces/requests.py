@@ -51,8 +51,8 @@ class Requests:
         made = self.warm_up[self.warm_up[:, 0] >= 0, 0] % max(len(self.sizes), 1)
         held = sum(self.sizes[row] for row in made[np.isin(made, [*self.buffers.outputs])].tolist())
         phases = np.concatenate([self.warm_up[:, 1], self.steady_state[:, 1]]) % STEP
-        beside = self._levels(self.sizes)[np.isin(phases, _WITH_LAST_OUTPUT)]
-        return max(self.most_requested, int(beside.max(initial=0)) + held)
+        levels = self._levels(self.sizes)
+        return max(int(levels.max(initial=0)), int(levels[np.isin(phases, _WITH_LAST_OUTPUT)].max(initial=0)) + held)
 
     def passes(self, events: Events) -> list[list[int]]:
         """The events, cut after each backward pass. A piece that repeats the last one is the same list."""
