@@ -4,11 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import repeat
 from math import inf
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from calc.traces.requests import Requests
 
-Handle = TypeVar("Handle", bound=tuple[Any, ...])  # its first two items are a block's start and end
+
+class Allocation(Protocol):
+    @property
+    def size(self) -> int: ...
+
+
+Handle = TypeVar("Handle", bound=Allocation)
 
 
 class Ledger:
@@ -21,7 +27,7 @@ class Ledger:
         self.optional, self._workspaces = columns.optional, columns.workspaces
         self.given_up: set[int] = set()  # of those
         self.live: list[Any] = [None] * (count * self.copies)
-        self.changes: list[int] = []  # in the allocated bytes, by each event so far
+        self.block_sizes: list[int] = []  # what each event so far took or freed
         self.levels = {0: 0}  # the reserved bytes, by the events that changed them
 
     def give_up(self, row: int) -> None:
@@ -49,13 +55,16 @@ class Allocator(ABC, Generic[Handle]):
     def release(self) -> None:
         """Give what is unused back to the device."""
 
+    def close(self) -> None:
+        """Break its reference cycles: a search replays hundreds of times while the garbage collector is paused."""
+
     def give_up(self, row: int, ledger: Ledger) -> None:
         """An optional buffer did not fit."""
         ledger.give_up(row)
 
     def run(self, events: Sequence[int], ledger: Ledger) -> bool:
         """False where it runs out of memory."""
-        live, changes = ledger.live, ledger.changes
+        live, block_sizes = ledger.live, ledger.block_sizes
         for event in events:
             reserved = self.reserved
             if event >= 0:
@@ -66,14 +75,14 @@ class Allocator(ABC, Generic[Handle]):
                     if row not in ledger.optional:
                         return False
                     self.give_up(row, ledger)
-                changes.append(block[1] - block[0] if block else 0)
+                block_sizes.append(block.size if block else 0)
             elif block := live[~event]:
+                block_sizes.append(block.size)
                 self.free(block)
-                changes.append(block[0] - block[1])
             else:
-                changes.append(0)
+                block_sizes.append(0)
             if self.reserved != reserved:
-                ledger.levels[len(changes) - 1] = self.reserved
+                ledger.levels[len(block_sizes) - 1] = self.reserved
         return True
 
 

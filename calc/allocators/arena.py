@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 
-from calc.allocators.best_fit import BestFit, Block, Pool
+from calc.allocators.best_fit import BestFit, Block
 from calc.core.units import MIB
 
 GRANULE = 256
@@ -12,17 +12,15 @@ MOST_DEAD_BYTES = 128 * MIB  # in one block
 class Arena(BestFit):
     def __init__(self, capacity: int | None) -> None:
         super().__init__(capacity)
-        self.pool = Pool()
+        self.pool = self.pools["untagged"]
 
     def allocate(self, size: int, stream: int) -> Block | None:
         size += -size % GRANULE
-        if best := self.pool.best(size):
-            start = best[1]
-        elif (region := self.region_for(size)) is not None:
-            start = self.add_segment(region, self.pool)
-        else:
-            return None
-        return self.pool.take(start, size, min(size, MOST_DEAD_BYTES))
+        if not (block := self.pool.best(size)):
+            if (region := self.region_for(size)) is None:
+                return None
+            block = self.add_segment(region, self.pool)
+        return self.pool.take(block, size, min(size, MOST_DEAD_BYTES))
 
     @abstractmethod
     def region_for(self, size: int) -> int | None:

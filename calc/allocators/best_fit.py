@@ -2,62 +2,94 @@
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import TypeAlias
+from collections.abc import Hashable, Iterator
+from operator import attrgetter
 
 from calc.allocators.allocator import Allocator
 
-Block: TypeAlias = tuple[int, int, "Pool"]  # its start, its end, and where it returns to
+by_start = attrgetter("start")
+
+
+class Block:
+    """A piece of a segment, linked to its neighbours there."""
+
+    __slots__ = ("next", "peers", "pool", "prev", "size", "start")
+
+    start: int
+    size: int
+    prev: "Block"
+    next: "Block"
+    pool: "Pool"  # where it returns to
+    peers: list["Block"] | None  # the free blocks of its size, while it is one of them
 
 
 class Pool:
     """Free blocks by size and then by address, which is the order of best fit. Thousands share a few sizes."""
 
-    __slots__ = ("edges", "sizes", "starts")
+    __slots__ = ("edge", "free", "made", "sizes", "spare")
 
     def __init__(self) -> None:
         self.sizes: list[int] = []  # each distinct one, sorted
-        self.starts: defaultdict[int, list[int]] = defaultdict(list)  # by size, sorted
-        self.edges: dict[int, int] = {}  # from a start to its end, and back. Free blocks never touch
+        self.free: defaultdict[int, list[Block]] = defaultdict(list)  # by size, sorted by start
+        self.spare: list[Block] = []  # left over from merging, since making one takes as long as a whole event
+        self.made: list[Block] = []
+        self.edge = self.new_block()  # never free: the neighbour at both ends of every segment
 
-    def best(self, size: int) -> tuple[int, int] | None:
-        """The size and the start of the first block that is large enough."""
+    def new_block(self) -> Block:
+        self.made.append(block := Block())
+        block.pool, block.peers = self, None
+        return block
+
+    def best(self, size: int) -> Block | None:
+        """The first block that is large enough."""
         index = bisect_left(self.sizes, size)
-        return (found := self.sizes[index], self.starts[found][0]) if index < len(self.sizes) else None
+        return self.free[self.sizes[index]][0] if index < len(self.sizes) else None
 
-    def fitting(self, size: int) -> Iterator[tuple[int, int]]:
-        """The same of every such block, in order."""
+    def fitting(self, size: int) -> Iterator[Block]:
+        """Every such block, in order."""
         for index in range(bisect_left(self.sizes, size), len(self.sizes)):
-            for start in self.starts[found := self.sizes[index]]:
-                yield found, start
+            yield from self.free[self.sizes[index]]
 
-    def add(self, start: int, end: int) -> None:
-        """It merges with its free neighbours."""
-        if start in self.edges:
-            self.remove(start := self.edges[start])
-        if end in self.edges:
-            end = self.remove(end)
-        self.edges[start], self.edges[end] = end, start
-        if not (alike := self.starts[end - start]):
-            insort(self.sizes, end - start)
-        insort(alike, start)
+    def add_segment(self, start: int, size: int) -> Block:
+        block = self.new_block()
+        block.start, block.size, block.prev, block.next = start, size, self.edge, self.edge
+        return self.add(block)
 
-    def remove(self, start: int) -> int:
-        """The block's end."""
-        end = self.edges.pop(start)
-        alike = self.starts[end - start]
-        del self.edges[end], alike[bisect_left(alike, start)]
-        if not alike:
-            del self.sizes[bisect_left(self.sizes, end - start)]
-        return end
+    def add(self, block: Block) -> Block:
+        """It absorbs the neighbours that are free in this pool."""
+        before, after = block.prev, block.next
+        if before.peers and before.pool is self:
+            self.spare.append(self.remove(before))
+            block.start, block.size = before.start, block.size + before.size
+            block.prev, before.prev.next = before.prev, block
+        if after.peers and after.pool is self:
+            self.spare.append(self.remove(after))
+            block.size += after.size
+            block.next, after.next.prev = after.next, block
+        block.pool, block.peers = self, self.free[block.size]
+        if not block.peers:
+            insort(self.sizes, block.size)
+        insort(block.peers, block, key=by_start)
+        return block
 
-    def take(self, start: int, size: int, least_remainder: int) -> Block:
+    def remove(self, block: Block) -> Block:
+        peers, block.peers = self.free[block.size], None
+        del peers[bisect_left(peers, block.start, key=by_start)]
+        if not peers:
+            del self.sizes[bisect_left(self.sizes, block.size)]
+        return block
+
+    def take(self, block: Block, size: int, least_remainder: int = 1) -> Block:
         """Hand out the front of a free block, or all of it where too little would remain."""
-        end = self.remove(start)
-        if end - start - size < least_remainder:
-            return start, end, self
-        self.add(start + size, end)
-        return start, start + size, self
+        self.remove(block)
+        if block.size - size < least_remainder:
+            return block
+        front = self.spare.pop() if self.spare else self.new_block()
+        front.start, front.size, front.peers, front.prev, front.next = block.start, size, None, block.prev, block
+        block.prev.next = block.prev = front
+        block.start, block.size = block.start + size, block.size - size
+        self.add(block)
+        return front
 
 
 class BestFit(Allocator[Block]):
@@ -65,27 +97,27 @@ class BestFit(Allocator[Block]):
 
     def __init__(self, capacity: int | None) -> None:
         super().__init__(capacity)
-        self.segments: dict[int, Block] = {}  # by start
+        self.pools: defaultdict[Hashable, Pool] = defaultdict(Pool)
         self.next_address = 0
 
     def free(self, block: Block) -> None:
-        start, end, pool = block
-        pool.add(start, end)
+        block.pool.add(block)
 
-    def add_segment(self, size: int, pool: Pool) -> int:
-        """Its start. Addresses rise, so the oldest wins a tie. A gap keeps blocks from merging across segments."""
-        start = self.next_address
-        self.segments[start] = start, start + size, pool
-        pool.add(start, start + size)
+    def add_segment(self, size: int, pool: Pool) -> Block:
+        """Addresses rise, so the oldest wins a tie."""
         self.reserved += size
-        self.next_address += size + 1
-        return start
+        self.next_address += size
+        return pool.add_segment(self.next_address - size, size)
 
     def free_segments(self) -> list[Block]:
-        return [(start, end, pool) for start, end, pool in self.segments.values() if pool.edges.get(start) == end]
+        return [block for pool in self.pools.values() for block in pool.fitting(0) if block.prev is block.next]
 
     def release(self) -> None:
         """Return every wholly free segment to the device."""
-        for start, _, pool in self.free_segments():
-            self.reserved -= pool.remove(start) - start
-            del self.segments[start]
+        for block in self.free_segments():
+            self.reserved -= block.pool.remove(block).size
+
+    def close(self) -> None:
+        for pool in self.pools.values():
+            for block in pool.made:
+                block.prev = block.next = block.pool = block.peers = None  # type: ignore[assignment]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from calc.traces.events import LAYER, Moment, Part, Phase, decode
 from calc.traces.requests import Requests
-from calc.traces.stretches import Events, numbers_of, summable
+from calc.traces.stretches import Events, numbers_of
 
 
 class TimelinePoint(NamedTuple):
@@ -31,20 +31,24 @@ class History:
     """Where the allocator ran out of memory, it ends before that event."""
 
     requests: Requests
-    changes: Sequence[int]  # in the allocated bytes, by each event
+    block_sizes: NDArray[Any]  # what each event took or freed
     levels: Mapping[int, int]  # the reserved bytes, by the events that changed them
     repetitions: int  # of the steady step, as far as they were replayed
     fits: bool
     capacities: tuple[float, float]  # the least and the most under which it would have been the same
 
     @cached_property
-    def _steps(self) -> NDArray[Any]:
-        largest = max(self.levels.values())  # no event changes more than is ever reserved
-        return np.fromiter(self.changes, summable([largest], 2).dtype, len(self.changes))
+    def _events(self) -> Events:
+        return self.requests.events(self.repetitions)[: len(self.block_sizes)]
+
+    @cached_property
+    def _changes(self) -> NDArray[Any]:
+        """In the allocated bytes."""
+        return np.where(self._events[:, 0] < 0, -self.block_sizes, self.block_sizes)
 
     @cached_property
     def _allocated(self) -> NDArray[Any]:
-        return np.cumsum(self._steps)
+        return np.cumsum(self._changes)
 
     @property
     def allocated(self) -> list[int]:
@@ -54,7 +58,7 @@ class History:
     @property
     def reserved(self) -> list[int]:
         level = 0
-        return [level := self.levels.get(position, level) for position in range(len(self.changes))]
+        return [level := self.levels.get(position, level) for position in range(len(self.block_sizes))]
 
     @cached_property
     def allocated_bytes(self) -> int:
@@ -67,11 +71,11 @@ class History:
     def peak(self, layer_names: Sequence[str]) -> TimelinePoint:
         """The first moment at which the most is allocated."""
         totals = dict.fromkeys(map(str, Part), 0)
-        if not self.changes:
+        if not len(self.block_sizes):
             return TimelinePoint(Moment(0, Phase.LOAD), totals, 0)
         events, parts = self._up_to_peak(), self.requests.buffers.parts
-        held = np.zeros(len(parts), self._steps.dtype)
-        np.add.at(held, numbers_of(events) % len(parts), self._steps[: len(events)])
+        held = np.zeros(len(parts), self._changes.dtype)
+        np.add.at(held, numbers_of(events) % len(parts), self._changes[: len(events)])
         for part, size in zip(parts, held.tolist(), strict=True):
             totals[part] += size
         return TimelinePoint(decode(int(events[-1, 1]), layer_names), totals, self.reserved_bytes)
@@ -79,7 +83,7 @@ class History:
     def holders(self, layer_names: Sequence[str]) -> list[Holder]:
         """The bytes that are live at the peak, by the layer or the line that allocated them. The largest first."""
         parts, live, totals = self.requests.buffers.parts, dict[int, tuple[int, int]](), Counter[tuple[str, str]]()
-        for (event, moment), change in zip(self._up_to_peak().tolist(), self.changes, strict=False):
+        for (event, moment), change in zip(self._up_to_peak().tolist(), self._changes.tolist(), strict=False):
             if event >= 0:
                 live[event] = moment // LAYER, change
             else:
@@ -89,7 +93,7 @@ class History:
         return [Holder(*key, size) for key, size in totals.most_common()]
 
     def _up_to_peak(self) -> Events:
-        return self.requests.events(self.repetitions)[: int(self._allocated.argmax()) + 1 if self.changes else 0]
+        return self._events[: int(self._allocated.argmax()) + 1 if len(self._events) else 0]
 
     def timeline(self, step: int, layer_names: Sequence[str]) -> list[TimelinePoint]:
         return [fullest for fullest, _ in self._moments(layer_names) if fullest.moment.step == step]

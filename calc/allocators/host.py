@@ -1,14 +1,20 @@
 """Host memory, for jobs on the CPU: nothing is rounded and nothing is cached."""
 
+from typing import NamedTuple
+
 from calc.allocators.allocator import Allocator
 
 
-class HostAllocator(Allocator[tuple[int, int]]):
-    def allocate(self, size: int, stream: int) -> tuple[int, int] | None:
+class Bytes(NamedTuple):
+    size: int
+
+
+class HostAllocator(Allocator[Bytes]):
+    def allocate(self, size: int, stream: int) -> Bytes | None:
         if self.reserved + size > self.capacity:
             return None
         self.reserved += size
-        return 0, size
+        return Bytes(size)
 
-    def free(self, block: tuple[int, int]) -> None:
-        self.reserved -= block[1]
+    def free(self, block: Bytes) -> None:
+        self.reserved -= block.size

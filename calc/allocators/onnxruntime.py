@@ -4,7 +4,7 @@ from numpy import float32
 
 from calc.allocators.allocator import round_up
 from calc.allocators.arena import GRANULE, MOST_DEAD_BYTES, Arena, doubled
-from calc.allocators.best_fit import Block, Pool
+from calc.allocators.best_fit import Block
 from calc.core.units import GIB, MIB
 
 LARGEST_DOUBLED = GIB
@@ -20,7 +20,7 @@ class StreamArena(Arena):
 
     def __init__(self, capacity: int | None) -> None:
         super().__init__(capacity)
-        self.tagged = Pool()
+        self.tagged = self.pools["tagged"]
         self.held_by_run = 0
 
     def allocate(self, size: int, stream: int) -> Block | None:
@@ -28,22 +28,23 @@ class StreamArena(Arena):
             return super().allocate(size, stream)
         size += -size % GRANULE
         tagged, untagged = self.tagged.best(size), self.pool.best(size)
-        if tagged and (not untagged or tagged < untagged):
-            block: Block | None = self.tagged.take(tagged[1], size, min(size, MOST_DEAD_BYTES))
+        if tagged and (not untagged or (tagged.size, tagged.start) < (untagged.size, untagged.start)):
+            block: Block | None = self.tagged.take(tagged, size, min(size, MOST_DEAD_BYTES))
         else:
             block = super().allocate(size, stream)
         if block is None:
             return None
         self.held_by_run += 1
-        return block[0], block[1], self.tagged
+        block.pool = self.tagged
+        return block
 
     def free(self, block: Block) -> None:
         super().free(block)
-        if block[2] is self.tagged:
+        if block.pool is self.tagged:
             self.held_by_run -= 1
             if not self.held_by_run:
-                for _, start in [*self.tagged.fitting(0)]:
-                    self.pool.add(start, self.tagged.remove(start))
+                for each in [*self.tagged.fitting(0)]:
+                    self.pool.add(self.tagged.remove(each))
 
 
 class ExactArena(StreamArena):

@@ -1,13 +1,13 @@
 """PyTorch's native caching allocator (c10/cuda/CUDACachingAllocator.cpp; constants from c10/core/AllocatorConfig.h)."""
 
 from bisect import bisect_left, insort
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from math import inf
+from typing import TypeAlias
 
 from calc.allocators.allocator import Ledger, round_up
-from calc.allocators.best_fit import BestFit, Block, Pool
+from calc.allocators.best_fit import BestFit, Block, Pool, by_start
 from calc.core.units import MIB
 
 GRANULE = 512
@@ -16,6 +16,9 @@ SMALL_SEGMENT = 2 * MIB
 LARGE_SEGMENT = 20 * MIB
 LEAST_WITH_OWN_SEGMENT = 10 * MIB
 OWN_SEGMENT_GRANULE = 2 * MIB
+
+# The rounded size, its pool, the least remainder that is split off, and the pool's free blocks of just that size.
+Request: TypeAlias = tuple[int, Pool, int, list[Block]]
 
 
 def segment_size(size: int) -> int:
@@ -32,30 +35,27 @@ class CachingAllocator(BestFit):
     def __init__(self, capacity: int | None) -> None:
         super().__init__(capacity)
         self.alike = 0, inf
-        self.pools: defaultdict[tuple[int, bool], Pool] = defaultdict(Pool)  # by stream, and whether it is for small
-        self.gaps: dict[int, int] = {}  # where an expandable segment could map more, as start: size
-        self._requests: list[tuple[int, Pool, int]] = []  # by buffer
+        self._requests: list[Request] = []  # by buffer
 
     def allocate(self, size: int, stream: int) -> Block | None:
-        size, pool, least_remainder = self._request(size, stream)
-        start = self.choose(size, pool)
-        if start is None and (start := self.grow(size, pool)) is None:
+        size, pool, least_remainder, _ = self._request(size, stream)
+        if not (block := self.choose(size, pool) or self.grow(size, pool)):
             self.release()
-            start = self.grow(size, pool)
-        return None if start is None else pool.take(start, size, least_remainder)
+            block = self.grow(size, pool)
+        return block and pool.take(block, size, least_remainder)
 
-    def _request(self, size: int, stream: int) -> tuple[int, Pool, int]:
-        """The rounded size, its pool, and the least remainder that is split off."""
+    def _request(self, size: int, stream: int) -> Request:
         size += -size % GRANULE
         small = size <= LARGEST_SMALL
-        return size, self.pools[stream, small], GRANULE if small else self.least_large_remainder
+        pool = self.pools[stream, small]
+        return size, pool, GRANULE if small else self.least_large_remainder, pool.free[size]
 
-    def choose(self, size: int, pool: Pool) -> int | None:
-        """The start of the free block to use."""
-        return best[1] if (best := pool.best(size)) else None
+    def choose(self, size: int, pool: Pool) -> Block | None:
+        """The free block to use."""
+        return pool.best(size)
 
-    def grow(self, size: int, pool: Pool) -> int | None:
-        """The start of a free block for this request; None where the device has no room."""
+    def grow(self, size: int, pool: Pool) -> Block | None:
+        """A free block for this request; None where the device has no room."""
         return self.add_segment(whole, pool) if self.has_room(whole := segment_size(size)) else None
 
     def has_room(self, size: int) -> bool:
@@ -68,58 +68,63 @@ class CachingAllocator(BestFit):
         """`Pool`'s methods written out in one loop, since most of a search is spent here."""
         if not self._requests:
             self._requests = [*map(cache(self._request), ledger.sizes, ledger.streams)] * ledger.copies
-        requests, gaps, live, changes = self._requests, self.gaps, ledger.live, ledger.changes
+        requests, live, block_sizes = self._requests, ledger.live, ledger.block_sizes
         for event in events:
             if event >= 0:
-                size, pool, least_remainder = requests[event]
-                sizes, edges = pool.sizes, pool.edges
-                found, alike = size, pool.starts[size]
-                if not alike and sizes and sizes[-1] > size:
-                    found = sizes[bisect_left(sizes, size)]
-                    alike = pool.starts[found]
-                if not alike or (gaps and alike[0] + found in gaps):
+                size, pool, least_remainder, peers = requests[event]
+                if not peers and (sizes := pool.sizes) and sizes[-1] > size:
+                    peers = pool.free[sizes[bisect_left(sizes, size)]]
+                if not peers or peers[0].next.peers:  # the pool has to grow, or this block could
                     if super().run((event,), ledger):
                         continue
                     return False
-                start = alike.pop(0)
-                end = edges.pop(start)
-                if not alike:
-                    del sizes[bisect_left(sizes, found)]
+                block = peers.pop(0)
+                found = block.size
+                if not peers:
+                    del pool.sizes[bisect_left(pool.sizes, found)]
                 if found - size < least_remainder:
-                    del edges[end]
-                    live[event] = start, end, pool
-                    changes.append(found)
+                    live[event], block.peers = block, None
+                    block_sizes.append(found)
                     continue
-                middle = start + size
-                live[event], start = (start, middle, pool), middle
-                changes.append(size)
+                live[event] = front = pool.spare.pop() if pool.spare else pool.new_block()
+                front.start, front.size, front.peers = block.start, size, None
+                front.prev, front.next = block.prev, block
+                block.prev.next = block.prev = front
+                block.start += size
+                found -= size
+                block_sizes.append(size)
             elif block := live[~event]:
-                start, end, pool = block
-                sizes, edges = pool.sizes, pool.edges
-                changes.append(start - end)
-                if start in edges:
-                    found = start - edges[start]
-                    alike, start = pool.starts[found], edges.pop(start)
-                    del alike[bisect_left(alike, start)]
-                    if not alike:
-                        del sizes[bisect_left(sizes, found)]
-                if end in edges:
-                    found = edges[end] - end
-                    alike = pool.starts[found]
-                    del alike[bisect_left(alike, end)]
-                    if not alike:
-                        del sizes[bisect_left(sizes, found)]
-                    end = edges.pop(end)
+                found, pool = block.size, block.pool
+                block_sizes.append(found)
+                if (peers := (before := block.prev).peers) and before.pool is pool:
+                    if len(peers) > 1:
+                        del peers[bisect_left(peers, before.start, key=by_start)]
+                    else:
+                        del peers[0], pool.sizes[bisect_left(pool.sizes, before.size)]
+                    block.start, block.prev, before.prev.next = before.start, before.prev, block
+                    found += before.size
+                    pool.spare.append(before)
+                if (peers := (after := block.next).peers) and after.pool is pool:
+                    if len(peers) > 1:
+                        del peers[bisect_left(peers, after.start, key=by_start)]
+                    else:
+                        del peers[0], pool.sizes[bisect_left(pool.sizes, after.size)]
+                    block.next, after.next.prev = after.next, block
+                    found += after.size
+                    pool.spare.append(after)
             else:
-                changes.append(0)
+                block_sizes.append(0)
                 continue
             # What is left of the block, or what was freed with its neighbours, joins the pool.
-            edges[start], edges[end] = end, start
-            if alike := pool.starts[end - start]:
-                insort(alike, start)
+            block.size = found
+            block.peers = peers = pool.free[found]
+            if not peers:
+                peers.append(block)
+                insort(pool.sizes, found)
+            elif block.start < peers[0].start:  # as most are: the lowest was handed out last
+                peers.insert(0, block)
             else:
-                alike.append(start)
-                insort(sizes, end - start)
+                insort(peers, block, key=by_start)
         return True
 
     def give_up(self, row: int, ledger: Ledger) -> None:

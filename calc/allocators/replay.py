@@ -14,6 +14,7 @@ from calc.allocators.pytorch import CachingAllocator
 from calc.allocators.pytorch_expandable import ExpandableAllocator
 from calc.allocators.tensorflow import GrowingArena
 from calc.traces.requests import Requests
+from calc.traces.stretches import summable
 
 ALLOCATORS: Mapping[str, Callable[[int | None], Allocator[Any]]] = {
     "pytorch": CachingAllocator,
@@ -33,12 +34,12 @@ def replay(requests: Requests, allocator: str, capacity: int | None = None) -> H
     """
     memory, ledger = ALLOCATORS[allocator](capacity), Ledger(requests)
 
-    def run(passes: Sequence[list[int]]) -> bool:
+    def run(passes: Sequence[Sequence[int]]) -> bool:
         settled = None
         for events in passes:
             levels = len(ledger.levels)
             if events is settled:
-                ledger.changes += ledger.changes[-len(events) :]
+                ledger.block_sizes += ledger.block_sizes[-len(events) :]
             elif not memory.run(events, ledger):
                 return False
             settled = events if len(ledger.levels) == levels else None
@@ -48,13 +49,16 @@ def replay(requests: Requests, allocator: str, capacity: int | None = None) -> H
     fits = run(requests.passes(first))
     while fits and later:
         memory.release()
-        ledger.levels[len(ledger.changes)] = memory.reserved
+        ledger.levels[len(ledger.block_sizes)] = memory.reserved
         fits = run(requests.passes(later.pop(0)))
     steady_state, levels, repeated = requests.passes(requests.steady_state), 0, 0
     while fits and repeated < requests.repetitions and len(ledger.levels) > levels:
         levels, repeated = len(ledger.levels), repeated + 1
         fits = run(steady_state)
-    return History(requests, ledger.changes, ledger.levels, repeated, fits, memory.alike)
+    memory.close()
+    dtype = summable([max(ledger.levels.values())], 2).dtype  # no block is larger than all that is ever reserved
+    block_sizes = np.fromiter(ledger.block_sizes, dtype, len(ledger.block_sizes))
+    return History(requests, block_sizes, ledger.levels, repeated, fits, memory.alike)
 
 
 class Replays:

@@ -14,7 +14,7 @@ class GrowingArena(Arena):
 
     def region_for(self, size: int) -> int | None:
         if self.reserved + size > self.capacity:
-            if self.reserved - sum(end - start for start, end, _ in self.free_segments()) + size > self.capacity:
+            if self.reserved - sum(block.size for block in self.free_segments()) + size > self.capacity:
                 return None
             self.release()
         region, self.next_region = doubled(self.next_region, size)

@@ -54,13 +54,13 @@ class Requests:
         levels = self._levels(self.sizes)
         return max(int(levels.max(initial=0)), int(levels[np.isin(phases, _WITH_LAST_OUTPUT)].max(initial=0)) + held)
 
-    def passes(self, events: Events) -> list[list[int]]:
-        """The events, cut after each backward pass. A piece that repeats the last one is the same list."""
+    def passes(self, events: Events) -> list[Sequence[int]]:
+        """The events, cut after each backward pass. A piece that repeats the last one is the same object."""
         backward = events[:, 1] % STEP == PHASES.index(Phase.BACKWARD)
         pieces = np.split(events[:, 0], np.flatnonzero(backward[1:] < backward[:-1]) + 1)
-        found = [pieces[0].tolist()]
+        found: list[Sequence[int]] = [pieces[0].data]
         for before, piece in pairwise(pieces):
-            found.append(found[-1] if self._repeats(before, piece) else piece.tolist())
+            found.append(found[-1] if self._repeats(before, piece) else piece.data)
         return found
 
     def _repeats(self, before: NDArray[np.int64], piece: NDArray[np.int64]) -> bool:

@@ -61,15 +61,18 @@ def test_onnxruntime(allocator, strategy):
     for (requests, capacity), (reserved, addresses) in zip(cases, measured, strict=True):
         events = events_of(requests)
         assert replay(events, allocator, capacity).reserved == reserved
-        arena, live, placed = ALLOCATORS[allocator](capacity), {}, []
+        arena, live, placed, regions = ALLOCATORS[allocator](capacity), {}, [], []
         for buffer, allocates, _ in events[: len(reserved)]:
+            before = arena.reserved
             if allocates and (block := arena.allocate(buffer.size, 0)):
                 live[buffer] = block
-                placed.append(block[0])
+                placed.append(block.start)
+                if arena.reserved > before:
+                    regions.append(block.start)
             elif buffer in live:
                 arena.free(live.pop(buffer))
-        real_regions = [addresses[placed.index(region)] for region in arena.segments]
-        assert within(placed, list(arena.segments)) == within(addresses, real_regions)
+        real_regions = [addresses[placed.index(region)] for region in regions]
+        assert within(placed, regions) == within(addresses, real_regions)
 
 
 def within(addresses, regions):

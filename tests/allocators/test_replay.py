@@ -1,8 +1,12 @@
+import gc
+
 import pytest
 
 from calc import Scenario
 from calc.allocators import tensorflow
+from calc.allocators.best_fit import Block
 from calc.allocators.replay import ALLOCATORS, Replays
+from calc.core.gc_pause import gc_paused
 from calc.core.units import GIB, MIB
 from calc.devices import Convolution
 from calc.devices.hardware import Hardware
@@ -71,6 +75,21 @@ def test_sizes_far_beyond_any_card(allocator):
     assert replay(take(*buffers(2**80, 2**80)), allocator).allocated[-1] == 2**101
 
 
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+@pytest.mark.parametrize("capacity", [None, 100 * MIB])
+def test_a_replay_leaves_no_block_to_the_garbage_collector(allocator, capacity):
+    """A plan replays hundreds of times with the collector paused."""
+
+    def blocks():
+        return sum(type(each) is Block for each in gc.get_objects())
+
+    freed = buffers(1, 3, 60)
+    with gc_paused():
+        before = blocks()
+        replay(take(*freed, *buffers(1, 3, stream=1)) + drop(*freed) + take(*buffers(70, 70)), allocator, capacity)
+        assert blocks() == before
+
+
 def test_the_host_only_sums():
     odd = Buffer(1001, Part.WEIGHTS)
     found = replay(take(odd, Buffer(7, Part.WEIGHTS)) + drop(odd), "host")
@@ -111,6 +130,6 @@ def test_a_replay_is_shared_only_by_capacities_that_would_give_the_same():
     histories = {capacity: shared.under(capacity) for capacity in range(250 * MIB, 520 * MIB, 3 * MIB)}
     for capacity, history in histories.items():
         alone = Replays(requests, "pytorch").under(capacity)
-        assert (history.fits, history.levels, history.changes) == (alone.fits, alone.levels, alone.changes)
+        assert (history.fits, history.levels, history.allocated) == (alone.fits, alone.levels, alone.allocated)
     assert {history.fits for history in histories.values()} == {False, True}
     assert len(set(histories.values())) < len(histories) / 2

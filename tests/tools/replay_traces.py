@@ -14,7 +14,6 @@ import argparse
 import gzip
 import json
 import sys
-from bisect import bisect_right
 from itertools import pairwise
 from pathlib import Path
 
@@ -39,19 +38,14 @@ class Ordinary(CachingAllocator):
         self.live, self.announced = {}, []
         for start, size, stream, small, blocks in initial_segments:
             pool = self.pools[stream, bool(small)]
-            self.place(start, size, pool)
-            pool.remove(2 * start)
+            segment = self.place(start, size, pool)
             edges = sorted({start, start + size, *(edge for at, length, _ in blocks for edge in (at, at + length))})
-            used = {at for at, _, _ in blocks}
-            for at, end in pairwise(edges):
-                block = (start + at, start + end, pool)
-                if at in used:
-                    self.live[at] = block
-                else:
-                    self.free(block)
+            self.live |= {at: pool.take(segment, end - at) for at, end in pairwise(edges)}
+            for at in {*edges[:-1]} - {at for at, _, _ in blocks}:
+                self.free(self.live.pop(at))
 
     def place(self, start, size, pool):
-        self.next_address = 2 * start  # keeps the order, and leaves a gap between neighbours
+        self.next_address = start
         return self.add_segment(size, pool)
 
     def grow(self, size, pool):
@@ -64,14 +58,13 @@ class Ordinary(CachingAllocator):
         elif action == "alloc":
             block = self.live[address] = self.allocate(size, stream)
             expect("new segments", [], self.announced)
-            starts = sorted(self.segments)
-            expect("address", block[0] - starts[bisect_right(starts, block[0]) - 1] // 2, address)
+            expect("address", block.start, address)
         elif action == "free_completed":
             self.free(self.live.pop(address))
         elif action == "segment_free":
-            start, _, pool = self.segments.pop(2 * address)
-            expect("free bytes in a released segment", pool.edges.get(start, start) - start, size)
-            self.reserved -= pool.remove(start) - start
+            found = [block for block in self.free_segments() if block.start == address]
+            expect("free bytes in a released segment", sum(block.size for block in found), size)
+            self.reserved -= found[0].pool.remove(found[0]).size
 
 
 class Expandable(ExpandableAllocator):
@@ -87,8 +80,8 @@ class Expandable(ExpandableAllocator):
             self.mapped -= size
             self.release()
         elif action == "alloc":
-            modelled, _, pool = self.live[address] = self.allocate(size, stream)
-            expect("address", modelled + self.shifts.setdefault(id(pool), address - modelled), address)
+            block = self.live[address] = self.allocate(size, stream)
+            expect("address", block.start + self.shifts.setdefault(block.pool, address - block.start), address)
             expect("mapped bytes", self.reserved, self.mapped)
         elif action == "free_completed":
             self.free(self.live.pop(address))
