@@ -160,7 +160,10 @@ class _Evaluated(Mapping[str, TensorInfo]):
 
 def shapes_of(net: Builder, sizes: Sizes, notes: tuple[Note, ...] = (), branches: object = ()) -> Shapes:
     tensors, caches = _Evaluated(net.tensors, sizes), (frozenset(net.carried.values()), frozenset(net.carried))
-    return Shapes(tuple(net.inputs), net.outputs, tensors, *caches, {}, branches, sizes, notes, carried=net.carried)
+    return Shapes(
+        tuple(net.inputs), net.outputs, tensors, *caches, {}, branches, sizes, notes,
+        carried=net.carried, formulas=net.tensors,
+    )  # fmt: skip
 
 
 def draft_of(net: Builder, shapes: Shapes, worst_case: bool) -> Draft:

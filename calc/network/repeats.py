@@ -1,8 +1,8 @@
 """Leave out most of the repeated blocks. The first and the last are simulated, and the trace repeats their events."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from itertools import pairwise, starmap
+from itertools import cycle, pairwise, starmap
 from operator import attrgetter
 
 from calc.network.architecture import Architecture
@@ -22,14 +22,11 @@ class RepeatedBlocks:
     architecture: Architecture
     indices: Sequence[int]  # of each of its layers in the whole architecture
     repeats: Sequence[Repeat]
-    _twins: Sequence[tuple[Sequence[str], int]]  # for each repeat: its first unit's tensors, then the others'; how many
+    _twins: Sequence[tuple[str, str]]  # a first unit's tensor and its like in a later unit, where they might differ
 
     def holds_at(self, shapes: Shapes) -> bool:
         """Whether the units are alike in their shapes too."""
-        found = ([shapes.tensors[name].shape for name in names] for names, _ in self._twins)
-        return all(
-            each == each[: len(each) // units] * units for each, (_, units) in zip(found, self._twins, strict=True)
-        )
+        return all(shapes.tensors[first].shape == shapes.tensors[later].shape for first, later in self._twins)
 
 
 def find_repeated_blocks(whole: Architecture, shapes: Shapes) -> RepeatedBlocks | None:
@@ -72,14 +69,15 @@ def find_repeated_blocks(whole: Architecture, shapes: Shapes) -> RepeatedBlocks 
         blocks=kept(whole.blocks),
         named_blocks=kept(whole.named_blocks),
     )
-    twins = [
-        (
-            [name for names in whole.shaped_like[each.first : each.last + each.length] for name in names if name],
-            each.count,
-        )
-        for each in repeats
-    ]
-    return RepeatedBlocks(short, indices, repeats, twins)
+    return RepeatedBlocks(short, indices, repeats, [pair for each in repeats for pair in _twins(whole, shapes, each)])
+
+
+def _twins(whole: Architecture, shapes: Shapes, repeat: Repeat) -> Iterable[tuple[str, str]]:
+    """One pair for each pair of formulas. A tensor without one stands for itself."""
+    names = [name for each in whole.shaped_like[repeat.first : repeat.last + repeat.length] for name in each if name]
+    unit, formula = len(names) // repeat.count, shapes.formulas.get
+    pairs = zip(cycle(names[:unit]), names[unit:])
+    return {(formula(first, first), formula(later, later)): (first, later) for first, later in pairs}.values()
 
 
 def _repeats(whole: Architecture, shapes: Shapes, made_at: Mapping[str, int]) -> Iterator[Repeat]:

@@ -97,6 +97,8 @@ class Shapes:
     sizes: Sizes
     notes: tuple[Note, ...]
     carried: Mapping[str, str] = field(default_factory=dict, kw_only=True)  # the input that a cache output becomes
+    # Where the source has them. Tensors with equal ones have equal shapes at every size.
+    formulas: Mapping[str, Hashable] = field(default_factory=dict, kw_only=True)
 
 
 class CannotRun(Error):
