@@ -9,10 +9,14 @@ import pytest
 
 import calc
 from calc.allocators.replay import replay
+from calc.core.dtypes import FLOAT32
 from calc.devices import Correction, cards
 from calc.devices.hardware import Hardware
 from calc.engine.evaluation import workspace_sizes
 from calc.graph import example
+from calc.network.builder import Builder, draft_of, shapes_of
+from calc.network.network import finish
+from calc.network.shapes import Sizes
 from calc.runtimes import pytorch
 from calc.runtimes.pytorch.strategies.single import Strategy
 from tests.traces import readable, recorded, trace_of
@@ -64,6 +68,20 @@ def test_blocks_repeat_around_what_only_one_of_them_does(name, job):
     short, whole = pytorch.trace(network, scenario), pytorch.trace(replace(network, repeated_blocks=None), scenario)
     assert len(short.devices[0].buffers.sizes) < 0.3 * len(whole.devices[0].buffers.sizes)
     assert spelt_out(short) == spelt_out(whole)
+
+
+@pytest.mark.parametrize("odd_one", [1, 4, 8])
+def test_blocks_that_are_alike_by_chance_repeat_at_that_size_alone(odd_one):
+    net = Builder()
+    x = net.input("x", ("batch", 8), FLOAT32)
+    for index in range(10):
+        with net.module(f"layers.{index}"):
+            x = net.call("Relu", net.linear("up", x, 8), shape=(4 if index == odd_one else "batch", 8))
+            x = net.linear("down", net.call("Relu", x, shape=("batch", 8)), 8)
+    net.outputs = (x,)
+    at_four, at_five = (shapes_of(net, Sizes(batch=batch), (), None) for batch in (4, 5))
+    _, blocks = finish(draft_of(net, at_four, False))
+    assert (blocks.holds_at(at_four), blocks.holds_at(at_five)) == (True, False)
 
 
 def test_units_that_differ_in_their_events_are_all_simulated():

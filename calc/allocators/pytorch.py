@@ -72,13 +72,15 @@ class CachingAllocator(BestFit):
         for event in events:
             if event >= 0:
                 size, pool, least_remainder, peers = requests[event]
-                if not peers and (sizes := pool.sizes) and sizes[-1] > size:
-                    peers = pool.free[sizes[bisect_left(sizes, size)]]
-                if not peers or peers[0].next.peers:  # the pool has to grow, or this block could
+                if not peers:
+                    sizes = pool.sizes
+                    if (sizes and sizes[-1] > size) or self._grows(size, pool, ledger):
+                        peers = pool.free[sizes[bisect_left(sizes, size)]]
+                if not peers or (block := peers[0]).next.peers:  # the card is full, or this block could expand
                     if super().run((event,), ledger):
                         continue
                     return False
-                block = peers.pop(0)
+                del peers[0]
                 found = block.size
                 if not peers:
                     del pool.sizes[bisect_left(pool.sizes, found)]
@@ -127,9 +129,15 @@ class CachingAllocator(BestFit):
                 insort(peers, block, key=by_start)
         return True
 
+    def _grows(self, size: int, pool: Pool, ledger: Ledger) -> bool:
+        reserved, block = self.reserved, self.grow(size, pool)
+        if self.reserved > reserved:
+            ledger.levels[len(ledger.block_sizes)] = self.reserved
+        return bool(block)
+
     def give_up(self, row: int, ledger: Ledger) -> None:
-        """No block and no card is large enough for these from now on, so `run` leaves them to the plain loop."""
+        """From now on these ask an empty pool for more than the card has, so `run` leaves them to the plain loop."""
         super().give_up(row, ledger)
-        never, rows = self._request(2 * int(self.capacity) + 1, 0), len(ledger.sizes)
+        never, rows = self._request(2 * int(self.capacity) + 1, stream=-1), len(ledger.sizes)
         for each in ledger.given_up:
             self._requests[each::rows] = [never] * ledger.copies

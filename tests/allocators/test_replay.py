@@ -4,7 +4,9 @@ import pytest
 
 from calc import Scenario
 from calc.allocators import tensorflow
+from calc.allocators.allocator import Allocator
 from calc.allocators.best_fit import Block
+from calc.allocators.pytorch import CachingAllocator
 from calc.allocators.replay import ALLOCATORS, Replays
 from calc.core.gc_pause import gc_paused
 from calc.core.units import GIB, MIB
@@ -13,6 +15,7 @@ from calc.devices.hardware import Hardware
 from calc.graph import example
 from calc.scenario import CHOICES
 from calc.traces.events import Moment, Part, Phase
+from tests.allocators.seeded import events_of, random_requests
 from tests.traces import Buffer, Event, recorded, replay, trace_of
 
 NOW = Moment(1, Phase.FORWARD)
@@ -88,6 +91,19 @@ def test_a_replay_leaves_no_block_to_the_garbage_collector(allocator, capacity):
         before = blocks()
         replay(take(*freed, *buffers(1, 3, stream=1)) + drop(*freed) + take(*buffers(70, 70)), allocator, capacity)
         assert blocks() == before
+
+
+@pytest.mark.parametrize("allocator", ["pytorch", "pytorch-expandable"])
+@pytest.mark.parametrize("capacity", [None, 150 * MIB, 400 * MIB])
+def test_the_written_out_loop_equals_the_plain_one(allocator, capacity, monkeypatch):
+    def replayed():
+        histories = (replay(events_of(random_requests(seed, 2, 90 * MIB)), allocator, capacity) for seed in range(10))
+        return [(each.fits, each.allocated, each.reserved) for each in histories]
+
+    written_out = replayed()
+    monkeypatch.setattr(CachingAllocator, "run", Allocator.run)
+    monkeypatch.setattr(CachingAllocator, "give_up", Allocator.give_up)
+    assert written_out == replayed()
 
 
 def test_the_host_only_sums():
