@@ -227,5 +227,6 @@ def fused_cell(
 
 @rule("FusedRMSNorm")
 def rms_norm(call: Call, x: Tensor, weight: Tensor | None) -> Tensor:
+    x = aten.to_float(x)
     packed = x.contiguous()
     return record(packed.result_like(), [x, weight], saved=[x, x.new_empty(x.shape[: call.attribute("axis")], FLOAT32)])

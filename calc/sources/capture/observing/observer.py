@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 
 from calc.core.errors import Error
-from calc.sources.capture.observing import autocast, derivatives
+from calc.sources.capture.observing import derivatives
 from calc.sources.capture.observing.kernels import LOWERINGS, results_on_meta, scratch_of_loss
 from calc.sources.capture.observing.operators import Translation, translate
 from calc.sources.capture.observing.tape import ObservedCall, Tape
 from calc.sources.capture.observing.tensors import CARD, memory_of, operands, resized, stand_in, with_operands
 from calc.sources.capture.observing.values import LARGEST_COMPUTED, Answers, NeedsValues
 from calc.sources.capture.recording import Attribute
+from calc.sources.recordings.guest import autocast
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _REDUCTION = getattr(torch.Tag, "reduction", None)
@@ -127,8 +128,8 @@ class Observer(derivatives.QuietMode):
             return self._sized_by_values(op, values)
         if layer := translate(op.name, arguments):
             return self._record(op, values, layer)
-        self.depends_on_types |= op.name in autocast.ALL
-        if self.autocast and op.name in autocast.ALL:
+        self.depends_on_types |= op.name in autocast.OPERATORS
+        if self.autocast and op.name in autocast.OPERATORS:
             with self:
                 values = self._as_autocast_passes(op, values, self._cast)
             with self.autocast_as(None):
@@ -172,8 +173,7 @@ class Observer(derivatives.QuietMode):
             at = op.parameters.index("dtype")
             return [*values[:at], values[at] or torch.float32, *values[at + 1 :]]
         dtype = autocast.operand_type(op.name, self.autocast, [each.dtype for each in operands(values)])
-        changes = [each for each in eligible if dtype and each != dtype]
-        return list(with_operands(values, lambda x: cast(x, dtype) if dtype and x.dtype in changes else x))
+        return list(with_operands(values, lambda x: cast(x, dtype) if x.dtype in eligible and x.dtype != dtype else x))
 
     def _cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         copy = x.to(dtype)
@@ -198,7 +198,8 @@ class Observer(derivatives.QuietMode):
 
     def _record(self, op: Operator, values: list[Any], layer: Translation | None) -> Any:
         tape, tensors = self.tape, operands(values)
-        seen = self._as_autocast_passes(op, values, stand_in) if layer and self.autocast else values
+        is_cast = layer and self.autocast and op.name in autocast.OPERATORS
+        seen = self._as_autocast_passes(op, values, stand_in) if is_cast else values
         key = op.func, _signature(seen)
         result, is_view = self._results(op, seen, key)
         outputs, in_place = operands(result), op.written is not None

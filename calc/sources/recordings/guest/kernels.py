@@ -12,34 +12,24 @@ import torch
 from torch import Tensor
 
 from . import fast_paths
+from .autocast import CELLS, DETECTION, FLOAT_RESULTS, OVERLOADS, operand_type
 from .patching import Function, patch
 from .recorder import THREAD, Recorder, label, on_card, unrecorded
 
 _KEY = "AutocastPrivateUse1"
-# Autocast's policies (ATen/autocast_mode.h). Any other operator that it handles runs in float32.
-_LOWER = """_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution
-    prelu addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot
-    lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention lstm gru rnn_tanh rnn_relu"""
-_WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
-_RETURNS_FLOAT32 = "prod softmax log_softmax cumprod cumsum linalg_vector_norm linalg_matrix_norm sum"
-_CELLS = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "RNN", "rnn_relu": "RNN"}
-_DETECTION = ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d")  # torchvision's own autocast
-
 _LIBRARIES: list[Any] = []  # their kernels last as long as they do
 aten = torch.ops.aten
 
 
 def install(recorder: Recorder) -> None:
     forms = _CudaForms(recorder).by_operator()
-    names = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
-    handled = {name for name in names if name.startswith("aten::") and "cudnn" not in name and "banned" not in name}
     library: Any = torch.library.Library
     _LIBRARIES.extend(library(each, "IMPL") for each in ("_", "aten", "torchvision"))
     _LIBRARIES[0].fallback(torch.library.fallthrough_kernel, _KEY)
-    for name in handled | forms.keys():
-        is_cast = name in handled or name.startswith(tuple(f"aten::{each}." for each in _CELLS))
+    for name in OVERLOADS | forms.keys():
+        is_cast = name in OVERLOADS or name.startswith(tuple(f"aten::{each}." for each in CELLS))
         _LIBRARIES[1].impl(name, partial(_run, name, is_cast, forms.get(name)), _KEY, with_keyset=True)
-    for name in (f"torchvision::{each}" for each in _DETECTION):
+    for name in (f"torchvision::{each}" for each in DETECTION):
         _LIBRARIES[2].impl(name, partial(_run, name, True, None), _KEY, with_keyset=True)
     torch._C._dispatch_tls_set_dispatch_key_excluded(_dispatch_key(), False)
     torch._C._dispatch_tls_set_dispatch_key_included(_dispatch_key(), True)
@@ -96,11 +86,10 @@ def _tensors(given: Sequence[Any]) -> Iterator[Tensor]:
 
 def _autocast(function: Any, operator: str, given: Sequence[Any], options: Any) -> tuple[Sequence[Any], Any]:
     lower = torch.get_autocast_dtype("cuda")
-    if operator in _RETURNS_FLOAT32.split():
+    if operator in FLOAT_RESULTS:
         typed = options.get("dtype") or any(isinstance(each, torch.dtype) for each in given)
         return given, options if typed or not _is_eligible(given[0]) else options | {"dtype": torch.float32}
-    is_wide = any(each.dtype == torch.float32 for each in _tensors(given) if on_card(each))
-    dtype = lower if operator in _LOWER.split() or (operator in _WIDEST.split() and not is_wide) else torch.float32
+    dtype = operand_type(operator, lower, [each.dtype for each in _tensors(given) if on_card(each)])
 
     def cast(x: Any) -> Any:
         if isinstance(x, list | tuple):
@@ -170,7 +159,7 @@ class _CudaForms:
             "aten::scaled_dot_product_attention": self._attention,
             **({"aten::rms_norm": self._rms_norm} if hasattr(aten, "_fused_rms_norm") else {}),
         }
-        for name, cell in _CELLS.items():
+        for name, cell in CELLS.items():
             forms[f"aten::{name}.input"] = partial(self._recurrent, cell)
             forms[f"aten::{name}.data"] = partial(self._packed_recurrent, cell)
         return forms
