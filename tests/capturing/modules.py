@@ -300,5 +300,6 @@ CASES = {
     "logsumexp": (lambda: Reducing(lambda scores, _: scores.logsumexp(1).mean()), [floats(2048)], 4096),
     "bags": (lambda: nn.Sequential(nn.EmbeddingBag(50000, 256), mlp(256, 1024, 4)), [ids(50)], 8192),
     "rms-norm": (lambda: nn.Sequential(nn.Linear(256, 2048), nn.RMSNorm(2048), mlp(2048, 4)), [floats(256)], 8192),
+    "cumsum": (lambda: Reducing(lambda scores, _: scores.cumsum(1).mean()), [floats(2048)], 4096),
     "listed": (Listed, [image_list], 48),
 }

@@ -12,7 +12,7 @@ from tests.pytorch_sim.real import DTYPES, in_fresh_process, loss_of
 
 pytestmark = pytest.mark.frameworks
 
-JOBS = [("train", "fp32"), ("train", "amp-bf16"), ("infer", "fp32"), ("infer", "fp16")]
+JOBS = [("train", "fp32"), ("train", "amp-bf16"), ("infer", "fp32"), ("infer", "fp16"), ("infer", "amp-bf16")]
 LONGER = ["gru-cell", "lstm-cell", "own-cell"]
 
 

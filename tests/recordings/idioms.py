@@ -169,6 +169,11 @@ def evaluated_encoder(batch):
         model(x, mask=torch.zeros(1024, 1024, device="cuda"))
 
 
+def ranking(batch):
+    """A running sum converts its whole input first."""
+    (torch.ones(batch, 1_000_000, device="cuda") > 0).cumsum(1)
+
+
 def own_sampler(batch):
     """Its evaluation takes the most, comes after 1,000 steps, and needs a prediction for every sample."""
     model, data = nn.Linear(8, 4096).cuda(), torch.ones(6000, 8)

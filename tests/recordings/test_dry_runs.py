@@ -39,7 +39,9 @@ def real_peak(name):
     return torch.cuda.max_memory_allocated()
 
 
-@pytest.mark.parametrize("name", ["encoder", "autoencoder", "checkpointed", "generating", "evaluated_encoder"])
+@pytest.mark.parametrize(
+    "name", ["encoder", "autoencoder", "checkpointed", "generating", "evaluated_encoder", "ranking"]
+)
 def test_the_peak_is_pytorchs(name):
     result = calc.estimate(dry_run(name, BARE_A100).model, BARE_A100)
     assert result.allocated_bytes == pytest.approx(

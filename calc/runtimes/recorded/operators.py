@@ -16,8 +16,8 @@ from calc.runtimes.pytorch.rules.linear import product
 from calc.runtimes.pytorch.rules.registry import RULES
 from calc.runtimes.pytorch.strides import contiguous
 from calc.runtimes.pytorch.tensor import Gradients, Storage, Tensor, cublas_kernel, elementwise_kernel, reduce
-from calc.sources.capture.losses import ELEMENTWISE_LOSSES
 from calc.sources.capture.recording import dtype_named
+from calc.sources.capture.temporaries import ELEMENTWISE_LOSSES, SCANS
 from calc.sources.recordings.recording import Call, Layout
 
 # The kind of layer, and the arguments that are its inputs. Each backward operator has these, or a gradient for each.
@@ -102,6 +102,8 @@ def launch(process: Process, call: Call, inputs: Operands, outputs: Operands) ->
         process.launch(ELEMENTWISE, 0, sum(each.bytes for each in (*operands, *written)))
     elif name not in _LAUNCH_NOTHING and (every := [*results, *operands]):
         elementwise_kernel(*every)
+    if name in SCANS and operands and results and operands[0].dtype != results[0].dtype:
+        process.scratch(results[0].bytes)
     if name in _SORTS and operands:  # cub sorts keys and indices from one buffer into another
         process.scratch(operands[0].bytes, INT64.bytes_for(operands[0].elements))
 

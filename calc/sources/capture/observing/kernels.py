@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from calc.network.registry import Registry
-from calc.sources.capture.losses import ELEMENTWISE_LOSSES
 from calc.sources.capture.observing.tensors import CARD, operands, stand_in, with_operands
 from calc.sources.capture.recording import Attribute
+from calc.sources.capture.temporaries import ELEMENTWISE_LOSSES, SCANS
 
 aten = torch.ops.aten
 # Each takes the operator and its arguments, and makes the calls that CUDA would, or returns NotImplemented.
@@ -62,11 +62,14 @@ def _pad(func: Any, x: Tensor, counts: Tensor, batch_first: bool, value: float, 
     return padded.transpose(0, 1) if batch_first else padded, (counts > torch.arange(int(counts[0]))[:, None]).sum(1)
 
 
-def scratch_of_loss(name: str, arguments: Mapping[str, Any]) -> dict[str, Attribute]:
+def hidden_scratch(name: str, arguments: Mapping[str, Any], bits: int) -> dict[str, Attribute]:
+    """`bits` are the result's."""
+    if name in SCANS and arguments["self"].dtype.itemsize * 8 != bits:
+        return {"scratch": (0, bits)}
     if name not in ELEMENTWISE_LOSSES or not arguments["reduction"]:
         return {}
     temporaries, keeps_memory = ELEMENTWISE_LOSSES[name]
-    return {"scratch": (0, arguments["self"].dtype.itemsize * 8) * temporaries, "oversized": keeps_memory}
+    return {"scratch": (0, bits) * temporaries, "oversized": keeps_memory}
 
 
 def results_on_meta(name: str, operator: Callable[[list[Any]], Any], values: list[Any]) -> Any:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from calc.core.errors import Error
 from calc.sources.capture.observing import derivatives
-from calc.sources.capture.observing.kernels import LOWERINGS, results_on_meta, scratch_of_loss
+from calc.sources.capture.observing.kernels import LOWERINGS, hidden_scratch, results_on_meta
 from calc.sources.capture.observing.operators import Translation, translate
 from calc.sources.capture.observing.tape import ObservedCall, Tape
 from calc.sources.capture.observing.tensors import CARD, memory_of, operands, resized, stand_in, with_operands
@@ -282,7 +282,7 @@ class Observer(derivatives.QuietMode):
 
     def _scratch(self, call: ObservedCall, op: Operator, values: list[Any], key: Hashable) -> dict[str, Attribute]:
         if key not in self.shared.scratch:
-            found = scratch_of_loss(op.name, dict(zip(op.parameters, values, strict=True)))
+            found = hidden_scratch(op.name, dict(zip(op.parameters, values, strict=True)), call.outputs[0].dtype.bits)
             sizes = [prod(each.shape) if each else 0 for each in (*call.inputs, *call.outputs)]
             copies = with_operands(values, lambda x: stand_in(x) if x.is_meta else x)
             with suppress(RuntimeError):  # some read values, which the operator's meta kernel does not
