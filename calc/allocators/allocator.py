@@ -1,20 +1,14 @@
-"""What `replay` needs of an allocator."""
+"""What every allocator does alike: it holds segments in pools, and runs events."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from itertools import repeat
 from math import inf
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any
 
+from calc.allocators.pool import Block, Pool
 from calc.traces.requests import Requests
-
-
-class Allocation(Protocol):
-    @property
-    def size(self) -> int: ...
-
-
-Handle = TypeVar("Handle", bound=Allocation)
 
 
 class Ledger:
@@ -39,24 +33,42 @@ class Ledger:
         self.given_up |= {row, *(each for each in self.optional if call and self._workspaces.get(each) == call)}
 
 
-class Allocator(ABC, Generic[Handle]):
+class Allocator(ABC):
+    """A subclass rounds a request, chooses its pool and block, and says how to grow."""
+
     def __init__(self, capacity: int | None) -> None:
         self.capacity = inf if capacity is None else capacity
         self.reserved = 0  # taken from the device
         self.alike = self.capacity, self.capacity  # the least and the most capacity that would have changed nothing
+        self.pools: defaultdict[Hashable, Pool] = defaultdict(Pool)
+        self.next_address = 0
 
     @abstractmethod
-    def allocate(self, size: int, stream: int) -> Handle | None:
+    def allocate(self, size: int, stream: int) -> Block | None:
         """None where it is out of memory."""
 
-    @abstractmethod
-    def free(self, block: Handle) -> None: ...
+    def free(self, block: Block) -> None:
+        block.pool.add(block)
+
+    def add_segment(self, size: int, pool: Pool) -> Block:
+        """Addresses rise, so the oldest wins a tie."""
+        self.reserved += size
+        self.next_address += size
+        return pool.add_segment(self.next_address - size, size)
+
+    def free_segments(self) -> list[Block]:
+        return [block for pool in self.pools.values() for block in pool.fitting(0) if block.prev is block.next]
 
     def release(self) -> None:
-        """Give what is unused back to the device."""
+        """Return every wholly free segment to the device."""
+        for block in self.free_segments():
+            self.reserved -= block.pool.remove(block).size
 
     def close(self) -> None:
         """Break its reference cycles: a search replays hundreds of times while the garbage collector is paused."""
+        for pool in self.pools.values():
+            for block in pool.made:
+                block.prev = block.next = block.pool = block.peers = None  # type: ignore[assignment]
 
     def give_up(self, row: int, ledger: Ledger) -> None:
         """An optional buffer did not fit."""

@@ -2,14 +2,15 @@
 
 from abc import abstractmethod
 
-from calc.allocators.best_fit import BestFit, Block
+from calc.allocators.allocator import Allocator
+from calc.allocators.pool import Block
 from calc.core.units import MIB
 
 GRANULE = 256
 MOST_DEAD_BYTES = 128 * MIB  # in one block
 
 
-class Arena(BestFit):
+class Arena(Allocator):
     def __init__(self, capacity: int | None) -> None:
         super().__init__(capacity)
         self.pool = self.pools["untagged"]

@@ -1,20 +1,16 @@
 """Host memory, for jobs on the CPU: nothing is rounded and nothing is cached."""
 
-from typing import NamedTuple
-
 from calc.allocators.allocator import Allocator
+from calc.allocators.pool import Block
 
 
-class Bytes(NamedTuple):
-    size: int
-
-
-class HostAllocator(Allocator[Bytes]):
-    def allocate(self, size: int, stream: int) -> Bytes | None:
+class HostAllocator(Allocator):
+    def allocate(self, size: int, stream: int) -> Block | None:
         if self.reserved + size > self.capacity:
             return None
-        self.reserved += size
-        return Bytes(size)
+        block = Block()  # of no pool
+        block.size, self.reserved = size, self.reserved + size
+        return block
 
-    def free(self, block: Bytes) -> None:
+    def free(self, block: Block) -> None:
         self.reserved -= block.size

@@ -4,7 +4,7 @@ from numpy import float32
 
 from calc.allocators.allocator import round_up
 from calc.allocators.arena import GRANULE, MOST_DEAD_BYTES, Arena, doubled
-from calc.allocators.best_fit import Block
+from calc.allocators.pool import Block
 from calc.core.units import GIB, MIB
 
 LARGEST_DOUBLED = GIB

@@ -6,8 +6,8 @@ from functools import cache
 from math import inf
 from typing import TypeAlias
 
-from calc.allocators.allocator import Ledger, round_up
-from calc.allocators.best_fit import BestFit, Block, Pool, by_start
+from calc.allocators.allocator import Allocator, Ledger, round_up
+from calc.allocators.pool import Block, Pool, by_start
 from calc.core.units import MIB
 
 GRANULE = 512
@@ -27,7 +27,7 @@ def segment_size(size: int) -> int:
     return LARGE_SEGMENT if size < LEAST_WITH_OWN_SEGMENT else round_up(size, OWN_SEGMENT_GRANULE)
 
 
-class CachingAllocator(BestFit):
+class CachingAllocator(Allocator):
     """Each stream has a pool for small blocks and one for large. Nothing returns to the device until it is full."""
 
     least_large_remainder = LARGEST_SMALL + 1  # that is split off a block

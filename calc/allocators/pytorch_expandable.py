@@ -1,7 +1,7 @@
 """PyTorch's allocator with `expandable_segments:True`: one address range for each pool, mapped page by page."""
 
 from calc.allocators.allocator import round_up
-from calc.allocators.best_fit import Block, Pool, by_start
+from calc.allocators.pool import Block, Pool, by_start
 from calc.allocators.pytorch import GRANULE, LARGE_SEGMENT, LARGEST_SMALL, SMALL_SEGMENT, CachingAllocator
 
 RANGE_BYTES = LARGE_SEGMENT << 256  # never exhausted. PyTorch's is 9/8 of the card, after which it opens another.

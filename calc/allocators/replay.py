@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from math import inf
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from calc.allocators.tensorflow import GrowingArena
 from calc.traces.requests import Requests
 from calc.traces.stretches import summable
 
-ALLOCATORS: Mapping[str, Callable[[int | None], Allocator[Any]]] = {
+ALLOCATORS: Mapping[str, Callable[[int | None], Allocator]] = {
     "pytorch": CachingAllocator,
     "pytorch-expandable": ExpandableAllocator,
     "onnxruntime": DoublingArena,

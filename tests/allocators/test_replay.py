@@ -5,7 +5,7 @@ import pytest
 from calc import Scenario
 from calc.allocators import tensorflow
 from calc.allocators.allocator import Allocator
-from calc.allocators.best_fit import Block
+from calc.allocators.pool import Block
 from calc.allocators.pytorch import CachingAllocator
 from calc.allocators.replay import ALLOCATORS, Replays
 from calc.core.gc_pause import gc_paused

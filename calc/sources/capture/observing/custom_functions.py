@@ -12,8 +12,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from calc.sources.capture.observing import derivatives
 from calc.sources.capture.observing.observer import Observer
 from calc.sources.capture.observing.operators import Translation
-from calc.sources.capture.observing.tensors import operands, stand_in, with_operands
+from calc.sources.capture.observing.tensors import stand_in
 from calc.sources.capture.recording import Attribute
+from calc.sources.recordings.guest.dispatching import operands, with_operands
 
 
 class _Context(torch.autograd.function.FunctionCtx):

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from calc.network.layers import NO_GRADIENT, PASSED_ON, SCALAR
-from calc.sources.capture.observing.tensors import CARD, memory_of, operands, stand_in, with_operands
+from calc.sources.capture.observing.tensors import CARD, memory_of, stand_in
 from calc.sources.capture.recording import Attribute
+from calc.sources.recordings.guest.dispatching import QuietMode, operands, with_operands
 
 _EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd, torch._C.DispatchKey.CompositeExplicitAutogradNonFunctional
 
@@ -89,12 +89,6 @@ def _composite_key(func: Any) -> Any:
     has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
     simple = func.is_view or torch.Tag.pointwise in func.tags or func._schema.name.endswith("_")
     return None if simple or has("CPU") or has("CUDA") else next(filter(has, _EXPLICIT), None)
-
-
-class QuietMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or its first call imports torch._dynamo, which takes seconds
 
 
 class _Allocations(QuietMode):  # type: ignore[no-untyped-call]

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from calc.network.registry import Registry
-from calc.sources.capture.observing.tensors import CARD, operands, stand_in, with_operands
+from calc.sources.capture.observing.tensors import CARD, stand_in
 from calc.sources.capture.recording import Attribute
 from calc.sources.capture.temporaries import ELEMENTWISE_LOSSES, SCANS
+from calc.sources.recordings.guest.dispatching import operands, with_operands
 
 aten = torch.ops.aten
 # Each takes the operator and its arguments, and makes the calls that CUDA would, or returns NotImplemented.

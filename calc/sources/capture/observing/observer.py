@@ -20,10 +20,11 @@ from calc.sources.capture.observing import derivatives
 from calc.sources.capture.observing.kernels import LOWERINGS, hidden_scratch, results_on_meta
 from calc.sources.capture.observing.operators import Translation, translate
 from calc.sources.capture.observing.tape import ObservedCall, Tape
-from calc.sources.capture.observing.tensors import CARD, memory_of, operands, resized, stand_in, with_operands
+from calc.sources.capture.observing.tensors import CARD, memory_of, resized, stand_in
 from calc.sources.capture.observing.values import LARGEST_COMPUTED, Answers, NeedsValues
 from calc.sources.capture.recording import Attribute
 from calc.sources.recordings.guest import autocast
+from calc.sources.recordings.guest.dispatching import QuietMode, operands, with_operands
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _REDUCTION = getattr(torch.Tag, "reduction", None)
@@ -35,33 +36,22 @@ _READ_ON_HOST = ("lengths", "batch_sizes")  # of packed sequences
 _CUBLAS = frozenset({"mv", "addmv", "dot", "addbmm", "_grouped_mm"})
 
 
-@dataclass(frozen=True, slots=True)
 class Operator:
-    func: Any
-    name: str
-    parameters: tuple[str, ...]
-    defaults: tuple[Any, ...]
-    positional: int
-    written: int | None  # the argument that it changes in place
-    composite: bool
+    def __init__(self, func: Any) -> None:
+        arguments = func._schema.arguments
+        self.func, self.name = func, str(func._schema.name).partition("::")[2]
+        self.parameters, self.defaults = [each.name for each in arguments], [*map(_default, arguments)]
+        self.positional = sum(not each.kwarg_only for each in arguments)
+        writes = (at for at, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write)
+        self.written = next(writes, None)  # the argument that it changes in place
+        self.composite = torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE)
 
     def __call__(self, values: Sequence[Any], func: Any = None) -> Any:
         named = zip(self.parameters[self.positional :], values[self.positional :], strict=True)
         return (func or self.func)(*values[: self.positional], **dict(named))
 
 
-@cache
-def _operator(func: Any) -> Operator:
-    arguments = func._schema.arguments
-    return Operator(
-        func,
-        func._schema.name.partition("::")[2],
-        tuple(each.name for each in arguments),
-        tuple(map(_default, arguments)),
-        sum(not each.kwarg_only for each in arguments),
-        next((at for at, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write), None),
-        torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE),
-    )
+_operator = cache(Operator)
 
 
 def _default(argument: Any) -> Any:
@@ -81,7 +71,7 @@ class Shared:
     derivatives: dict[Hashable, dict[str, Attribute]] = field(default_factory=dict)
 
 
-class Observer(derivatives.QuietMode):
+class Observer(QuietMode):
     def __init__(self, tape: Tape, shared: Shared, answers: Answers, half: torch.dtype | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tape, self.shared, self.answers = tape, shared, answers

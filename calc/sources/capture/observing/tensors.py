@@ -38,19 +38,6 @@ def resized(x: Tensor, shape: Shape) -> Tensor:
     return x
 
 
-def operands(values: Any) -> list[Tensor]:
-    """The tensors among an operator's arguments or results."""
-    if not isinstance(values, list | tuple):
-        return [values] if isinstance(values, Tensor) else []
-    return [tensor for each in values for tensor in operands(each)]
-
-
-def with_operands(values: Any, change: Callable[[Tensor], Any]) -> Any:
-    if isinstance(values, list | tuple):
-        return (list if isinstance(values, list) else tuple)([with_operands(each, change) for each in values])
-    return change(values) if isinstance(values, Tensor) else values
-
-
 def children(value: Any) -> list[tuple[str | int, Any]]:
     if isinstance(value, Mapping):
         return list(value.items())

@@ -7,5 +7,6 @@ card" are meta tensors that say they are on CUDA.
     card       torch.cuda, for the named card              tensors    moving, copying and saving tensors on it
     kernels    autocast, and what CUDA dispatches to       values     what the script reads back
     recorder   writes down each operator and each free     pacing     shortens loaders, and ends the run
-    autocast   the type that each operator runs in         fast_paths what nn.Transformer's fused inference takes
+
+Captures use three of these too: `autocast`, `dispatching` and `fast_paths`.
 """

@@ -3,8 +3,7 @@
 Both happen above autograd, so they are registered at a dispatch key that is always on: another device's autocast.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,10 +12,12 @@ from torch import Tensor
 
 from . import fast_paths
 from .autocast import CELLS, DETECTION, FLOAT_RESULTS, OVERLOADS, operand_type
+from .dispatching import operands, with_operands
 from .patching import Function, patch
 from .recorder import THREAD, Recorder, label, on_card, unrecorded
 
 _KEY = "AutocastPrivateUse1"
+_DISPATCH_KEY: Any = torch._C._parse_dispatch_key(_KEY)
 _LIBRARIES: list[Any] = []  # their kernels last as long as they do
 aten = torch.ops.aten
 
@@ -31,8 +32,8 @@ def install(recorder: Recorder) -> None:
         _LIBRARIES[1].impl(name, partial(_run, name, is_cast, forms.get(name)), _KEY, with_keyset=True)
     for name in (f"torchvision::{each}" for each in DETECTION):
         _LIBRARIES[2].impl(name, partial(_run, name, True, None), _KEY, with_keyset=True)
-    torch._C._dispatch_tls_set_dispatch_key_excluded(_dispatch_key(), False)
-    torch._C._dispatch_tls_set_dispatch_key_included(_dispatch_key(), True)
+    torch._C._dispatch_tls_set_dispatch_key_excluded(_DISPATCH_KEY, False)
+    torch._C._dispatch_tls_set_dispatch_key_included(_DISPATCH_KEY, True)
 
     @patch(torch, "clear_autocast_cache")
     def clear(original: Callable[[], None]) -> None:
@@ -43,45 +44,27 @@ def install(recorder: Recorder) -> None:
 
         @patch(kind, "forward")
         def forward(original: Function, module: Any, *given: Any, fused: Function = fused, **options: Any) -> Any:
-            tensors = [*_tensors([*given, *options.values()]), *module.parameters()]
+            tensors = [*operands([*given, *options.values()]), *module.parameters()]
             trains = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
             return (fused if on_card(tensors[0]) and not trains else original)(module, *given, **options)
-
-
-def _dispatch_key() -> Any:
-    return torch._C._parse_dispatch_key(_KEY)
 
 
 def _run(name: str, is_cast: bool, form: Any, keys: Any, *given: Any, **options: Any) -> Any:
     library, operator, overload = (*name.replace("::", ".").split("."), "default")[:3]
     function = getattr(getattr(getattr(torch.ops, library), operator), overload)
-    onward = partial(function.redispatch, keys.remove(_dispatch_key()))
-    if THREAD.inside or not any(map(on_card, _tensors(given))):
+    onward = partial(function.redispatch, keys.remove(_DISPATCH_KEY))
+    if THREAD.inside or not any(map(on_card, operands(given))):
         return onward(*given, **options)
     if is_cast and torch.is_autocast_enabled():
-        with _without_autocast():
+        torch.set_autocast_enabled(False)
+        try:
             cast, options = _autocast(function, operator, given, options)
             result = function(*cast, **options)
             return result.to(given[0].dtype) if library == "torchvision" and isinstance(result, Tensor) else result
+        finally:
+            torch.set_autocast_enabled(True)
     result = form(*given, **options) if form else NotImplemented
     return onward(*given, **options) if result is NotImplemented else result
-
-
-@contextmanager
-def _without_autocast() -> Iterator[None]:
-    torch.set_autocast_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_enabled(True)
-
-
-def _tensors(given: Sequence[Any]) -> Iterator[Tensor]:
-    for each in given:
-        if isinstance(each, Tensor):
-            yield each
-        elif isinstance(each, list | tuple):
-            yield from _tensors(each)
 
 
 def _autocast(function: Any, operator: str, given: Sequence[Any], options: Any) -> tuple[Sequence[Any], Any]:
@@ -89,11 +72,9 @@ def _autocast(function: Any, operator: str, given: Sequence[Any], options: Any) 
     if operator in FLOAT_RESULTS:
         typed = options.get("dtype") or any(isinstance(each, torch.dtype) for each in given)
         return given, options if typed or not _is_eligible(given[0]) else options | {"dtype": torch.float32}
-    dtype = operand_type(operator, lower, [each.dtype for each in _tensors(given) if on_card(each)])
+    dtype = operand_type(operator, lower, [each.dtype for each in operands(given) if on_card(each)])
 
-    def cast(x: Any) -> Any:
-        if isinstance(x, list | tuple):
-            return [cast(each) for each in x]
+    def cast(x: Tensor) -> Tensor:
         if not _is_eligible(x) or x.dtype == dtype:
             return x
         is_weight = dtype == lower and x.requires_grad and x.is_leaf and not x._is_view()
@@ -104,7 +85,7 @@ def _autocast(function: Any, operator: str, given: Sequence[Any], options: Any) 
             label(THREAD.cast_weights[x], "weights")
         return THREAD.cast_weights[x]
 
-    return [cast(each) for each in reversed(given)][::-1], options  # GCC evaluates arguments from the right
+    return with_operands(given[::-1], cast)[::-1], options  # GCC evaluates arguments from the right
 
 
 def _is_eligible(x: Any) -> bool:
@@ -118,14 +99,14 @@ class _Whole(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(context: Any, recorder: Recorder, name: str, options: Any, outputs: Any, *operands: Any) -> Any:
+    def forward(context: Any, recorder: Recorder, name: str, options: Any, outputs: Any, *inputs: Any) -> Any:
         results = outputs()
         with unrecorded():
             token = torch.empty(0, device="meta")
-        recorder.call(name, [("self", each) for each in operands], [*results, token], options)
+        recorder.call(name, [("self", each) for each in inputs], [*results, token], options)
         context.save_for_backward(token)
-        context.recorder, context.layouts = recorder, [x is not None and (x.shape, x.dtype) for x in operands]
-        context.orders = [x is not None and x.dim_order() for x in operands]
+        context.recorder, context.layouts = recorder, [x is not None and (x.shape, x.dtype) for x in inputs]
+        context.orders = [x is not None and x.dim_order() for x in inputs]
         context.set_materialize_grads(False)
         return tuple(results)
 
@@ -164,16 +145,14 @@ class _CudaForms:
             forms[f"aten::{name}.data"] = partial(self._packed_recurrent, cell)
         return forms
 
-    def _whole(
-        self, name: str, options: Any, shapes: Sequence[Sequence[int]], *operands: Any, order: Any = None
-    ) -> Any:
+    def _whole(self, name: str, options: Any, shapes: Sequence[Sequence[int]], *inputs: Any, order: Any = None) -> Any:
         def outputs() -> list[Tensor]:
             with unrecorded():
-                dtype = operands[0].dtype
+                dtype = inputs[0].dtype
                 return [torch.empty_permuted(x, order or [*range(len(x))], dtype=dtype, device="meta") for x in shapes]
 
-        trains = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in operands]
-        return _Whole.apply(self._recorder, name, options | {"requires_grad": trains}, outputs, *operands)
+        trains = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in inputs]
+        return _Whole.apply(self._recorder, name, options | {"requires_grad": trains}, outputs, *inputs)
 
     @staticmethod
     def _dropout(x: Tensor, p: float, train: bool) -> Any:

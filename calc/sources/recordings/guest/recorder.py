@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from .dispatching import QuietMode
 from .lines import Lines
 from .operators import Operator, operator_for
 from .patching import Function, patch
@@ -348,14 +348,10 @@ def _leaves_the_card(operator: Operator, operands: Any, device: torch.device | N
     return operator.name == "_to_copy" and device is not None and device.type == "cpu"
 
 
-class _Mode(TorchDispatchMode):
+class _Mode(QuietMode):  # type: ignore[no-untyped-call]
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or each call would import it
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if THREAD.inside:

@@ -2,10 +2,8 @@
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from operator import attrgetter
-
-from calc.allocators.allocator import Allocator
 
 by_start = attrgetter("start")
 
@@ -90,34 +88,3 @@ class Pool:
         block.start, block.size = block.start + size, block.size - size
         self.add(block)
         return front
-
-
-class BestFit(Allocator[Block]):
-    """A subclass rounds a request, chooses its pool and block, and says how to grow."""
-
-    def __init__(self, capacity: int | None) -> None:
-        super().__init__(capacity)
-        self.pools: defaultdict[Hashable, Pool] = defaultdict(Pool)
-        self.next_address = 0
-
-    def free(self, block: Block) -> None:
-        block.pool.add(block)
-
-    def add_segment(self, size: int, pool: Pool) -> Block:
-        """Addresses rise, so the oldest wins a tie."""
-        self.reserved += size
-        self.next_address += size
-        return pool.add_segment(self.next_address - size, size)
-
-    def free_segments(self) -> list[Block]:
-        return [block for pool in self.pools.values() for block in pool.fitting(0) if block.prev is block.next]
-
-    def release(self) -> None:
-        """Return every wholly free segment to the device."""
-        for block in self.free_segments():
-            self.reserved -= block.pool.remove(block).size
-
-    def close(self) -> None:
-        for pool in self.pools.values():
-            for block in pool.made:
-                block.prev = block.next = block.pool = block.peers = None  # type: ignore[assignment]
