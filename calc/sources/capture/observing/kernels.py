@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from calc.core.dtypes import DType
 from calc.network.registry import Registry
-from calc.sources.capture.observing.tensors import CARD, stand_in
+from calc.sources.capture.observing.tensors import CARD, dtype_of, stand_in
 from calc.sources.capture.recording import Attribute
 from calc.sources.capture.temporaries import ELEMENTWISE_LOSSES, SCANS
 from calc.sources.recordings.guest.dispatching import operands, with_operands
@@ -63,14 +64,13 @@ def _pad(func: Any, x: Tensor, counts: Tensor, batch_first: bool, value: float, 
     return padded.transpose(0, 1) if batch_first else padded, (counts > torch.arange(int(counts[0]))[:, None]).sum(1)
 
 
-def hidden_scratch(name: str, arguments: Mapping[str, Any], bits: int) -> dict[str, Attribute]:
-    """`bits` are the result's."""
-    if name in SCANS and arguments["self"].dtype.itemsize * 8 != bits:
-        return {"scratch": (0, bits)}
+def hidden_scratch(name: str, arguments: Mapping[str, Any], result: DType) -> dict[str, Attribute]:
+    if name in SCANS and dtype_of(arguments["self"].dtype) != result:
+        return {"scratch": (0, result.bits)}
     if name not in ELEMENTWISE_LOSSES or not arguments["reduction"]:
         return {}
     temporaries, keeps_memory = ELEMENTWISE_LOSSES[name]
-    return {"scratch": (0, bits) * temporaries, "oversized": keeps_memory}
+    return {"scratch": (0, result.bits) * temporaries, "oversized": keeps_memory}
 
 
 def results_on_meta(name: str, operator: Callable[[list[Any]], Any], values: list[Any]) -> Any:

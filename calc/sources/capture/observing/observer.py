@@ -272,7 +272,7 @@ class Observer(QuietMode):
 
     def _scratch(self, call: ObservedCall, op: Operator, values: list[Any], key: Hashable) -> dict[str, Attribute]:
         if key not in self.shared.scratch:
-            found = hidden_scratch(op.name, dict(zip(op.parameters, values, strict=True)), call.outputs[0].dtype.bits)
+            found = hidden_scratch(op.name, dict(zip(op.parameters, values, strict=True)), call.outputs[0].dtype)
             sizes = [prod(each.shape) if each else 0 for each in (*call.inputs, *call.outputs)]
             copies = with_operands(values, lambda x: stand_in(x) if x.is_meta else x)
             with suppress(RuntimeError):  # some read values, which the operator's meta kernel does not
