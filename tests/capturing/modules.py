@@ -223,6 +223,12 @@ class Reducing(nn.Module):
         return self.loss(self.body(x), x)
 
 
+def times_running_count(scores, x):
+    """The sum copies its input, whose type is as wide as the result's but another."""
+    counts = x.int().cumsum(1, dtype=torch.float32)[:, -1].clone()
+    return scores.mean() * counts.mean()
+
+
 class Selecting(nn.Module):
     def __init__(self):
         super().__init__()
@@ -301,5 +307,6 @@ CASES = {
     "bags": (lambda: nn.Sequential(nn.EmbeddingBag(50000, 256), mlp(256, 1024, 4)), [ids(50)], 8192),
     "rms-norm": (lambda: nn.Sequential(nn.Linear(256, 2048), nn.RMSNorm(2048), mlp(2048, 4)), [floats(256)], 8192),
     "cumsum": (lambda: Reducing(lambda scores, _: scores.cumsum(1).mean()), [floats(2048)], 4096),
+    "cumsum-of-ints": (lambda: Reducing(times_running_count), [floats(2048)], 4096),
     "listed": (Listed, [image_list], 48),
 }
